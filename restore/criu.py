@@ -110,7 +110,7 @@ def holding(inside: Namespaces, command: Sequence[str], log: str) -> Iterator[bo
         with open(log, "wb") as errors:
             child = inside.spawn(command, stdout=errors, stderr=errors)
         waiting.callback(child.wait)
-        waiting.callback(os.close, ended := os.pidfd_open(child.pid))
+        waiting.callback(os.close, ended := linux.pidfd_open(child.pid))
         held = dumped.fileno() in linux.readable([dumped.fileno(), ended])
         yield held
         if held:

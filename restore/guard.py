@@ -38,7 +38,7 @@ class Guard:
         """
         self._ours, self._its = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._skipped = 0
-        supervisor = os.pidfd_open(os.getpid())
+        supervisor = linux.pidfd_open(os.getpid())
         try:
             linux.unshare(linux.CLONE_NEWNS)
             # The host's mounts reach us and ours reach the replica, but none go the other way.
@@ -52,7 +52,7 @@ class Guard:
             ) from error
         if self.pid == 0:
             _run(self._its, supervisor, state, netns, log)
-        self._pidfd = os.pidfd_open(self.pid)
+        self._pidfd = linux.pidfd_open(self.pid)
         self._await_reply()
 
     def fileno(self) -> int:
@@ -85,13 +85,13 @@ class Guard:
     def kill(self) -> None:
         """Kill every process inside."""
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            linux.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     def close(self) -> None:
         """Return once every process inside is gone. Our own children there must be reaped first."""
         self.kill()
         with suppress(ChildProcessError):
-            os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
+            os.waitid(linux.P_PIDFD, self._pidfd, os.WEXITED)
 
     def _await_reply(self) -> None:
         while not linux.readable([self.fileno(), self._pidfd], 1) and self.alive:

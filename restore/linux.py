@@ -1,4 +1,8 @@
-"""The system calls that Python 3.11 lacks, and a plain `poll`."""
+"""The system calls that Python 3.11 lacks, and a plain `poll`.
+
+Builds of Python for an old C library, such as conda's and uv's, also lack the calls for pidfds and
+memfds. So those are made here on every build.
+"""
 
 import ctypes
 import errno
@@ -22,7 +26,10 @@ MS_SLAVE = 0x80000
 MS_SHARED = 0x100000
 
 _SYS_CLONE = {"x86_64": 56, "ppc64le": 120}.get(os.uname().machine, 220)
-_SYS_PIDFD_GETFD = 438
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 424, 434, 438
+_MFD_CLOEXEC = 1
+
+P_PIDFD = 3  # For `os.waitid`.
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -47,9 +54,21 @@ def clone(flags: int) -> int:
     return _checked(keeping_the_gil.syscall(*words))
 
 
+def pidfd_open(pid: int) -> int:
+    return _checked(libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _checked(libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))))
+
+
+def memfd_create(name: str) -> int:
+    return _checked(libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC))
+
+
 def borrow(pid: int, fd: int) -> int | None:
     """Return a copy of another process's descriptor, or None if it has just closed that."""
-    process = os.pidfd_open(pid)
+    process = pidfd_open(pid)
     try:
         copy: int = libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_GETFD, process, fd, 0)))
         return None if copy < 0 and ctypes.get_errno() == errno.EBADF else _checked(copy)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
+from snapfs.restore import linux
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.namespaces import Namespaces
 
@@ -108,7 +109,7 @@ def _get(connection: socket.socket, request: bytes, timeout: float) -> str | Non
 
 
 def _run(command: Sequence[str], inside: Namespaces, timeout: float) -> str | None:
-    with open(os.memfd_create("check"), "rb", buffering=0) as output:
+    with open(linux.memfd_create("check"), "rb", buffering=0) as output:
         child = inside.spawn(command, stdout=output, stderr=output)
         try:
             status = child.wait(timeout)

@@ -4,7 +4,6 @@ However it ends, the order is the same: kill every process, then take away what 
 """
 
 import logging
-import os
 import signal
 import threading
 import time
@@ -55,7 +54,7 @@ class Supervisor:
         record["pid"] = runtime.restore(replica) if replica.restoring else runtime.start(replica)
         self._has_pid.set()
         if replica.child:
-            self._exit = os.pidfd_open(replica.child.pid)
+            self._exit = linux.pidfd_open(replica.child.pid)
         replica.guard.watch(0 if replica.child else replica.inside.inner_pid(record["pid"]))
         for step in reversed(self._steps):
             step.started(replica)

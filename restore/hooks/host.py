@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from snapfs.restore import linux
 from snapfs.restore.hooks import HookError
 
 OCI_VERSION = "1.0.2"
@@ -40,8 +41,8 @@ class HostHooks(NamedTuple):
 def _run(name: str, command: Sequence[str], state: str, deadline: float) -> None:
     # Files, not pipes: a hook may leave its input unread, or leave a daemon holding its output.
     with (
-        open(os.memfd_create("state"), "w+") as stdin,
-        open(os.memfd_create("output"), "rb") as output,
+        open(linux.memfd_create("state"), "w+") as stdin,
+        open(linux.memfd_create("output"), "rb") as output,
     ):
         stdin.write(state + "\n")
         stdin.seek(0)
@@ -67,7 +68,7 @@ def _run(name: str, command: Sequence[str], state: str, deadline: float) -> None
 
 def _wait(process: "subprocess.Popen[bytes]", deadline: float) -> int | None:
     """Return the exit status, or None after ending an overdue hook and all that it started."""
-    pidfd = os.pidfd_open(process.pid)
+    pidfd = linux.pidfd_open(process.pid)
     finished = False
     try:
         poller = select.poll()

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+from snapfs.restore import linux
 from snapfs.restore.hooks import HookError
 
 VERSION = 1
@@ -173,7 +174,7 @@ def _connected(notice: Notice, deadline: float) -> Iterator[_Peer]:
                 )
             return keep(os.open(handle, os.O_RDWR | os.O_NONBLOCK))
 
-        pidfd = keep(os.pidfd_open(notice.pid))
+        pidfd = keep(linux.pidfd_open(notice.pid))
         lock = keep(_open_notice(f"/proc/{notice.pid}/fd/{notice.descriptor}"))
         due = time.monotonic() + deadline
         while not _locked(lock):

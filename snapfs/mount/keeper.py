@@ -24,6 +24,7 @@ from snapfs.mount.connection import Connection
 from snapfs.mount.journal import Journal
 from snapfs.mount.plan import Plan
 from snapfs.mount.status import KEEPER, SERVER, Status
+from snapfs.restore import linux
 
 log = logging.getLogger("snapfs.mount.keeper")
 
@@ -39,7 +40,7 @@ class Keeper:
     def __init__(self, plan: Plan, status: Status) -> None:
         self._plan = plan
         self._status = status
-        self._journal = os.memfd_create("journal")
+        self._journal = linux.memfd_create("journal")
         self._stopping = False
         self._signalled, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._watched = [self._signalled, _CALLER]

@@ -22,6 +22,7 @@ from snapfs.api.results import Started
 from snapfs.errors import SnapfsError, UsageError
 from snapfs.forking import may_fork
 from snapfs.replicas.failures import explained, require_root
+from snapfs.restore import linux
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.plan import Plan
 from snapfs.restore.records import Record
@@ -171,7 +172,7 @@ def _spawn(arguments: tuple[Any, ...], fds: list[int]) -> None:
     import pickle
     import subprocess
 
-    with open(os.memfd_create("plan"), "w+b") as file:
+    with open(linux.memfd_create("plan"), "w+b") as file:
         pickle.dump((sys.path, pickle.dumps(arguments)), file)
         file.seek(0)
         subprocess.run(

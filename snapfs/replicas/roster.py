@@ -105,7 +105,7 @@ def _kill(record: Record, who: Identity) -> None:
 
 def _ended(record: Record, who: Identity, timeout: float, send: int = 0) -> bool:
     try:
-        pidfd = os.pidfd_open(who[0])
+        pidfd = linux.pidfd_open(who[0])
     except OSError:  # It is gone, or the number now belongs to a thread.
         return not records.alive(record, who)
     try:
@@ -113,7 +113,7 @@ def _ended(record: Record, who: Identity, timeout: float, send: int = 0) -> bool
         if not records.alive(record, who):
             return True
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(pidfd, send)
+            linux.pidfd_send_signal(pidfd, send)
         return bool(linux.readable([pidfd], min(timeout, 86_400)))
     finally:
         os.close(pidfd)
