@@ -19,6 +19,12 @@ class Range(NamedTuple):
     offset: int  # In the pages file.
 
 
+class Move(NamedTuple):
+    source: int
+    target: int
+    size: int
+
+
 _Key = Callable[[Range], int]
 _address: _Key = itemgetter(0)
 _offset: _Key = itemgetter(2)
@@ -61,13 +67,24 @@ class AddressMap:
         for part in list(self.stored_at(offset, size)):
             self.remove(part.address, part.size)
 
-    def move(self, source: int, target: int, size: int) -> None:
-        """Follow an `mremap`, which replaces whatever was at the target."""
-        moved = list(self.at(source, size))
-        self.remove(source, size)
-        self.remove(target, size)
-        for part in moved:
-            self._add(part._replace(address=part.address - source + target))
+    def change(self, moved: Iterable[Move], dropped: Iterable[tuple[int, int]]) -> None:
+        """Make several moves at once, and drop what else lay in each (address, size).
+
+        A move replaces whatever stays at its target.
+        """
+        moves = list(moved)
+        lifted = [
+            part._replace(address=part.address - source + target)
+            for source, target, size in moves
+            for part in self.at(source, size)
+        ]
+        for span in (*dropped, *((at, size) for *ends, size in moves for at in ends)):
+            self.remove(*span)
+        for part in lifted:
+            self.remove(
+                part.address, part.size
+            )  # Two moves of a racing program may have one target.
+            self._add(part)
 
     def _add(self, item: Range) -> None:
         if item.size:

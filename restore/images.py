@@ -28,7 +28,6 @@ _MAGIC = {
     "pstree": 0x50273030,
 }
 PARENT, LAZY, PRESENT = 1, 2, 4
-_NOT_FORKED = 1 << 10 | 1 << 18  # MADV_DONTFORK and MADV_WIPEONFORK.
 
 # The types of entries in files.img, and the field that holds the details of each.
 REGULAR, PIPE, FIFO, INET, UNIX, TTY = 1, 2, 3, 4, 5, 11
@@ -52,6 +51,7 @@ class Memory(NamedTuple):
 class Tree(NamedTuple):
     pids: list[int]  # Of the processes, the first one first.
     last_pid: int  # The highest that any thread, group or session needs.
+    parents: dict[int, int]  # Of each process, in the same order.
 
 
 class OpenFile(NamedTuple):
@@ -85,9 +85,10 @@ def write(folder: str, name: str, kind: str, messages: Iterable[bytes]) -> None:
 
 
 def parse_tree(data: bytes) -> Tree:
-    pids, last = [], 0
+    pids, last, parents = [], 0, {}
     for entry in entries("pstree", data):
         pids.append(entry.number(1))
+        parents[pids[-1]] = entry.number(2)
         # The first is the process itself, and for a zombie CRIU writes any number there.
         threads = entry.numbers(5)[1:]
         last = max(last, pids[-1], entry.number(3), entry.number(4), *threads)
@@ -95,7 +96,7 @@ def parse_tree(data: bytes) -> Tree:
             raise ImageError("it names a pid that can't exist")
     if not pids:
         raise ImageError("it names no process")
-    return Tree(pids, last)
+    return Tree(pids, last, parents)
 
 
 def parse_pagemap(data: bytes) -> Memory:
@@ -126,16 +127,6 @@ def parse_files(data: bytes) -> list[OpenFile]:
         OpenFile(entry.number(2), kind, entry.message(_DETAILS.get(kind, 0)), entry.raw)
         for entry in entries("files", data)
         for kind in [entry.number(1)]
-    ]
-
-
-def parse_wiped(data: bytes) -> list[tuple[int, int]]:
-    """Return the (address, size) of each mapping whose pages a forked child doesn't get."""
-    return [
-        (mapping.number(1), mapping.number(2) - mapping.number(1))
-        for entry in entries("mm", data)
-        for mapping in entry.messages(14)
-        if mapping.number(9) & _NOT_FORKED
     ]
 
 

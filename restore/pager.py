@@ -1,9 +1,10 @@
 """The pager: it gives restored processes their memory while they run.
 
-CRIU hands over one userfaultfd for each process. One thread reads their events and answers faults
-on fresh memory itself. A fault on data goes to a worker, which has `Pages.answer` read the chunks
-and `Space.place` copy them in. Meanwhile `fill` brings in the rest. A process that lacks nothing
-more is let go, and once all are, the pager's threads end.
+CRIU hands over one userfaultfd for each process. One thread reads their faults and answers those on
+fresh memory itself. A fault on data goes to a worker, which has `Pages.answer` read the chunks and
+`Space.place` copy them in. Calls that change a process's mappings go to another thread, which runs
+`Space.run_round`. Meanwhile `fill` brings in the rest. A process that lacks nothing more is let go,
+and once all are, the pager's threads end.
 
 A userfaultfd is never closed while its process lives and lacks a page. So whatever goes wrong
 here, the workload only waits, until `fail` has it killed.
@@ -22,13 +23,14 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
-from snapfs.restore import control, fill, images, userfaultfd
+from snapfs.restore import control, fill, records, threads, userfaultfd
 from snapfs.restore.addresses import PAGE, AddressMap, Range, joined
-from snapfs.restore.errors import RestoreError
+from snapfs.restore.errors import LostPagesError, RestoreError
 from snapfs.restore.images import Memory
-from snapfs.restore.pages import Pages
+from snapfs.restore.pages import Pages, Runs
 from snapfs.restore.source import Source
 from snapfs.restore.space import Space
+from snapfs.restore.threads import Hold, Owner
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ RETRY_INTERVAL = 5.0
 _SOCKET = "lazy-pages.socket"
 _RESTORE_FINISHED = 0x52535446
 _WORD = struct.Struct("=i")
+_SENDER = struct.Struct("=iII")  # The pid, user and group that the kernel adds to a message.
 
 
 class Loan(NamedTuple):
@@ -55,31 +58,39 @@ class Loan(NamedTuple):
     ranges: list[Range]  # What is still missing.
 
 
+class _Open(NamedTuple):
+    pages: Pages
+    space: Space
+    runs: Runs | None  # Only a fork has its own.
+
+
 class Pager:
     def __init__(
         self,
         source: Source,
         memories: Mapping[int, Memory],
-        folder: str,
         *,
         span: Span,
         fail: Callable[[str], None],
         hold: Callable[[Sequence[int]], None],
+        guard: int,
         guess: bool,
     ) -> None:
-        """Serve the lazy pages of the images in `folder`.
+        """Serve the lazy pages of each process in `memories`.
 
         `fail` must kill the workload. `hold` is told of every change to the open userfaultfds.
+        `guard` is the pid of the replica's init, which takes its orphans.
         Without `guess` there is no read-ahead, which would hide touches from a recording.
         """
         self._source, self._span, self._fail, self._hold = source, span, fail, hold
         self._guess = guess
-        self._pages: dict[int, Pages] = {}
-        for pid, memory in memories.items():
-            with images.reading(folder, f"mm-{pid}.img") as mappings:
-                self._pages[pid] = Pages(source.open(memory.path), memory, mappings)
+        self._roots = [records.identify(guard)]
+        self._pages = {pid: Pages(source.open(m.path), m) for pid, m in memories.items()}
         self._restored: dict[int, Space] = {}  # By pid. Forks have none that we know.
-        self._open: dict[int, tuple[Pages, Space]] = {}  # By descriptor.
+        self._open: dict[int, _Open] = {}  # By descriptor.
+        self._in_round: set[int] = set()  # The descriptors that the poller leaves out for now.
+        self._watching = threading.Lock()  # For both of these.
+        self._rounds = ThreadPoolExecutor(1, "rounds")  # Only one thread can trace another.
         self._poller = select.epoll()
         self._workers = ThreadPoolExecutor(FAULT_THREADS, "fault")
         self._guesses = ThreadPoolExecutor(GUESS_THREADS, "guess")
@@ -89,19 +100,22 @@ class Pager:
         self._closing = self._warned = False
         self._fill_failure: Exception | None = None
         self._next_sweep = 0.0
-        self.done = threading.Event()  # Every page is in place, or the replica has ended.
+        self._fills_forks = False
+        self._ended = threading.Event()  # No userfaultfd is left, or the replica has ended.
+        self.done = threading.Event()  # The restored processes lack no page, though forks may.
         self.lazy_bytes = sum(pages.lazy_bytes for pages in self._pages.values())
 
     @property
     def filled_bytes(self) -> int:
         if not self._in_place.is_set():
             return 0
-        lent = sum(space.lent_bytes for space in self._restored.values())
-        return self.lazy_bytes - lent - sum(pages.missing_bytes for pages in self._pages.values())
+        restored = self._restored.values()
+        return self.lazy_bytes - sum(space.missing_bytes + space.lent_bytes for space in restored)
 
     def listen(self, work: str) -> None:
         """Wait for a CRIU that has `work` as its work folder."""
         listener = control.listen(work, _SOCKET)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         for name, job in (("pager", lambda: self._serve(listener)), ("filler", self._fill)):
             threading.Thread(target=self._guarded, args=[job], name=name, daemon=True).start()
 
@@ -112,12 +126,14 @@ class Pager:
         self._may_fill.set()
 
     def finish(self) -> None:
-        """Fill at full speed, and return once the kernel alone is in charge of the memory."""
+        """Fill forks too, at full speed, and return once the kernel alone is in charge."""
         self._fill_failure = None
+        self._fills_forks = True
         self._activity.hurry.set()
         self.start_filling()
-        while not self.done.wait(SWEEP_INTERVAL):
+        while not self._ended.wait(SWEEP_INTERVAL):
             if self._fill_failure:
+                self._fills_forks = False
                 self._activity.hurry.clear()
                 raise RestoreError(f"the replica's memory can't be filled: {self._fill_failure}")
 
@@ -148,6 +164,7 @@ class Pager:
         self._closing = True
         self._in_place.set()
         self.done.set()
+        self._ended.set()
 
     def _guarded(self, job: Callable[[], None]) -> None:
         try:
@@ -163,8 +180,8 @@ class Pager:
         self._poller.register(criu, select.EPOLLIN)
         while not self._closing and (self._open or not self._in_place.is_set()):
             for fd, _ in self._poller.poll(SWEEP_INTERVAL):
-                if fd in self._open:
-                    self._read_events(*self._open[fd])
+                if fd != criu.fileno():
+                    self._read_faults(self._open[fd])
                 elif not self._read_criu(criu):
                     self._poller.unregister(criu)
                     criu.close()
@@ -172,8 +189,10 @@ class Pager:
                 self._release_filled()
         self._workers.shutdown(wait=False)
         self._guesses.shutdown(wait=False, cancel_futures=True)
+        self._rounds.shutdown(wait=False)
         self._poller.close()
         self.done.set()
+        self._ended.set()
 
     def _read_criu(self, criu: socket.socket) -> bool:
         """Take one message of CRIU's lazy-pages protocol, and tell whether more will come."""
@@ -186,57 +205,107 @@ class Pager:
             return False
         if pid > 0:  # A zombie's is negative, and comes alone.
             # Not `socket.recv_fds`, which drops its flags: no child may inherit the descriptor.
-            _, extras, _, _ = criu.recvmsg(1, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
-            if not extras or pid not in self._pages:
+            room = socket.CMSG_SPACE(_WORD.size) + socket.CMSG_SPACE(_SENDER.size)
+            _, extras, _, _ = criu.recvmsg(1, room, socket.MSG_CMSG_CLOEXEC)
+            sent = {kind: data for _, kind, data in extras}
+            if socket.SCM_RIGHTS not in sent or pid not in self._pages:
                 raise RestoreError(f"CRIU's message about process {pid} doesn't fit the images.")
-            pages = self._pages[pid]
-            space = Space(_WORD.unpack(extras[0][2])[0], AddressMap(pages.memory.lazy))
-            self._restored[pid] = space
+            (fd,), pages = _WORD.unpack(sent[socket.SCM_RIGHTS]), self._pages[pid]
+            # Each process sends its own descriptor.
+            sender = _SENDER.unpack(sent[socket.SCM_CREDENTIALS])[0]
+            self._roots.append(records.identify(sender))
+            owner = Owner(self._roots, [sender])
+            self._restored[pid] = space = Space(fd, AddressMap(pages.memory.lazy), owner)
             pages.spaces += (space,)
-            self._watch(pages, space)
+            with self._watching:
+                self._open[fd] = _Open(pages, space, None)
+                self._poller.register(fd, select.EPOLLIN)
+                self._hold(list(self._open))
         return True
 
-    def _read_events(self, pages: Pages, space: Space) -> None:
-        faults, forks = space.read_events()
-        for fork in forks:
-            pages.add_fork(fork)
-            self._watch(pages, fork)
-        for address in faults:
-            if not space.answer_with_zeros(address):
-                self._workers.submit(self._guarded, partial(self._answer, pages, space, address))
+    def _read_faults(self, opened: _Open) -> None:
+        space = opened.space
+        faults = space.read_faults()
+        if not space.needs_round:
+            self._dispatch(opened, faults)
+            return
+        with self._watching:
+            self._in_round.add(space.fd)
+            self._poller.unregister(space.fd)
+        self._rounds.submit(self._guarded, partial(self._run_round, opened, faults))
 
-    def _answer(self, pages: Pages, space: Space, address: int) -> None:
-        likely = []
+    def _run_round(self, opened: _Open, faults: list[int]) -> None:
+        space, fd = opened.space, opened.space.fd
+
+        def job() -> list[Space]:
+            hold = Hold(space.owner, allowed=self._in_place.is_set())
+            more, forks = space.run_round(hold)
+            self._dispatch(opened, faults + more)
+            space.let_copies_in()
+            return forks
+
+        with self._span("round", "memory calls"):
+            forks = [_Open(opened.pages, fork, Runs()) for fork in threads.tracing(job)]
+        with self._watching:
+            for fork in forks:
+                self._open[fork.space.fd] = fork
+                self._in_round.add(fork.space.fd)
+            if forks:
+                self._hold(list(self._open))
+            if self._in_place.is_set():  # One that never stops calling is in a round at each sweep.
+                self._review([opened])
+            self._in_round.remove(fd)
+            if fd in self._open:
+                self._poller.register(fd, select.EPOLLIN)
+        for fork in forks:
+            self._run_round(fork, [])
+
+    def _dispatch(self, opened: _Open, faults: list[int]) -> None:
+        for address in faults:
+            if not opened.space.answer_with_zeros(address):
+                self._workers.submit(self._guarded, partial(self._answer, opened, address))
+
+    def _answer(self, opened: _Open, address: int) -> None:
+        (pages, space, runs), likely = opened, []
         with self._activity.fault(), self._span("fault", "memory", address=hex(address)):
             for part in space.at(address, PAGE):
-                likely += pages.answer(part.offset, guess=self._guess)
+                if runs and space not in pages.spaces:
+                    pages.answer_fork(space, part.offset, runs)
+                # For a fork this serves its parent, whose later children then share these pages.
+                if pages.spaces:
+                    likely += pages.answer(part.offset, guess=self._guess)
             # If the page has moved or is a hole, nothing has woken its thread. It faults anew.
             space.wake(address)
         if likely:
             with suppress(RuntimeError):  # The last page has been placed meanwhile.
                 self._guesses.submit(fill.likely, pages, likely)
 
-    def _watch(self, pages: Pages, space: Space) -> None:
-        self._open[space.fd] = pages, space
-        self._poller.register(space.fd, select.EPOLLIN)
-        self._hold(list(self._open))
-
     def _release_filled(self) -> None:
         if (now := time.monotonic()) < self._next_sweep:
             return
         self._next_sweep = now + SWEEP_INTERVAL
-        spaces = [space for _, space in self._open.values()]
-        filled = [space for space in spaces if space.complete or userfaultfd.is_gone(space.fd)]
-        for space in filled:
-            pages, _ = self._open.pop(space.fd)
-            pages.spaces = tuple(other for other in pages.spaces if other is not space)
-            self._poller.unregister(space.fd)
-            space.close()
-        if filled:
+        with self._watching:
+            self._review([opened for fd, opened in self._open.items() if fd not in self._in_round])
+
+    def _review(self, spaces: list[_Open]) -> None:
+        """Let go of the processes that lack nothing, and have forks filled if that is wanted."""
+        before = len(self._open)
+        for pages, space, _ in spaces:
+            if space.complete or userfaultfd.is_gone(space.fd):
+                del self._open[space.fd]
+                pages.spaces = tuple(other for other in pages.spaces if other is not space)
+                if space.fd not in self._in_round:
+                    self._poller.unregister(space.fd)
+                space.close()
+            elif self._fills_forks and space not in pages.spaces:
+                pages.spaces += (space,)
+        if len(self._open) < before:
             self._hold(list(self._open))
+        if all(space.fd < 0 for space in self._restored.values()):
+            self.done.set()
 
     def _fill(self) -> None:
-        """Nothing here ends the replica: it lives until it needs a page that can't be had."""
+        """A failed read doesn't end the replica: it lives until it needs that page."""
         files = list(self._pages.values())
         hot = self._source.hot_ranges()
         for pages in files:
@@ -251,14 +320,19 @@ class Pager:
             self._activity.touch()
         self._may_fill.wait()
         with self._span("phase", "fill"):
-            # A process that forks while a block is being placed leaves its child for the next pass.
-            while not self.done.is_set():
-                self._fill_failure = None
-                fill.rest(files, self._activity, self._note_failure)
-                self.done.wait(RETRY_INTERVAL if self._fill_failure else SWEEP_INTERVAL)
+            self._fill_until(self.done, files)
+        self._fill_until(self._ended, files)  # This has work only once `finish` has added forks.
+
+    def _fill_until(self, end: threading.Event, files: list[Pages]) -> None:
+        while not end.is_set():
+            self._fill_failure = None
+            fill.rest(files, self._activity, self._note_failure)
+            end.wait(RETRY_INTERVAL if self._fill_failure else SWEEP_INTERVAL)
 
     def _note_failure(self, error: Exception) -> None:
         self._fill_failure = error
-        if not (self._closing or self._warned):
+        if isinstance(error, LostPagesError):
+            self._fail(f"its memory can't be restored: {error}")
+        elif not (self._closing or self._warned):
             self._warned = True
             log.warning("the fill will try again, and the replica runs on meanwhile: %s", error)

@@ -1,17 +1,18 @@
 """One pages file, and the address spaces that draw on it: a restored process and its forks.
 
 All loading goes by offsets in the file. Those stay true however a process moves its memory while
-the bytes are on their way, and one read serves every fork.
+the bytes are on their way.
+
+A page that is placed in a fork is that fork's own, where an ordinary child would share it with its
+parent. So a fork gets only the pages that it touches.
 """
 
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
 
-from snapfs.restore import images
-from snapfs.restore.addresses import PAGE, AddressMap, joined, whole_pages
+from snapfs.restore.addresses import PAGE, joined, whole_pages
 from snapfs.restore.density import Density
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.images import Memory
@@ -33,27 +34,45 @@ MAX_RUNS = 64
 PROMISE_WAIT = 0.05
 
 
+class Runs:
+    """The sequential runs among the faults of a process."""
+
+    def __init__(self) -> None:
+        self._lengths: dict[int, int] = {}  # By where each run ends.
+        self._lock = threading.Lock()
+
+    def follow(self, offset: int, end: int, is_near: Callable[[int, int], bool]) -> int:
+        """Note a fault that will be answered up to `end`. Return the length of the run before.
+
+        `is_near` tells whether next to nothing is missing between a run's end and the fault.
+        """
+        with self._lock:
+            last = max((at for at in self._lengths if at <= offset <= at + MAX_EXTRA), default=None)
+            if last is None or not is_near(last, offset):
+                last, run = offset, 0
+            else:
+                run = self._lengths.pop(last)
+            self._lengths[end] = run + end - last
+            if len(self._lengths) > MAX_RUNS:
+                del self._lengths[next(iter(self._lengths))]
+            return run
+
+
 class Pages:
-    def __init__(self, file: SourceFile, memory: Memory, mappings: bytes) -> None:
+    def __init__(self, file: SourceFile, memory: Memory) -> None:
         self.file = file
         self.memory = memory
         self.lazy_bytes = sum(part.size for part in memory.lazy)
-        self.spaces: tuple[Space, ...] = ()  # Replaced as a whole, so readers need no lock.
+        # Those that get every page. The tuple is replaced as a whole, so readers need no lock.
+        self.spaces: tuple[Space, ...] = ()
         self.hot: list[tuple[int, int]] = []  # The working set's (offset, size), sorted.
-        self._mappings = mappings
         self._density = Density(self.lazy_bytes)
-        self._runs: dict[int, int] = {}  # From where each sequential run ends to its length.
-        self._runs_lock = threading.Lock()
+        self._runs = Runs()
         self._promised: dict[tuple[int, int], threading.Event] = {}
 
     @property
     def missing_bytes(self) -> int:
         return max((space.missing_bytes for space in self.spaces), default=0)
-
-    def add_fork(self, space: Space) -> None:
-        for offset, size in self._wiped_on_fork:
-            space.skip(offset, size)
-        self.spaces += (space,)
 
     def answer(self, offset: int, *, guess: bool) -> list[tuple[int, int]]:
         """Place the page at `offset`, and every whole page of the chunks that it touches.
@@ -69,7 +88,7 @@ class Pages:
         if not guess or self._is_hot(offset):
             self.load(start, size, "demand")
             return []
-        run = self._follow(offset, start + size)
+        run = self._runs.follow(offset, start + size, self._is_near)
         size += min(run // 8 // PAGE * PAGE, MAX_EXTRA)
         self._prefetch(start + size, min(run // 2, MAX_AHEAD), "ahead")
         self.load(start, size, "demand")
@@ -78,6 +97,16 @@ class Pages:
         for span in likely:
             self._prefetch(*span, "hot")
         return likely
+
+    def answer_fork(self, fork: Space, offset: int, runs: Runs) -> None:
+        """Place the page at `offset` in a fork alone, and more only within a sequential run."""
+        run = runs.follow(
+            offset, offset + PAGE, lambda last, at: not fork.stored_at(last, at - last)
+        )
+        size = PAGE + min(run // 2 // PAGE * PAGE, MAX_EXTRA)
+        if run >= MAX_EXTRA:
+            self._prefetch(offset + size, min(run // 2, MAX_AHEAD), "ahead", [fork])
+        self.load(offset, size, "demand", [fork])
 
     @contextmanager
     def promising(self, offset: int, size: int) -> Iterator[threading.Event]:
@@ -89,61 +118,46 @@ class Pages:
             self._promised.pop((offset, size), None)
             kept.set()
 
-    def load(self, offset: int, size: int, urgency: Urgency) -> None:
+    def load(
+        self, offset: int, size: int, urgency: Urgency, spaces: Sequence[Space] | None = None
+    ) -> None:
         """Place whatever is missing of a page-aligned range of the file."""
-        for run in self._missing(offset, size):
+        spaces = spaces or self.spaces
+        for run in _missing(spaces, offset, size):
             for extent in self.file.extents(*run):
                 if extent.hole:
-                    for space in self.spaces:
+                    for space in spaces:
                         space.skip(*whole_pages(extent.offset, extent.offset + extent.size))
-        runs = self._missing(offset, size)
+        runs = _missing(spaces, offset, size)
         for run in runs[1:]:
             self.file.prefetch(*run, urgency)
         for start, length in runs:
             data = self.file.read(start, length, urgency)
             if len(data) != length:
                 raise RestoreError(f"{self.memory.name} ends too early.")
-            for space in self.spaces:
+            for space in spaces:
                 space.place(start, data)
 
     def next_missing(self, offset: int) -> int | None:
         parts = (space.next_stored(offset, self.memory.size) for space in self.spaces)
         return min((part.offset for part in parts if part), default=None)
 
-    def _prefetch(self, offset: int, size: int, urgency: Urgency) -> None:
+    def _prefetch(
+        self, offset: int, size: int, urgency: Urgency, spaces: Sequence[Space] | None = None
+    ) -> None:
         with suppress(Exception):  # It is a guess. A fault that needs these pages will say why.
-            for run in joined(self._missing(offset, size), PREFETCH_GAP) if size else ():
+            wanted = _missing(spaces or self.spaces, offset, size) if size else ()
+            for run in joined(wanted, PREFETCH_GAP):
                 self.file.prefetch(*run, urgency)
-
-    def _missing(self, offset: int, size: int) -> list[tuple[int, int]]:
-        parts = (part for space in self.spaces for part in space.stored_at(offset, size))
-        return joined(sorted((part.offset, part.size) for part in parts), JOIN_GAP)
 
     def _is_hot(self, offset: int) -> bool:
         index = bisect_right(self.hot, offset, key=lambda span: span[0])
         return index > 0 and offset < sum(self.hot[index - 1])
 
-    def _follow(self, offset: int, end: int) -> int:
-        """Note a fault that will be answered up to `end`. Return the length of the run before."""
-        with self._runs_lock:
-            near = (at for at in self._runs if at <= offset <= at + MAX_EXTRA)
-            last = max(near, default=None)
-            # A fault continues a run if nothing is missing between the two.
-            if (
-                last is None
-                or sum(size for _, size in self._missing(last, offset - last)) > JOIN_GAP
-            ):
-                last, run = offset, 0
-            else:
-                run = self._runs.pop(last)
-            self._runs[end] = run + end - last
-            if len(self._runs) > MAX_RUNS:
-                del self._runs[next(iter(self._runs))]
-            return run
+    def _is_near(self, last: int, offset: int) -> bool:
+        return sum(size for _, size in _missing(self.spaces, last, offset - last)) <= JOIN_GAP
 
-    @cached_property
-    def _wiped_on_fork(self) -> list[tuple[int, int]]:
-        """What a fork doesn't get. Random generators use that to notice that they were forked."""
-        lazy = AddressMap(self.memory.lazy)
-        wiped = images.parse_wiped(self._mappings)
-        return [(part.offset, part.size) for mapping in wiped for part in lazy.at(*mapping)]
+
+def _missing(spaces: Sequence[Space], offset: int, size: int) -> list[tuple[int, int]]:
+    parts = (part for space in spaces for part in space.stored_at(offset, size))
+    return joined(sorted((part.offset, part.size) for part in parts), JOIN_GAP)

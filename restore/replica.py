@@ -88,10 +88,10 @@ class Replica:
             self.pager = Pager(
                 self.source,
                 memories,
-                self.images,
                 span=self.span,
                 fail=self.fail,
                 hold=Keeper(self.inside).hold,
+                guard=self.guard.pid,
                 guess=not self.plan.record,
             )
             self.cleanup.callback(self.pager.close)

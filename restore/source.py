@@ -25,6 +25,10 @@ class Extent(Protocol):
         """The bytes that it takes to fetch it."""
 
     @property
+    def id(self) -> bytes | None:
+        """The same for extents with the same bytes, and None for a hole."""
+
+    @property
     def hole(self) -> bool: ...
 
 

@@ -1,36 +1,57 @@
 """One address space: a userfaultfd, and the map of the pages that it still lacks.
 
 A process goes on the moment its event is read. A copy made after that, from a look-up made before
-it, could bring back bytes that the process has dropped. So a look-up and its copy share a lock
-that reading events takes exclusively. Nothing is fetched under it.
+it, could bring back bytes that the process has dropped. So a look-up and its copy share a lock that
+is taken exclusively to read from the descriptor or to begin a round (see `changes`), and nothing is
+placed until the round is over. Nothing is fetched under the lock.
 """
 
 import errno
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import product
 
-from snapfs.restore import userfaultfd
+from snapfs.restore import changes, linux, userfaultfd
 from snapfs.restore.addresses import PAGE, AddressMap, Range
+from snapfs.restore.changes import Effect, Evidence, Inheritance
+from snapfs.restore.errors import LostPagesError, UnknownOrderError
+from snapfs.restore.forks import withheld
+from snapfs.restore.threads import PAUSE, Hold, Owner
+from snapfs.restore.userfaultfd import FAULT, FORK, Event
 
 # A copy keeps events and faults from being read. This much takes about half a millisecond.
 MAX_COPY = 1 << 20
 # Fresh memory is mostly used upwards, and each fault on it costs a trip through Python.
 ZERO_AHEAD = 2 << 20
+# Between a call's effect and its event. Unmapping a terabyte takes less.
+EVENT_TIMEOUT = 120.0
+# Threads that call without a pause leave no moment for a copy. They are then held this much longer.
+COPY_WINDOW = 0.01
 
 
 class Space:
-    def __init__(self, fd: int, missing: AddressMap) -> None:
+    def __init__(self, fd: int, missing: AddressMap, owner: Owner) -> None:
         self.fd = fd
+        self.owner = owner
         self._missing = missing
         self._lent = AddressMap()  # Missing too, but for a borrower to place.
         self.disturbed = False  # Whether pages were moved to or from a range on loan.
         self._loans: set[tuple[int, int]] = set()
         self._map_lock = threading.Lock()  # Copies run side by side, and each changes the map.
         self._lock = _SharedLock()
-        self._moved: set[tuple[int, int]] = set()
+        self._settled = threading.Event()  # Clear during a round, while the map is out of date.
+        self._settled.set()
+        self._events: list[Event] = []  # Those of this round.
+        self._inheritance: Inheritance | None = None
+        self._placing = 0  # The threads that have bytes to copy.
+        self._has_copied = True  # Since the last round.
+
+    @property
+    def needs_round(self) -> bool:
+        return not self._settled.is_set()
 
     @property
     def missing_bytes(self) -> int:
@@ -62,33 +83,59 @@ class Space:
         with self._map_lock:
             self._missing.remove_stored(offset, size)
 
-    def read_events(self) -> tuple[list[int], list["Space"]]:
-        """Follow the process's changes. Return the pages that it waits for, and its new forks."""
-        faults, forks = [], []
-        with self._lock.exclusive(), self._map_lock:
-            for kind, first, second, third in userfaultfd.read(self.fd):
-                if kind == userfaultfd.FAULT:
-                    faults.append(second - second % PAGE)
-                elif kind == userfaultfd.FORK:
-                    forks.append(
-                        Space(first & 0xFFFFFFFF, AddressMap([*self._missing, *self._lent]))
-                    )
-                elif kind == userfaultfd.REMAP:
-                    self._follow_remap(first, second, third)
-                    self._moved.add((first, first + third))
-                elif kind == userfaultfd.UNMAP and (first, second) in self._moved:
-                    # The second half of an mremap. By now another thread may have moved its
-                    # own pages to this address.
-                    self._moved.remove((first, second))
-                else:
-                    # The range stays registered. Splitting the mapping would break an mremap.
-                    self._missing.remove(first, second - first)
-                    self._lent.remove(first, second - first)
+    def read_faults(self) -> list[int]:
+        """Return the pages that the process waits for. Afterwards it may need a round."""
+        faults = []
+        with self._lock.exclusive():
+            while linux.readable([self.fd], 0):
+                if not userfaultfd.is_changing(self.fd):
+                    faults += self._read()
+                    if not self._events:
+                        continue
+                self._settled.clear()
+                break
+        return faults
+
+    def run_round(self, hold: Hold) -> tuple[list[int], list["Space"]]:
+        """Follow the calls that are under way. Return the faults meanwhile, and the new forks."""
+        faults, progress = [], time.monotonic()
+        while True:
+            if self._events:
+                hold.note_event()
+            if not userfaultfd.is_changing(self.fd):
+                try:
+                    forks = self._follow(hold)
+                    break
+                except BlockingIOError:  # A thread that was asleep has made a call just now.
+                    continue
+            waited = time.monotonic() - progress
+            if waited > EVENT_TIMEOUT:
+                raise LostPagesError(
+                    f"a call that changes its mappings hasn't ended in {EVENT_TIMEOUT:g} s, and "
+                    "no page can be placed meanwhile. Restore this workload with --eager."
+                )
+            if linux.readable([self.fd], 0 if waited < 0.002 else 0.001):
+                hold.extend()
+                faults += self._read()
+                progress = time.monotonic()
+            else:
+                time.sleep(PAUSE)
+        self._events.clear()
+        self._settled.set()
         return faults, forks
+
+    def let_copies_in(self) -> None:
+        """Before the threads are let go, wait for copies that have found no moment since before."""
+        deadline = time.monotonic() + (0 if self._has_copied else COPY_WINDOW)
+        while self._placing and time.monotonic() < deadline:
+            time.sleep(userfaultfd.RETRY_PAUSE)
+        self._has_copied = False
 
     def answer_with_zeros(self, address: int) -> bool:
         """Answer a fault, unless its page has data to wait for."""
         with self._lock.shared():
+            if self.needs_round:
+                return False
             with self._map_lock:
                 lent = next(self._lent.at(address, ZERO_AHEAD), None)
                 following = next(self._missing.at(address, ZERO_AHEAD), None)
@@ -108,25 +155,15 @@ class Space:
 
     def place(self, offset: int, data: bytes | memoryview) -> None:
         """Copy these bytes of the file to wherever they are still missing."""
-        source = userfaultfd.address_of(data) - offset
-        step = MAX_COPY
-        while True:
-            with self._lock.shared():
-                if (part := self.next_stored(offset, len(data))) is None:
-                    return
-                size = min(part.size, step)
-                try:
-                    done = userfaultfd.settle(self.fd, part.address, source + part.offset, size)
-                except ProcessLookupError:
-                    self.abandon()
-                    return
-                self.skip(part.offset, done)
-            if not done:
-                time.sleep(userfaultfd.RETRY_PAUSE)
-            elif done < size:  # More short mappings may follow, or more pages that are gone.
-                step = done
-            else:
-                step = min(step * 2, MAX_COPY)
+        with self._map_lock:
+            self._placing += 1
+        try:
+            self._place(offset, len(data), userfaultfd.address_of(data) - offset)
+        except ProcessLookupError:
+            self.abandon()
+        finally:
+            with self._map_lock:
+                self._placing -= 1
 
     def wake(self, address: int, size: int = PAGE) -> None:
         with self._lock.shared():
@@ -167,13 +204,96 @@ class Space:
             os.close(self.fd)
             self.fd = -1
 
-    def _follow_remap(self, source: int, target: int, size: int) -> None:
-        self._missing.move(source, target, size)
-        self._lent.move(source, target, size)
+    def _place(self, offset: int, length: int, source: int) -> None:
+        step = MAX_COPY
+        while self._settled.wait():
+            with self._lock.shared():
+                if self.needs_round:
+                    continue
+                if (part := self.next_stored(offset, length)) is None:
+                    return
+                size = min(part.size, step)
+                try:
+                    done = userfaultfd.settle(self.fd, part.address, source + part.offset, size)
+                except FileNotFoundError:
+                    raise LostPagesError(
+                        f"the mapping at {part.address:#x} is not there to take its pages, and the "
+                        "kernel has reported no call. Restore this workload with --eager."
+                    ) from None
+                self.skip(part.offset, done)
+            if not done:
+                time.sleep(userfaultfd.RETRY_PAUSE)
+                continue
+            self._has_copied = True
+            # After a short copy, more short mappings may follow, or more pages that are in place.
+            step = done if done < size else min(step * 2, MAX_COPY)
+
+    def _read(self) -> list[int]:
+        """Read one event. Return its page if it is a fault, and keep any other for the round."""
+        event = userfaultfd.read(self.fd)
+        if event and event.kind == FAULT:
+            return [event.second - event.second % PAGE]
+        self._events += [event] if event else []
+        return []
+
+    def _follow(self, hold: Hold) -> list["Space"]:
+        """Bring the map up to date. It stays as it is if the kernel refuses a question."""
+        with self._map_lock:
+            try:
+                if self._inheritance:
+                    own = changes.calls(self._events)
+                    self._change(self._inheritance.effect(own, self._evidence(hold)))
+                    self._inheritance = None
+                if hold.is_complete:
+                    return self._apply(self._events, hold)
+                if hold.is_alone:  # The events of one thread are in order.
+                    return [fork for event in self._events for fork in self._apply([event], hold)]
+                changes.require_independent(self._events, self._absent())
+                return self._apply(self._events, hold)
+            except UnknownOrderError:
+                if not userfaultfd.is_gone(self.fd) or any(e.kind == FORK for e in self._events):
+                    raise
+                return []
+
+    def _apply(self, events: Sequence[Event], hold: Hold) -> list["Space"]:
+        made, absent = changes.calls(events), self._absent()
+        forkers = hold.forkers(sum(event.kind == FORK for event in events))
+        evidence = self._evidence(hold)
+        effect = changes.effect(made, absent, evidence)
+        forks = [
+            Space(event.first & 0xFFFFFFFF, AddressMap(absent), self.owner.child())
+            for event in events
+            if event.kind == FORK
+        ]
+        for fork in forks:
+            fork._inheritance = Inheritance(made, fork._missing, evidence)
+            fork._settled.clear()
+        self._change(effect)
+        if any(fork.missing_bytes and not userfaultfd.is_gone(fork.fd) for fork in forks):
+            for part, fork in product(withheld(hold.pids, forkers, self._absent()), forks):
+                fork.skip(part.offset, part.size)
+        return forks
+
+    def _absent(self) -> AddressMap:
+        return AddressMap([*self._missing, *self._lent]) if self._lent.size else self._missing
+
+    def _evidence(self, hold: Hold) -> Evidence:
+        def registered(page: int) -> bool:
+            with suppress(ProcessLookupError):
+                return userfaultfd.is_registered(self.fd, page)
+            return False
+
+        return Evidence(registered, hold.mremaps, hold.has_pages)
+
+    def _change(self, effect: Effect) -> None:
+        # A dropped range stays registered. Splitting its mapping would break an mremap.
+        self._missing.change(*effect)
+        self._lent.change(*effect)
         self.disturbed |= any(
             start < at + size and at < start + length
             for start, length in self._loans
-            for at in (source, target)
+            for *ends, size in effect.moved
+            for at in ends
         )
 
 

@@ -1,14 +1,15 @@
 """Copying a snapshot's images to a local folder for CRIU, without the pages that can come later.
 
-A pages file keeps its length and offsets, with holes where the lazy pages would be. Everything is
-asked for before anything is awaited, so this takes two round trips: pagemaps, then pages.
+A pages file has holes where the lazy pages would be, and lacks those that a child takes from its
+parent. Everything is asked for before anything is awaited, so for most snapshots this takes two
+round trips: pagemaps, then pages.
 """
 
 import os
 from collections.abc import Sequence
 
-from snapfs.restore import images, pagemaps, parallel
-from snapfs.restore.addresses import blocks, joined
+from snapfs.restore import images, pagemaps, parallel, sharing
+from snapfs.restore.addresses import Range, blocks, joined
 from snapfs.restore.images import Memory
 from snapfs.restore.source import Source, SourceFile
 
@@ -22,7 +23,8 @@ JOIN_GAP = 32 << 10
 # Of one image, such as one process's pages. Planning its copy takes memory in proportion.
 MAX_FILE_SIZE = 8 << 40
 
-Spans = Sequence[tuple[int, int]]
+# What to copy of a file: (offset, size, how much earlier it lies in the copy).
+Spans = Sequence[tuple[int, int, int]]
 
 
 def stage(source: Source, folder: str, *, lazy: bool) -> dict[int, Memory]:
@@ -41,7 +43,10 @@ def stage(source: Source, folder: str, *, lazy: bool) -> dict[int, Memory]:
     for memory in memories.values():
         if memory.name not in pages or pages[memory.name].size != memory.size:
             raise images.unusable(memory.name, "it is missing, or not as long as its pagemap says")
-    wanted = {memory.name: _read_by_criu(memory) for memory in memories.values() if lazy}
+    wanted = {}
+    if lazy:
+        memories, borrowed = sharing.keep(folder, memories, pages)
+        wanted = {m.name: _read_by_criu(m, borrowed.get(pid, [])) for pid, m in memories.items()}
     _copy_all(folder, pages, wanted)
     return memories
 
@@ -54,22 +59,27 @@ def copy(file: SourceFile, fd: int) -> None:
     )
 
 
-def _read_by_criu(memory: Memory) -> Spans:
-    starts = [0, *(part.offset + part.size for part in memory.lazy)]
-    ends = [*(part.offset for part in memory.lazy), memory.size]
-    spans = zip(starts, ends, strict=True)
-    return joined(((start, end - start) for start, end in spans if start < end), JOIN_GAP)
+def _read_by_criu(memory: Memory, borrowed: Sequence[Range]) -> Spans:
+    left_out = [(part.offset, part.size, 0) for part in memory.lazy]
+    left_out += [(part.offset, part.size, part.size) for part in borrowed]
+    spans: dict[int, list[tuple[int, int]]] = {}
+    at = shift = 0
+    for offset, size, cut in (*sorted(left_out), (memory.size, 0, 0)):
+        if at < offset:
+            spans.setdefault(shift, []).append((at, offset - at))
+        at, shift = offset + size, shift + cut
+    return [(*span, shift) for shift, each in spans.items() for span in joined(each, JOIN_GAP)]
 
 
 def _copy_all(folder: str, files: dict[str, SourceFile], wanted: dict[str, Spans]) -> None:
     jobs = [
-        (name, *block)
+        (name, *block, shift)
         for name, file in files.items()
-        for span in wanted.get(name, [(0, file.size)])
-        for block in blocks(*span, BLOCK)
+        for offset, size, shift in wanted.get(name, [(0, file.size, 0)])
+        for block in blocks(offset, size, BLOCK)
     ]
     total = 0
-    for name, offset, size in jobs:
+    for name, offset, size, _ in jobs:
         total += size
         if total <= PREFETCH_LIMIT:
             files[name].prefetch(offset, size, "demand")
@@ -77,15 +87,15 @@ def _copy_all(folder: str, files: dict[str, SourceFile], wanted: dict[str, Spans
         with open(os.path.join(folder, name), "xb", buffering=0) as target:
             target.truncate(file.size)
 
-    def run(job: tuple[str, int, int]) -> None:
-        name, offset, size = job
+    def run(job: tuple[str, int, int, int]) -> None:
+        name, offset, size, shift = job
         with open(os.path.join(folder, name), "r+b", buffering=0) as target:
-            _write(files[name], target.fileno(), offset, size)
+            _write(files[name], target.fileno(), offset, size, shift)
 
     parallel.each("stage", min(THREADS, 1 + total // BLOCK), jobs, run)
 
 
-def _write(file: SourceFile, fd: int, offset: int, size: int) -> None:
+def _write(file: SourceFile, fd: int, offset: int, size: int, shift: int = 0) -> None:
     stored = [extent for extent in file.extents(offset, size) if not extent.hole]
     if not stored:
         return
@@ -93,4 +103,4 @@ def _write(file: SourceFile, fd: int, offset: int, size: int) -> None:
     end = min(offset + size, stored[-1].offset + stored[-1].size)
     data = memoryview(file.read(start, end - start))
     while data:
-        data = data[os.pwrite(fd, data, end - len(data)) :]
+        data = data[os.pwrite(fd, data, end - len(data) - shift) :]

@@ -18,7 +18,6 @@ FAULT, FORK, REMAP, REMOVE, UNMAP = range(0x12, 0x17)
 
 _WAKE, _COPY, _ZEROPAGE, _CONTINUE = 0x8010AA02, 0xC028AA03, 0xC020AA04, 0xC020AA07
 _EVENT = struct.Struct("=B7xQQQ")
-_EVENTS_PER_READ = 64
 
 # While the process changes its mappings the kernel refuses copies. That lasts a thread switch.
 RETRY_PAUSE = 0.0002
@@ -35,13 +34,36 @@ class Event(NamedTuple):
     third: int
 
 
-def read(fd: int) -> list[Event]:
-    """Take the waiting events. Any but a fault lets the thread that caused it go on."""
+def read(fd: int) -> Event | None:
+    """Take one event, a fault if there is any. Any other lets the thread that caused it go on."""
     try:
-        data = os.read(fd, _EVENT.size * _EVENTS_PER_READ)
+        return Event._make(_EVENT.unpack(os.read(fd, _EVENT.size)))
     except BlockingIOError:
-        return []
-    return list(map(Event._make, _EVENT.iter_unpack(data)))
+        return None
+
+
+def is_changing(fd: int) -> bool:
+    """Tell whether a call is under way that has an event, whether that has been queued or not.
+
+    The kernel counts such calls from before they take effect until their events have been read.
+    It refuses every request meanwhile, even this empty one.
+    """
+    return _call(fd, _ZEROPAGE, 0, 0, 0) == -errno.EAGAIN
+
+
+def is_registered(fd: int, address: int) -> bool:
+    """Tell whether a page lies in one of this descriptor's mappings.
+
+    Raises `BlockingIOError` while a call is under way, and `ProcessLookupError` if the process is
+    gone. The request is one for shared memory, so it changes nothing here.
+    """
+    for _ in range(2):  # If a call has only just taken the page, a second try says EAGAIN.
+        answer = -_call(fd, _CONTINUE, address, PAGE, 0)
+        if answer in (errno.EAGAIN, errno.ESRCH):
+            raise OSError(answer, os.strerror(answer))
+        if answer != errno.ENOENT:
+            return True
+    return False
 
 
 def copy(fd: int, address: int, source: int, size: int) -> int:
@@ -67,14 +89,15 @@ def is_gone(fd: int) -> bool:
 def settle(fd: int, address: int, source: int, size: int) -> int:
     """Copy the start of a range, and return how many bytes need no copy any more.
 
-    0 means that an event must be read first. Raises `ProcessLookupError` if the process is gone.
+    0 means that an event must be read first. Raises `ProcessLookupError` if the process is gone,
+    and `FileNotFoundError` if the first page lies in none of this descriptor's mappings.
     """
     doubted = False
     while (done := copy(fd, address, source, size)) == -errno.ENOENT:
         if size > PAGE:  # The range crosses the end of a mapping: mprotect sends no event.
             size = max(size // 2 // PAGE, 1) * PAGE
         elif doubted:
-            return PAGE
+            break
         else:  # If an mremap has only just taken the page, a second try says EAGAIN.
             doubted = True
     if done == -errno.EAGAIN:
@@ -90,7 +113,11 @@ def copy_all(fd: int, address: int, data: bytes | bytearray | memoryview) -> Non
     """Place whole pages in a range that the process leaves alone meanwhile, as in a loan."""
     source, size, at = address_of(data), memoryview(data).nbytes, 0
     while at < size:
-        if not (done := settle(fd, address + at, source + at, size - at)):
+        try:
+            done = settle(fd, address + at, source + at, size - at)
+        except FileNotFoundError:  # The process has used the range, and has unmapped it.
+            done = PAGE
+        if not done:
             time.sleep(RETRY_PAUSE)
         at += done
 

@@ -41,6 +41,10 @@ class Extent(NamedTuple):
         return self.chunk.stored if self.chunk else 0
 
     @property
+    def id(self) -> bytes | None:
+        return self.chunk.id if self.chunk else None
+
+    @property
     def hole(self) -> bool:
         return self.chunk is None
 

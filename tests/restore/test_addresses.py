@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from snapfs.restore.addresses import PAGE, AddressMap, Range, blocks, joined, whole_pages
+from snapfs.restore.addresses import PAGE, AddressMap, Move, Range, blocks, joined, whole_pages
 
 PAGES = 40
 starts, lengths = st.integers(0, PAGES), st.integers(0, 12)
@@ -40,7 +40,7 @@ class Model(RuleBasedStateMachine):
 
     @rule(source=starts, to=starts, length=lengths)
     def remap(self, source, to, length):
-        self.map.move(source * PAGE, to * PAGE, length * PAGE)
+        self.map.change([Move(source * PAGE, to * PAGE, length * PAGE)], [])
         moved = {at: self.pages.pop(source + at, None) for at in range(length)}
         for at, offset in moved.items():
             self.pages.pop(to + at, None)

@@ -12,7 +12,7 @@ from snapfs.restore.protobuf import Message, encode
 PARENT, LAZY, PRESENT = 1, 2, 4
 PARSERS = {
     "files": images.parse_files,
-    "mm": images.parse_wiped,
+    "mm": pagemaps.parse_layout,
     "pagemap": images.parse_pagemap,
     "pstree": images.parse_tree,
 }
@@ -60,7 +60,8 @@ def test_lazy_marks_follow_the_mappings_across_a_run():
 def test_the_last_pid_covers_threads_but_not_a_zombies_stray_number():
     threaded = encode({1: 10, 3: 10, 4: 10, 5: 10}) + encode({5: 40})
     zombie = encode({1: 11, 3: 10, 4: 10, 5: 0xDEADBEEF})
-    assert images.parse_tree(images.build("pstree", [threaded, zombie])) == ([10, 11], 40)
+    tree = images.parse_tree(images.build("pstree", [threaded, zombie]))
+    assert (tree.pids, tree.last_pid) == ([10, 11], 40)
 
 
 def test_a_huge_image_is_refused_unread(tmp_path):

@@ -10,7 +10,7 @@ import zstandard
 
 from snapfs.errors import SnapfsError
 from snapfs.publish.image import flatten, layer, manifest
-from snapfs.restore import images, ports
+from snapfs.restore import images, pagemaps, ports
 from snapfs.restore.errors import ImageError
 from snapfs.restore.protobuf import encode
 from tools.fuzzing import Target
@@ -122,7 +122,7 @@ TARGETS = {
     "criu-files": criu(
         files, "files", {1: 4, 2: 1, 4: encode({3: 2, 4: 1, 6: 10, 7: 80, 11: 1})}, {1: 1, 3: b""}
     ),
-    "criu-mm": criu(images.parse_wiped, "mm", {14: encode({1: 4096, 2: 8192, 9: 1 << 10})}),
+    "criu-mm": criu(pagemaps.parse_layout, "mm", {12: 1, 14: encode({1: 4096, 2: 8192, 6: 0x22})}),
     "layers": Target(
         layers,
         (SnapfsError,),

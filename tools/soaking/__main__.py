@@ -13,13 +13,14 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from snapfs import Client, tuning
 from tools import servers
 from tools.link import Link
 from tools.soaking.kills import CheckpointKills, StoreKills
-from tools.soaking.reads import Mount, Restores
+from tools.soaking.reads import CallingRestores, Mount, Restores
 from tools.soaking.rig import Rig, footprint, require
 
 # The chance of each fault, for every request. A stall costs seconds, so it is rarer.
@@ -60,13 +61,14 @@ def kill_at_random(rig, total, seed, footprints):
                 check()
 
 
-def restore_repeatedly(rig, total, kills, seed):
-    restores = Restores(rig, seed)
-    rounds = [False] * total + [True] * kills
+def restore_repeatedly(rig, total, kills, calling, seed):
+    plain = Restores(rig, seed).restore
+    rounds = [plain] * total + [partial(plain, kill=True)] * kills
+    rounds += [CallingRestores(rig, seed).restore] * calling
     random.Random(seed).shuffle(rounds)
-    for number, kill in enumerate(rounds):
+    for number, restore in enumerate(rounds):
         with rig.round(f"restore {number}"):
-            restores.restore(kill)
+            restore()
 
 
 def check_leaks(rig, link, footprints):
@@ -85,6 +87,7 @@ def main():
     parser = argparse.ArgumentParser(prog="tools/soak", description=__doc__)
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--restores", type=int, default=200)
+    parser.add_argument("--calling", type=int, default=100, help="restores with memory calls")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if os.geteuid():
@@ -111,7 +114,7 @@ def main():
                 work(rig, *arguments)
 
         pagers = args.kills * PAGERS // 100
-        restoring = restore_repeatedly, args.restores, pagers, args.seed
+        restoring = restore_repeatedly, args.restores, pagers, args.calling, args.seed
         beside = threading.Thread(target=lane, args=restoring, daemon=True)
         beside.start()
         lane(kill_at_random, args.kills - pagers, args.seed, footprints)

@@ -12,11 +12,14 @@ from urllib.error import HTTPError
 import psutil
 
 from snapfs import Client
+from tools import memory_calls
 from tools.soaking.rig import HANG, Failure, ask, require
 
 # More than a mount keeps in memory, so that reads keep reaching the store.
 MOUNTED_BYTES = 128 << 20
 READ_BYTES = 1 << 20
+# From a part of the fill to all of it.
+CALLING_SECONDS = 0.5, 3
 
 
 class Restores:
@@ -44,6 +47,36 @@ class Restores:
         finally:
             Client().stop(started["replica"])
         return kill
+
+
+class CallingRestores:
+    """Replicas whose threads make random memory calls for as long as their memory is arriving."""
+
+    def __init__(self, rig, seed):
+        self._rig, self._random = rig, random.Random(seed)
+        self._store = "--store", f"{rig.bucket}/replicas"
+        (folder := rig.folder / "calls").mkdir()
+        self._calls = memory_calls.MemoryCalls(folder)
+        with self._calls.ready() as pid:
+            rig.snapfs("checkpoint", "calls", "--pid", pid, *self._store)
+
+    def restore(self):
+        cache = self._rig.folder / "replica-cache"
+        shutil.rmtree(cache, ignore_errors=True)
+        seed, style = self._random.getrandbits(32), self._random.choice(memory_calls.STYLES)
+        self._calls.begin(seed, style)
+        started = self._rig.snapfs("restore", "calls", "--detach", "--cache", cache, *self._store)
+        try:
+            time.sleep(self._random.uniform(*CALLING_SECONDS))
+            outcome = self._calls.outcome(Client(), started["replica"])
+        finally:
+            Client().stop(started["replica"], grace=0)
+        require(memory_calls.is_right(style, outcome), f"{style} with seed {seed}: {outcome}")
+        if outcome.startswith("ok "):
+            self._rig.count(f"restores with memory calls, {style}")
+            self._rig.count("memory calls", int(outcome.split()[1]))
+        else:
+            self._rig.count(f"restores with memory calls, {style}, ended with the reason")
 
 
 class Mount:

@@ -38,9 +38,9 @@ class Rig:
         self.failures = []
         self._lock = threading.Lock()
 
-    def count(self, what):
+    def count(self, what, more=1):
         with self._lock:
-            self.counts[what] += 1
+            self.counts[what] += more
 
     @contextmanager
     def round(self, what):
