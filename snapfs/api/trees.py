@@ -47,9 +47,13 @@ class Trees(Verbs):
         *,
         rootfs: StrPath | None = None,
         memory: StrPath | None = None,
+        dereference: bool = False,
         progress: Progress | None = None,
     ) -> Published:
         """Store a directory or a file as it is; or a root filesystem, a CRIU dump, or both.
+
+        Symbolic links stay links, and a warning names those that lead out of `path` or `memory`.
+        With `dereference`, each link in those two is stored as a copy of what it points to.
 
         The ref moves last: after a failure it still names what it named before.
         """
@@ -58,12 +62,23 @@ class Trees(Verbs):
         name = Ref.parse_name(ref)
         if (path is None) == (rootfs is None and memory is None):
             raise UsageError("give either a PATH, or --rootfs or --memory or both.")
+        if dereference and path is None and memory is None:
+            raise UsageError(
+                "--dereference doesn't apply to --rootfs, whose links resolve inside the "
+                "container. Leave it out."
+            )
         from snapfs.publish import image, tree
         from snapfs.publish.writer import Writer
 
         own = self._settings.store, self._settings.cache
-        files = None if path is None else tree.Scan(path, leave_out=own)
-        dump = None if memory is None else _dump_folder(memory)
+
+        def scan(source: StrPath) -> tree.Scan:
+            found = tree.Scan(source, leave_out=own, dereference=dereference)
+            found.warn_of_outward_links()
+            return found
+
+        files = None if path is None else scan(path)
+        dump = None if memory is None else scan(_dump_folder(memory))
         with Writer(self._settings, progress) as writer:
             if files:
                 writer.total = files.bytes
@@ -71,7 +86,7 @@ class Trees(Verbs):
             parts: dict[bytes, tree.Tree] = {}
             description: dict[str, Any] = {}
             if dump:
-                parts[b"memory"], description["runtime"] = tree.private(tree.Scan(dump)), "criu"
+                parts[b"memory"], description["runtime"] = tree.private(dump), "criu"
             if rootfs is not None:
                 parts[b"rootfs"], description["image"] = image.load_rootfs(
                     os.fspath(rootfs), writer, own

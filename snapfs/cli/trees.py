@@ -18,6 +18,11 @@ def register(commands: Commands) -> None:
     parser.add_argument("path", metavar="PATH", nargs="?", help="a directory or one file")
     parser.add_argument("--rootfs", help="DIR, TAR, oci:DIR[:TAG] or docker-archive:FILE")
     parser.add_argument("--memory", metavar="DIR", help="a folder that `criu dump` wrote")
+    parser.add_argument(
+        "--dereference",
+        action="store_true",
+        help="store what each symbolic link in PATH or --memory points to, in place of the link",
+    )
     parser.add_argument("--trace", metavar="FILE", help="write a timeline that Perfetto opens")
 
     parser = commands.add(
@@ -39,7 +44,12 @@ def register(commands: Commands) -> None:
 def _publish(args: argparse.Namespace) -> None:
     with trace.timeline(args.trace), output.progress("publishing") as progress:
         done = client(args).publish(
-            args.ref, args.path, rootfs=args.rootfs, memory=args.memory, progress=progress
+            args.ref,
+            args.path,
+            rootfs=args.rootfs,
+            memory=args.memory,
+            dereference=args.dereference,
+            progress=progress,
         )
     output.published(args, done)
 

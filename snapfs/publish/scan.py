@@ -17,6 +17,7 @@ from functools import partial
 from snapfs.errors import NotFoundError, SnapfsError
 from snapfs.format import limits
 from snapfs.format.entry import Entry
+from snapfs.publish import links
 from snapfs.publish.writer import Content, Writer
 from snapfs.text import printable
 
@@ -30,10 +31,19 @@ BLOCK = 4 << 20
 
 
 class Scan:
-    def __init__(self, path: str | bytes | os.PathLike[str], leave_out: Iterable[str] = ()) -> None:
-        """`leave_out` names folders of snapfs's own, which change as it publishes."""
-        self._own = {os.fsencode(os.path.realpath(folder)) for folder in leave_out}
-        given = os.fsencode(path)
+    def __init__(
+        self,
+        path: str | bytes | os.PathLike[str],
+        leave_out: Iterable[str] = (),
+        *,
+        dereference: bool = False,
+    ) -> None:
+        """`leave_out` names folders of snapfs's own, which change as it publishes.
+
+        With `dereference`, each symbolic link gives way to a copy of what it points to.
+        """
+        self._given = given = os.fsencode(path)
+        self._dereference = dereference
         self._single: bytes | None = None
         with _reading(given, changing=False):
             self._root = os.path.realpath(given)
@@ -45,25 +55,42 @@ class Scan:
                 f"{printable(given)} is a pipe, a socket or a device, whose data is never read. "
                 "Save it to a file, and publish that."
             )
-        for folder in self._own:
-            if folder.startswith(os.path.join(self._root, b"")):
-                log.warning("leaving out %s, which snapfs itself writes to", printable(folder))
+        own = (os.fsencode(os.path.realpath(folder)) for folder in leave_out)
+        # A tree that lies in such a folder was asked for by name, and its links may stay in there.
+        self._own = {folder for folder in own if not links.is_inside(self._root + b"/", folder)}
+        self._left_out: set[bytes] = set()
+        self._links: list[bytes] = []
         self.bytes = 0
         self._names: Counter[tuple[int, int]] = Counter()
-        for _, _, found in self._walk():
-            if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
-                self._names[found.st_dev, found.st_ino] += 1
-            if stat.S_ISREG(found.st_mode) and self._names[found.st_dev, found.st_ino] < 2:
-                self.bytes += found.st_size
+        for name, _, found, is_copy in self._walk():
+            inode = found.st_dev, found.st_ino
+            if found.st_nlink > 1 and not (is_copy or stat.S_ISDIR(found.st_mode)):
+                self._names[inode] += 1
+            if stat.S_ISREG(found.st_mode):
+                if is_copy or self._names[inode] < 2:
+                    self.bytes += found.st_size
+            elif stat.S_ISLNK(found.st_mode):
+                self._links.append(name)
+        for folder in self._own:
+            if folder in self._left_out or links.is_inside(folder, self._root):
+                log.warning("leaving out %s, which snapfs itself writes to", printable(folder))
+
+    def warn_of_outward_links(self) -> None:
+        """This is not for a root filesystem, whose links all resolve inside it."""
+        targets = {}
+        for path in self._links:
+            with _reading(full := os.path.join(self._root, path)):
+                targets[path] = os.readlink(full)
+        links.warn_of_outward(self._given, targets)
 
     def __iter__(self) -> Iterator[tuple[Entry, Load | None]]:
         if self._single:
             yield Entry(b"", stat.S_IFDIR | 0o755), None
         first: dict[tuple[int, int], tuple[Entry, tuple[int, ...]]] = {}
-        for path, full, found in self._walk():
+        for path, full, found, is_copy in self._walk():
             inode = found.st_dev, found.st_ino
-            nlink = 1 if stat.S_ISDIR(found.st_mode) else self._names[inode] or 1
-            if inode in first:
+            nlink = 1 if is_copy or stat.S_ISDIR(found.st_mode) else self._names[inode] or 1
+            if inode in first and not is_copy:
                 entry, version = first[inode]
                 if _version(found) != version:  # It may even be a new file with the old number.
                     raise _changed(full)
@@ -74,27 +101,36 @@ class Scan:
                     first[inode] = entry, _version(found)
             yield entry, partial(_load, full, found) if stat.S_ISREG(found.st_mode) else None
 
-    def _walk(self) -> Iterator[tuple[bytes, bytes, os.stat_result]]:
+    def _walk(self) -> Iterator[tuple[bytes, bytes, os.stat_result, bool]]:
+        """Yield each path in the tree, its real path, its status, and whether a link led to it."""
         with _reading(self._root):
             found = os.lstat(self._root)
-        yield self._single or b"", self._root, found
-        directories = [] if self._single else [b""]
+        yield self._single or b"", self._root, found, False
+        follower = links.Follower(self._own) if self._dereference else None
+        # Each has its path in the tree, its real path, and the links that were followed to it.
+        directories: list[tuple[bytes, bytes, tuple[bytes, ...]]]
+        directories = [] if self._single else [(b"", self._root, ())]
         while directories:
-            parent = heapq.heappop(directories)
-            folder = os.path.join(self._root, parent, b"")
+            parent, folder, trail = heapq.heappop(directories)
+            folder = os.path.join(folder, b"")
             with _reading(folder):
                 names = sorted(os.listdir(folder))
             for name in names:
                 path, full = parent + b"/" + name if parent else name, folder + name
-                if full in self._own:
-                    continue
+                followed = trail
                 try:
                     found = os.lstat(full)
+                    if follower and stat.S_ISLNK(found.st_mode):
+                        followed = (*trail, full)
+                        full, found = follower.follow(full, trail)
                 except OSError as error:
                     raise _unreadable(full, error) from error
+                if full in self._own:
+                    self._left_out.add(full)
+                    continue
                 if stat.S_ISDIR(found.st_mode):
-                    heapq.heappush(directories, path)
-                yield path, full, found
+                    heapq.heappush(directories, (path, full, followed))
+                yield path, full, found, bool(followed)
 
 
 def _describe(path: bytes, full: bytes, found: os.stat_result, nlink: int) -> Entry:
