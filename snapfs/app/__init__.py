@@ -61,6 +61,8 @@ def ready() -> None:
 
     Without snapfs around it, both kinds of hook run and the program carries on. Only the first
     call does anything. From a coroutine, write `await asyncio.to_thread(app.ready)`.
+
+    Under `snapfs run`, it raises RuntimeError if this process could not set up its hooks.
     """
     _listener.current.ready()
 

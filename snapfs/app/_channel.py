@@ -9,7 +9,11 @@ import fcntl
 import json
 import os
 import select
+import stat
+from contextlib import ExitStack
 from typing import Any
+
+from snapfs.app import _linux
 
 VERSION = 1
 # The notice is rewritten in place, padded to one size, so that a reader never finds it empty.
@@ -17,33 +21,44 @@ NOTICE_SIZE = 256
 
 
 class Channel:
-    def __init__(self) -> None:
-        self._notice = os.memfd_create("snapfs-app")
-        self._requests, requests_end = os.pipe()
-        replies_end, self._replies = os.pipe()
-        descriptors = (self._notice, self._requests, requests_end, replies_end, self._replies)
-        self._descriptors = descriptors
-        self._pending = b""
-        self._state = {
-            "version": VERSION,
-            "pid": os.getpid(),
-            "requests": self._requests,
-            "replies": self._replies,
-        }
-        self.announce()
+    def __init__(self, **flags: bool) -> None:
+        with ExitStack() as undo:
+            self._notice = _linux.memfd_create("snapfs-app")
+            undo.callback(os.close, self._notice)
+            self._pipes: list[int] = []
+            for _ in range(2):
+                for end in os.pipe():
+                    undo.callback(os.close, end)
+                    self._pipes.append(end)
+            self._requests, _, _, self._replies = self._pipes
+            self._pending = b""
+            self._fields = {
+                "version": VERSION,
+                "pid": os.getpid(),
+                "requests": self._requests,
+                "replies": self._replies,
+            }
+            self._start = json.dumps(self._fields).encode().removesuffix(b"}")  # Of every notice.
+            self.announce(**flags)
+            undo.pop_all()
 
     def announce(self, **flags: bool) -> None:
-        self._state |= flags
-        os.pwrite(self._notice, json.dumps(self._state).encode().ljust(NOTICE_SIZE), 0)
+        os.pwrite(self._notice, json.dumps(self._fields | flags).encode().ljust(NOTICE_SIZE), 0)
 
-    def receive(self, timeout: float | None) -> dict[str, Any] | None:
-        """Return the next request, or None after `timeout` seconds."""
+    def receive(self, timeout: float) -> dict[str, Any] | None:
+        """Return the next request, or None after `timeout` seconds.
+
+        Raise EOFError if the program has closed the channel.
+        """
         while b"\n" not in self._pending:
             poller = select.poll()
             poller.register(self._requests, select.POLLIN)
-            if not poller.poll(None if timeout is None else timeout * 1000):
+            is_readable = poller.poll(timeout * 1000)
+            if not self.is_intact():
+                raise EOFError
+            if not is_readable:
                 return None
-            if not self._intact() or not (data := os.read(self._requests, 1 << 16)):
+            if not (data := os.read(self._requests, 1 << 16)):
                 raise EOFError
             self._pending += data
         line, _, self._pending = self._pending.partition(b"\n")
@@ -73,13 +88,24 @@ class Channel:
         return False
 
     def close(self) -> None:
-        if self._intact():
-            for descriptor in self._descriptors:
+        """Close what is certainly still ours."""
+        pipes = self._pipes if self.is_intact() else []
+        if self._has_notice():
+            for descriptor in (self._notice, *pipes):
                 os.close(descriptor)
 
-    def _intact(self) -> bool:
+    def is_intact(self) -> bool:
         """A program that turns into a daemon closes all descriptors, and reuses their numbers."""
         try:
-            return os.readlink(f"/proc/self/fd/{self._notice}").startswith("/memfd:snapfs-app")
+            has_pipes = all(stat.S_ISFIFO(os.fstat(end).st_mode) for end in self._pipes)
+        except OSError:
+            return False
+        return has_pipes and self._has_notice()
+
+    def _has_notice(self) -> bool:
+        # By its content, since a restore changes its inode and a chroot may have no /proc.
+        try:
+            has_size = os.fstat(self._notice).st_size == NOTICE_SIZE
+            return has_size and os.pread(self._notice, len(self._start), 0) == self._start
         except OSError:
             return False

@@ -9,7 +9,6 @@ import ctypes
 import os
 import socket
 import struct
-from contextlib import suppress
 
 SO_ATTACH_FILTER = SO_GET_FILTER = 26
 SO_DETACH_FILTER = 27
@@ -23,9 +22,7 @@ def close() -> list[int]:
     """Filter this process's listeners, except those that have a filter. Return which."""
     program = ctypes.create_string_buffer(DROP_ALL)
     option = struct.pack("HP", 1, ctypes.addressof(program))
-    descriptors = []
-    with suppress(OSError):
-        descriptors = [int(name) for name in os.listdir("/proc/self/fd")]
+    descriptors = [int(name) for name in os.listdir("/proc/self/fd")]
     return [
         descriptor
         for descriptor in descriptors

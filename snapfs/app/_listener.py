@@ -7,6 +7,9 @@ Where the worker has a hook of its own to run in between, a replica is held unti
 
 A paused process that finds snapfs gone resumes by itself, so a killed checkpoint leaves no server
 without its connections. A restored copy never does: it waits to be told who it is.
+
+The thread has a name that snapfs looks for in /proc. It refuses to snapshot a process that has this
+name and no channel, so a failure here can't pass for a program without hooks.
 """
 
 import os
@@ -17,7 +20,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from snapfs.app import _hooks
+from snapfs.app import _hooks, _linux
 from snapfs.app._hooks import Hook
 
 if TYPE_CHECKING:
@@ -27,13 +30,22 @@ if TYPE_CHECKING:
 
 REPLICA = "SNAPFS_REPLICA"
 WANTED = "SNAPFS_AWAITS_READY"  # Set by `snapfs run`: someone is watching for `ready()`.
+THREAD = "snapfs-app"
 
 # How often a paused process looks whether snapfs is still there. It costs one system call.
 LOOK_INTERVAL = 0.5
+# How often an idle process checks its channel. A `poll` may sleep through the closing of its pipe.
+IDLE_INTERVAL = 2.0
+# How long `ready()` waits for a channel that the program has closed to be opened again.
+REOPEN_SECONDS = 5.0
 # snapfs notices `ready()` within a second. After this long it isn't coming: the variable above was
 # inherited by a program that started after the snapshot.
 READY_PATIENCE = 30.0
 DEFAULT_DEADLINE = 60.0  # For a request that names none.
+
+
+class SetupError(RuntimeError):
+    """snapfs waits for this process, but can't reach its hooks."""
 
 
 class _Pause(NamedTuple):
@@ -49,10 +61,13 @@ class Listener:
     def __init__(self) -> None:
         self.reseeds = True
         self.past_ready = False
-        self.thread: _hooks.Thread = _hooks.new_thread  # Where sync hooks run.
+        self.thread: _hooks.Thread = self._new_thread  # Where sync hooks run.
         self.loop: AbstractEventLoop | None = None  # Where async hooks run, if that is known.
         self.outermost: list[Hook] = []  # First before a snapshot, last after it.
         self._channel: Channel | None = None
+        self._flags: dict[str, bool] = {}
+        self._failure: str | None = None  # The last one that was reported.
+        self._usual_name = b""  # Of the thread that started the listener.
         self._pause: _Pause | None = None
         self._is_held = False
         self._waiting: _hooks.Jobs | None = None
@@ -62,26 +77,37 @@ class Listener:
     def start(self) -> None:
         if sys.platform != "linux":
             return
-        from snapfs.app._channel import Channel
-
-        with suppress(OSError, AttributeError):  # A sandbox, or a Python, without memfds.
-            self._channel = Channel()
-            threading.Thread(
-                target=self._listen, args=[self._channel], name="snapfs", daemon=True
-            ).start()
+        self._open()
+        # A new thread inherits the name. If none can start, the name stays on this one.
+        self._usual_name = _linux.rename_thread(THREAD.encode())
+        try:
+            threading.Thread(target=self._listen, name=THREAD, daemon=True).start()
+        except RuntimeError as error:
+            self._close()
+            self._report(error)
+        else:
+            _linux.rename_thread(self._usual_name)
 
     def forked(self) -> None:
         """Give a child its own channel: it too must be reseeded, and learn its replica's id."""
         reseeds, replaced, past_ready = self.reseeds, self._replaced, self.past_ready
-        if self._channel:
-            self._channel.close()
+        self._close()
         Listener.__init__(self)
         self.reseeds, self._replaced, self.past_ready = reseeds, replaced, past_ready
         self.start()
 
     def announce(self, **flags: bool) -> None:
-        if self._channel:
-            self._channel.announce(**flags)
+        self._flags |= flags
+        if (channel := self._channel) and channel.is_intact():
+            channel.announce(**self._flags)
+
+    def require_channel(self) -> "Channel":
+        deadline = time.monotonic() + REOPEN_SECONDS
+        while not ((channel := self._channel) and channel.is_intact()):
+            if time.monotonic() > deadline:
+                raise SetupError(self._failure or "the program keeps closing snapfs's descriptors.")
+            time.sleep(LOOK_INTERVAL / 10)
+        return channel
 
     def announce_ready(self) -> None:
         # Each of torch.compile's idle workers holds a torch of its own. It starts new ones on need.
@@ -96,9 +122,7 @@ class Listener:
         if asyncio := sys.modules.get("asyncio"):
             self._blocked_loop = asyncio._get_running_loop()
         try:
-            if not (
-                self._channel and os.environ.get(WANTED) and self._await_replica(self._channel)
-            ):
+            if not (os.environ.get(WANTED) and self._await_replica(self.require_channel())):
                 self._carry_on_alone()
         finally:
             self._blocked_loop = None
@@ -139,15 +163,61 @@ class Listener:
         loop = self.loop or _hooks.running_loop()
         return None if loop is self._blocked_loop else loop
 
-    def _listen(self, channel: "Channel") -> None:
-        with suppress(EOFError, OSError):  # The program closed the channel.
-            while True:
-                if request := channel.receive(LOOK_INTERVAL if self._pause else None):
-                    self._answer(channel, request)
-                elif self._is_abandoned(channel):
-                    error = self._continue({"event": "resume"}, lambda _: None)
-                    if error:
-                        print(f"snapfs: {error}", file=sys.stderr)
+    def _new_thread(self, job: _hooks.Job) -> None:
+        def run() -> None:
+            _linux.rename_thread(self._usual_name)  # Or what a hook forks would have our name.
+            job()
+
+        _hooks.new_thread(run)
+
+    def _open(self) -> None:
+        try:
+            from snapfs.app._channel import Channel
+
+            self._channel = Channel(**self._flags)
+        except Exception as error:
+            self._report(error)
+
+    def _close(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close()
+
+    def _report(self, error: Exception) -> None:
+        """Don't raise: outside snapfs, the program works without a channel."""
+        failure = (
+            f"process {os.getpid()} can't set up its hooks, so it can't be snapshotted: "
+            f"{type(error).__name__}: {error}. "
+            "It needs memfd_create, five descriptors and one thread."
+        )
+        if failure != self._failure:
+            self._failure = failure
+            with suppress(OSError):  # Not `print`: a forked child would repeat buffered output.
+                os.write(2, os.fsencode(f"snapfs: {failure}\n"))
+
+    def _listen(self) -> None:
+        """Answer requests, and open a new channel whenever there is none."""
+        while True:
+            try:
+                if channel := self._channel:
+                    self._serve(channel)
+            except EOFError:
+                pass
+            except Exception as error:
+                self._report(error)
+            # A daemon that closes its descriptors expects their numbers for its own next files.
+            time.sleep(LOOK_INTERVAL)
+            self._close()
+            self._open()
+
+    def _serve(self, channel: "Channel") -> None:
+        while True:
+            if request := channel.receive(LOOK_INTERVAL if self._pause else IDLE_INTERVAL):
+                self._answer(channel, request)
+            elif self._is_abandoned(channel):
+                error = self._continue({"event": "resume"}, lambda _: None)
+                if error:
+                    print(f"snapfs: {error}", file=sys.stderr)
 
     def _is_abandoned(self, channel: "Channel") -> bool:
         # In this order: the snapshot may be taken between any two of these calls.

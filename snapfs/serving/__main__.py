@@ -2,13 +2,13 @@
 
 import sys
 
-from snapfs.app import _hooks
+from snapfs.app import _hooks, _listener
 from snapfs.serving.server import serve
 from snapfs.serving.target import TargetError
 
 try:
     serve(*sys.argv[1:])
-except TargetError as error:
+except (TargetError, _listener.SetupError) as error:
     sys.exit(str(error))
 except Exception as error:
     sys.exit(_hooks.explain(error))

@@ -102,6 +102,7 @@ class Server(uvicorn.Server):
 
 def serve(path: str, name: str) -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # For `snapfs logs`.
+    _listener.current.require_channel()  # Without it, snapfs could never name a port.
     _listener.current.past_ready = True  # The server chooses the point, whatever the file calls.
     # Before the file sets up its own: this closes every handler that there is.
     logging.config.dictConfig(uvicorn.config.LOGGING_CONFIG)

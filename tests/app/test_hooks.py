@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import time
 import pytest
 
 from snapfs.restore import processes
-from snapfs.restore.hooks import HookError
+from snapfs.restore.hooks import HookError, unreachable
 from snapfs.restore.hooks.workload import Hooks, find
 
 PRELUDE = "import asyncio, os, random, sys, threading, time\nfrom snapfs import app\nevents = []\n"
@@ -197,6 +198,81 @@ def test_a_forked_child_is_told_its_id_and_repeats_no_hook(start):
     ]
 
 
+@pytest.mark.parametrize("closed", ["range(3, 99)", "[5, 6]"])
+def test_a_program_that_closes_its_descriptors_keeps_its_hooks_and_its_files(
+    start, tmp_path, closed
+):
+    program = start(
+        PAIR
+        + f"""
+    import contextlib
+    for number in {closed}:
+        with contextlib.suppress(OSError): os.close(number)
+    files = [open("{tmp_path}/own", "a") for _ in range(5)]
+    app._listener.current.announce(served=True)
+    def notice(): return app._listener.current.require_channel()._requests
+    """
+    )
+    requests = program.ask("notice()")
+    assert [(found.requests, found.served) for found in find([program.pid])] == [(requests, True)]
+    program.clone()
+    assert program.ask("events") == ["before", "after"]
+    assert program.ask("[os.write(file.fileno(), b'x') for file in files]") == [1] * 5
+    assert (tmp_path / "own").read_text() == "xxxxx"
+
+
+FORK = """
+    import resource
+    {}
+    if not (child := os.fork()): time.sleep(60); os._exit(0)
+"""
+NO_DESCRIPTORS = "resource.setrlimit(resource.RLIMIT_NOFILE, (5, 99))"
+NO_THREAD = "threading.stack_size(1 << 60)"
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [(NO_DESCRIPTORS, "Too many open files"), (NO_THREAD, "can't start new thread")],
+)
+def test_a_child_that_cannot_set_up_its_hooks_says_so_and_is_refused(
+    start, capfd, monkeypatch, fault, cause
+):
+    monkeypatch.setattr(unreachable, "REOPEN_SECONDS", 0)
+    program = start(FORK.format(fault))
+    child = program.ask("child")
+    try:
+        until(lambda: cause in capfd.readouterr().err)
+        until(lambda: unreachable._has_thread(child))
+        with pytest.raises(HookError, match=f"process {child} imported snapfs.app"):
+            unreachable.refuse([program.pid, child])
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_the_listener_outlives_a_failure_of_its_own(start, capfd):
+    program = start(
+        PAIR
+        + """
+    def fail(*_): raise MemoryError("no room")
+    app._listener.current._channel.receive = fail
+    first = app._listener.current._channel
+    """
+    )
+    until(lambda: program.ask("app._listener.current._channel not in (first, None)"))
+    assert "MemoryError: no room" in capfd.readouterr().err
+    program.clone()
+    assert program.ask("events") == ["before", "after"]
+
+
+def test_no_process_gets_the_name_of_the_listener(start):
+    program = start("""
+        def name(): return open("/proc/thread-self/comm").read()
+        app.after_restore(lambda: events.append(name()))
+    """)
+    program.clone()
+    assert "snapfs-app\n" not in program.ask("[events[0], name()]")
+
+
 def test_a_failure_shows_the_users_traceback(start):
     program = start("""
         @app.before_snapshot
@@ -247,10 +323,10 @@ def test_no_connection_gets_in_while_paused_and_a_lost_snapfs_ends_the_pause(sta
 
 def test_the_documented_protocol_is_enough_without_the_library():
     script = """if True:
-        import json, os
+        import ctypes, json, os
         (requests, _), (_, replies) = os.pipe(), os.pipe()
         notice = {"version": 1, "pid": os.getpid(), "requests": requests, "replies": replies}
-        os.write(os.memfd_create("snapfs-app"), json.dumps(notice).encode())
+        os.write(ctypes.CDLL(None).memfd_create(b"snapfs-app", 0), json.dumps(notice).encode())
         print(flush=True)
         for request in map(json.loads, filter(str.strip, open(requests))):
             answer = {"id": request["id"], "error": request["event"] + " " + request["replica"]}
