@@ -8,11 +8,12 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from ctypes import get_errno
 
 from snapfs import text
+from snapfs.doctor import trial
 from snapfs.doctor.finding import Finding, finding
 from snapfs.errors import SnapfsError
 from snapfs.gpu import checkpoint, devices
@@ -33,15 +34,18 @@ PATIENCE = 30
 
 
 def check(settings: Settings) -> Iterator[Finding]:
-    yield _fuse()
+    yield (fuse := _fuse())
     yield (root := _root())
-    yield _userfaultfd(root["status"] == "ok")
-    yield _criu(root["status"] == "ok")
+    yield (userfaultfd := _userfaultfd(root["status"] == "ok"))
+    yield (dumper := _criu(root["status"] == "ok"))
     yield _runtime("runc", "containers", "Install the runc package.")
     yield _runtime("runsc", "gVisor sandboxes", "Install the runsc package, or run tools/setup.")
     yield _gpu()
     yield _cache(settings)
-    yield _state(settings.state)
+    yield (state := _state(settings.state))
+    yield _trial("mount", trial.mount, [fuse] if fuse["status"] == "problem" else [])
+    unmet = [found for found in (root, userfaultfd, dumper, state) if found["status"] != "ok"]
+    yield _trial("replica", lambda: trial.replica(_nearest(settings.state)), unmet)
 
 
 def free_space(path: str) -> int:
@@ -63,6 +67,12 @@ def _nearest(path: str) -> str:
     while not os.path.exists(path):
         path = os.path.dirname(path)
     return path
+
+
+def _trial(check: str, attempt: Callable[[], Finding], unmet: list[Finding]) -> Finding:
+    if unmet:
+        return finding(check, "absent", f"not tried, since it needs the check {unmet[0]['check']}")
+    return attempt()
 
 
 def _fuse() -> Finding:

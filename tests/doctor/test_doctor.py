@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import pytest
 
 import snapfs
-from snapfs.doctor import store
+from snapfs.doctor import store, trial
+from snapfs.restore import criu
 
 
 def by_check(findings):
@@ -19,16 +20,36 @@ def test_this_worker_is_fit_and_nothing_is_left(cli, home):
     found = by_check(cli.json("doctor", "--cache-size=1M"))
     for check in ("fuse", "root", "userfaultfd", "criu", "runc", "runsc", "cache", "store"):
         assert found[check]["status"] == "ok", found[check]
+    assert found["mount"]["status"] == found["replica"]["status"] == "ok", found
     assert not os.listdir(home)
 
 
+def test_a_python_on_which_the_commands_fail_is_a_problem(cli, home, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; del os.pipe2")
+    found = by_check(cli.json("doctor", env={"PYTHONPATH": str(tmp_path)}, status=1))
+    problems = {check for check in found if found[check]["status"] == "problem"}
+    assert problems == {"mount", "replica"}
+    assert "`snapfs mount` failed" in found["mount"]["detail"]
+    assert not os.listdir(home)
+
+
+def test_a_criu_that_passes_its_own_check_but_cannot_dump_is_a_problem(tmp_path, monkeypatch):
+    script = f'#!/bin/sh\ncase "$*" in dump*|*" dump "*) exit 1;; esac\nexec {criu.find()} "$@"'
+    (tmp_path / "criu").write_text(script)
+    (tmp_path / "criu").chmod(0o755)
+    monkeypatch.setenv("SNAPFS_CRIU", str(tmp_path / "criu"))
+    found = trial.replica(str(tmp_path))
+    assert found["status"] == "problem" and "no snapshot was stored" in found["detail"]
+
+
 def test_each_problem_comes_with_its_fix(cli, tmp_path):
-    (criu := tmp_path / "criu").write_text("#!/bin/sh\necho Version: 3.17.1")
-    criu.chmod(0o755)
-    env = {"SNAPFS_CRIU": str(criu), "SNAPFS_CACHE": "/proc/cache", "SNAPFS_STORE": "ftp://x"}
+    (old := tmp_path / "criu").write_text("#!/bin/sh\necho Version: 3.17.1")
+    old.chmod(0o755)
+    env = {"SNAPFS_CRIU": str(old), "SNAPFS_CACHE": "/proc/cache", "SNAPFS_STORE": "ftp://x"}
     found = by_check(cli.json("doctor", env=env | {"SNAPFS_RUNC": "/no/runc"}, status=1))
     problems = {check for check in found if found[check]["status"] == "problem"}
     assert problems == {"criu", "runc", "cache", "store"}
+    assert found["replica"]["status"] == "absent"
     assert "too old" in found["criu"]["detail"]
     assert all(found[check]["fix"] for check in problems)
 
