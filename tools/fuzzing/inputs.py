@@ -6,7 +6,7 @@ import os
 from snapfs import quantities, settings
 from snapfs.errors import UsageError
 from snapfs.format.ref import Ref
-from snapfs.restore import ready
+from snapfs.restore import linux, ready
 from snapfs.restore.container import spec, volumes
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.hooks import workload
@@ -17,7 +17,7 @@ from tools.fuzzing.stored import CUT
 
 
 def settings_file(data):
-    with open(os.memfd_create("settings"), "wb", buffering=0) as file:
+    with open(linux.memfd_create("settings"), "wb", buffering=0) as file:
         file.write(data)
         settings.load(config=f"/proc/self/fd/{file.fileno()}")
 
