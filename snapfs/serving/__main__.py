@@ -8,7 +8,9 @@ from snapfs.serving.target import TargetError
 
 try:
     serve(*sys.argv[1:])
-except (TargetError, _listener.SetupError) as error:
+except TargetError as error:
     sys.exit(str(error))
+except _listener.SetupError:
+    sys.exit("a server can't start without its hooks.")  # The listener has printed the cause.
 except Exception as error:
     sys.exit(_hooks.explain(error))

@@ -43,3 +43,8 @@ def test_under_run_ready_raises(command, client):
     done = command("run", "job", "--", sys.executable, "job.py", "ready", status=1)
     assert "SetupError: process" in done.stderr and done.stdout == ""
     assert client.ls() == []
+
+
+def test_serve_ends_with_the_cause(serve, write, tmp_path):
+    write("sitecustomize.py", "import sys\nif 'snapfs.serving' in sys.orig_argv: import deny")
+    assert CAUSE in serve("job.py:app", status=1, env={"PYTHONPATH": str(tmp_path)}).stderr
