@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     gpu_deadline: float = 300.0
     gpu_fillers: int = 0  # Processes that fetch GPU state. With 0, one for every two cores.
     memory_check: bool = True  # Refuse a snapshot that is larger than the available memory.
+    aws_profile: str = ""  # For snapfs alone: the environment's AWS keys stay the workload's.
     file: str = ""  # The settings file that was read, if any.
 
 
@@ -111,6 +112,12 @@ def _switch(text: str) -> bool:
     return _known(text, yes + no, "value") in yes
 
 
+def _profile(text: str) -> str:
+    if not text.strip() or not text.strip().isprintable():
+        raise UsageError("give the name of a profile in ~/.aws/config or ~/.aws/credentials.")
+    return text.strip()
+
+
 def _metrics(text: str) -> str:
     if text.strip().lower() == "off":
         return ""
@@ -135,6 +142,7 @@ KEYS: dict[str, Callable[[str], object]] = {
     "gpu_deadline": _positive(parse_duration),
     "gpu_fillers": _processes,
     "memory_check": _switch,
+    "aws_profile": _profile,
 }
 
 

@@ -101,6 +101,13 @@ class Link:
             "inject", fault=fault, count=count, method=method, path=path, skip=skip, chance=chance
         )
 
+    def forget_connections(self, reset: bool = False) -> None:
+        """Act like a NAT that has timed out: a request on any connection that is open now stalls.
+
+        With `reset`, it is reset instead. New connections work.
+        """
+        self._ask("forget_connections", fault="reset" if reset else "stall")
+
     def heal(self) -> None:
         """Drop every fault, and reset the connections that one has stalled."""
         self._ask("heal")

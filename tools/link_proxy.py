@@ -49,6 +49,7 @@ class State:
         self.down, self.up = Direction("fetched_bytes"), Direction("uploaded_bytes")
         self.rules = []
         self.healed = 0
+        self.forgotten = []  # For each time that connections were forgotten, the fault they meet.
         self._listener = listener
         self._random = random.Random(0)
         self.shape(0, 0, 0)
@@ -62,6 +63,9 @@ class State:
 
     def inject(self, **rule):
         self.rules.append(rule)
+
+    def forget_connections(self, fault):
+        self.forgotten.append(fault)
 
     def heal(self):
         self.rules = []
@@ -77,11 +81,11 @@ class State:
     def reset(self):
         self.counts, self.log = Counter(), deque(maxlen=MAX_LOGGED)
 
-    def _admit(self, method, path, byte_range):
+    def _admit(self, method, path, byte_range, generation):
         """Count a request, and return the fault that it meets."""
         with self.lock:
-            fault = None
-            for rule in self.rules:
+            fault = next(iter(self.forgotten[generation:]), None)
+            for rule in () if fault else self.rules:
                 if (
                     rule["count"] == 0
                     or rule["method"] not in ("", method)
@@ -133,6 +137,7 @@ class Connection:
     def __init__(self, state, client, port):
         self.state, self.client, self.port = state, client, port
         self.server = None
+        self.generation = len(state.forgotten)
         self.pipe = os.pipe()
         with suppress(OSError):
             fcntl.fcntl(self.pipe[1], fcntl.F_SETPIPE_SZ, 2 * SLICE)
@@ -153,7 +158,7 @@ class Connection:
         """Relay one request and its reply. Return whether the connection goes on."""
         state, request = self.state, Head(self.client)
         method, path, _ = request.start.split(" ")
-        fault = state._admit(method, path, request.get("range"))
+        fault = state._admit(method, path, request.get("range"), self.generation)
         if fault == "reset":
             return self.abort()
         if request.get("expect"):

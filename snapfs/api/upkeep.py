@@ -12,7 +12,7 @@ from snapfs.api.base import Progress, StrPath, Verbs
 from snapfs.api.results import Published
 from snapfs.errors import UsageError
 from snapfs.quantities import parse_duration
-from snapfs.store import open_store, open_writable
+from snapfs.store import store_of, writable_store_of
 from snapfs.store.base import ReadableStore
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Upkeep(Verbs):
         from snapfs.maintenance import names
 
         source, name = Ref.parse(ref), Ref.parse_name(new)
-        with closing(open_writable(self._settings.store, self._settings.retry_deadline)) as store:
+        with closing(writable_store_of(self._settings)) as store:
             return Tagged(ref=str(name), id=names.tag(store, source, name))
 
     def rm(self, ref: str) -> Removed:
@@ -93,7 +93,7 @@ class Upkeep(Verbs):
         from snapfs.maintenance import names
 
         name = Ref.parse(ref)
-        with closing(open_writable(self._settings.store, self._settings.retry_deadline)) as store:
+        with closing(writable_store_of(self._settings)) as store:
             removed = names.remove(store, name, every_tag=":" not in ref)
         return Removed(refs=[str(each) for each in removed])
 
@@ -106,7 +106,7 @@ class Upkeep(Verbs):
         from snapfs.maintenance import collect
 
         seconds = parse_duration(grace if isinstance(grace, str) else f"{grace:f}")
-        with self._working(open_writable) as (store, pool):
+        with self._working(writable_store_of) as (store, pool):
             if store.local and not os.path.exists(store.url):
                 log.warning(_NOTHING, store.url)
             if seconds < collect.SAFE_GRACE:
@@ -144,7 +144,7 @@ class Upkeep(Verbs):
         from snapfs.maintenance.verify import Verification
 
         name = None if ref is None else Ref.parse(ref)
-        with self._working(open_store) as (store, pool):
+        with self._working(store_of) as (store, pool):
             done = Verification(store, pool, name)
             done.run(quick, progress)
         if not (done.snapshots or done.packs or done.problems):
@@ -187,17 +187,17 @@ class Upkeep(Verbs):
                 f"{store} looks like a ref, but copy takes a store. For another name, run "
                 f"`snapfs tag {ref} {store}`. For a new folder, write ./{store}."
             )
-        shown = open_writable(url).url
+        shown = writable_store_of(self._settings._replace(store=url)).url
         done, hot = copy(self._settings, name, url, progress)
         return Copied(**done, store=shown, working_set=hot)
 
     @contextmanager
-    def _working(self, opener: Callable[[str, float | None], S]) -> Iterator[tuple[S, "Executor"]]:
+    def _working(self, opener: Callable[[settings.Settings], S]) -> Iterator[tuple[S, "Executor"]]:
         from concurrent.futures import ThreadPoolExecutor
 
         from snapfs.records import CONNECTIONS
 
-        store = opener(self._settings.store, self._settings.retry_deadline)
+        store = opener(self._settings)
         pool = ThreadPoolExecutor(CONNECTIONS, "upkeep")
         try:
             yield store, pool

@@ -28,9 +28,11 @@ CONNECTIONS, RANGE, RANGES, SECONDS = 16, 8 << 20, 32, 3.0
 ENOUGH = 32 << 20
 
 
-def check(url: str, ref: Ref | None, retry_deadline: float | None = None) -> Iterator[Finding]:
+def check(
+    url: str, ref: Ref | None, retry_deadline: float | None = None, profile: str = ""
+) -> Iterator[Finding]:
     try:
-        with closing(open_store(url, retry_deadline)) as store:
+        with closing(open_store(url, retry_deadline, profile)) as store:
             latency = _latency(store)
             yield _access(store)
             detail = f"{latency * 1000:.1f} ms to the first byte"

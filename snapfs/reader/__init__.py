@@ -22,7 +22,7 @@ from snapfs.reader.direct import Direct
 from snapfs.reader.fetcher import Fetcher, NotReady
 from snapfs.reader.snapshot import File, Node, Snapshot
 from snapfs.settings import Settings
-from snapfs.store import open_store
+from snapfs.store import store_of
 
 __all__ = ["File", "Node", "NotReady", "Reader", "Snapshot"]
 
@@ -42,7 +42,7 @@ class _Mode(threading.local):
 class Reader:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.store = open_store(settings.store, settings.retry_deadline)
+        self.store = store_of(settings)
         self.pages: MemoryCache[Page] = MemoryCache(PAGE_BYTES)
         self._disk = DiskCache(settings.cache, settings.cache_size)
         self.fetcher = Fetcher(self.store, self._disk)

@@ -6,10 +6,20 @@ Opening a store touches neither disk nor network, and loads only the kind that t
 import os
 
 from snapfs.errors import ReadOnlyError, UsageError
+from snapfs.settings import Settings
 from snapfs.store.base import ReadableStore, Store
 
 
-def open_store(url: str, retry_deadline: float | None = None) -> ReadableStore:
+def store_of(settings: Settings) -> ReadableStore:
+    """Open the store of these settings, with their deadline and their credentials."""
+    return open_store(settings.store, settings.retry_deadline, settings.aws_profile)
+
+
+def writable_store_of(settings: Settings) -> Store:
+    return open_writable(settings.store, settings.retry_deadline, settings.aws_profile)
+
+
+def open_store(url: str, retry_deadline: float | None = None, profile: str = "") -> ReadableStore:
     """Open a store for reading. The result is a `Store` wherever the kind allows writes."""
     scheme, separator, rest = url.partition("://")
     if "\0" in url:
@@ -24,7 +34,7 @@ def open_store(url: str, retry_deadline: float | None = None) -> ReadableStore:
         case "s3":
             from snapfs.store.s3 import S3Store
 
-            return S3Store(url, retry_deadline)
+            return S3Store(url, retry_deadline, profile)
         case "http" | "https":
             from snapfs.store.web import WebStore
 
@@ -35,8 +45,8 @@ def open_store(url: str, retry_deadline: float | None = None) -> ReadableStore:
     )
 
 
-def open_writable(url: str, retry_deadline: float | None = None) -> Store:
-    store = open_store(url, retry_deadline)
+def open_writable(url: str, retry_deadline: float | None = None, profile: str = "") -> Store:
+    store = open_store(url, retry_deadline, profile)
     if not isinstance(store, Store):
         raise ReadOnlyError(
             f"{store.url} can't be written or listed: HTTP stores are read-only. "

@@ -1,8 +1,11 @@
 """Where a bucket is, and whose keys sign for it, by the standard AWS settings.
 
 boto3 knows every source of these, but takes several times longer to load than a whole restore's
-round trips. So where the environment alone settles them, reads go without it. On the least
-doubt (a profile, a role, a setting in a file, an unusual bucket) boto3 is loaded and asked.
+round trips. So where the environment or snapfs's own profile plainly settles them, reads go
+without it. On the least doubt (a role, a setting in a file, an unusual bucket) boto3 is asked.
+
+With the setting `aws_profile`, the environment's keys are the workload's and are never used. Its
+region and endpoint apply only where the profile names none.
 """
 
 import os
@@ -13,38 +16,47 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from snapfs.errors import UsageError
+from snapfs.store import profile as profiles
 from snapfs.store.connection import Origin, split
 from snapfs.store.signature import Keys, sign
 
 if TYPE_CHECKING:
     from snapfs.store.boto import Boto
 
-# With any of these set, only boto3 knows the outcome.
-_BEYOND_PLAIN = (
+# With any of these set, only boto3 knows the keys, or the address.
+_OTHER_KEYS = (
     "AWS_CREDENTIAL_EXPIRATION",
     "AWS_DEFAULT_PROFILE",
-    "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
     "AWS_PROFILE",
-    "AWS_S3_US_EAST_1_REGIONAL_ENDPOINT",
     "AWS_SECURITY_TOKEN",
+)
+_OTHER_ADDRESS = (
+    "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
+    "AWS_S3_US_EAST_1_REGIONAL_ENDPOINT",
     "AWS_USE_DUALSTACK_ENDPOINT",
     "AWS_USE_FIPS_ENDPOINT",
 )
-_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+# Only boto3 knows what a profile with any other setting means.
+_PLAIN_PROFILE = {*profiles.KEYS, "region", "endpoint_url", "ca_bundle", "output"}
 
 
 class Access:
     """The settings as they stand now. When they stop working, the store makes a new one."""
 
-    def __init__(self, bucket: str, region: str | None = None) -> None:
-        self.bucket = bucket
-        self.region = region or _setting("AWS_REGION") or _setting("AWS_DEFAULT_REGION")
+    def __init__(self, bucket: str, region: str | None = None, profile: str = "") -> None:
+        own = profiles.read(profile) if profile else {}
+        self.bucket, self._profile, self._ca_bundle = bucket, profile, own.get("ca_bundle")
+        self.region = (
+            region or own.get("region") or _setting("AWS_REGION") or _setting("AWS_DEFAULT_REGION")
+        )
         self._lock = threading.Lock()
         self._boto: Boto | None = None
         self._address: tuple[Origin, str, str] | None = None  # Origin, bucket's path, region.
-        self._keys = _plain_keys()
-        if self._keys and (url := _plain_url(bucket, self.region)):
-            origin, parts = split(url, "AWS_ENDPOINT_URL")
+        self._keys = _profile_keys(own) if profile else _environment_keys(self.region)
+        endpoint = own.get("endpoint_url")
+        if self._keys and (url := _plain_url(bucket, self.region, endpoint)):
+            what = f"endpoint_url in the AWS profile {profile}" if endpoint else "AWS_ENDPOINT_URL"
+            origin, parts = split(url, what)
             self._address = origin, parts.path, self.region or "us-east-1"
         else:
             self._keys = None
@@ -55,15 +67,15 @@ class Access:
             if self._boto is None:
                 from snapfs.store.boto import Boto
 
-                self._boto = Boto(self.region)
+                self._boto = Boto(self._profile, self.region)
             return self._boto
 
     def keys(self) -> Keys:
         return self._keys or self.boto.keys()
 
     def ca_bundle(self) -> str | None:
-        """Return the certificate file that only boto3 knows of, if there is one."""
-        return None if self._keys else self.boto.ca_bundle
+        """Return the certificate file that a profile names, if there is one."""
+        return self._ca_bundle if self._keys else self.boto.ca_bundle
 
     def request(self, key: str) -> tuple[Origin, str, dict[str, str]]:
         """Return the origin, target and headers of an authorized GET."""
@@ -84,7 +96,13 @@ class Access:
             self._boto.close()
 
 
-def _plain_keys() -> Keys | None:
+def _profile_keys(own: dict[str, str]) -> Keys | None:
+    access, secret, token = map(own.get, profiles.KEYS)
+    is_plain = own.keys() <= _PLAIN_PROFILE
+    return Keys(access, secret, token or None) if access and secret and is_plain else None
+
+
+def _environment_keys(region: str | None) -> Keys | None:
     names = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
     for name in names:
         if not (_setting(name) or "").isprintable():
@@ -93,14 +111,16 @@ def _plain_keys() -> Keys | None:
                 "ends. Remove it."
             )
     access, secret, token = map(_setting, names)
-    return Keys(access, secret, token) if access and secret else None
-
-
-def _plain_url(bucket: str, region: str | None) -> str | None:
-    """Return the bucket's URL, if the environment leaves no doubt of what boto3 would choose."""
-    endpoint = _setting("AWS_ENDPOINT_URL_S3") or _setting("AWS_ENDPOINT_URL")
     words = [b"endpoint", b"ca_bundle", b"s3", b"services", *([] if region else [b"region"])]
-    if any(map(_setting, _BEYOND_PLAIN)) or _files_mention(words) or "--" in bucket:
+    if not (access and secret) or any(map(_setting, _OTHER_KEYS)) or _files_mention(words):
+        return None
+    return Keys(access, secret, token)
+
+
+def _plain_url(bucket: str, region: str | None, endpoint: str | None) -> str | None:
+    """Return the bucket's URL, if the settings leave no doubt of what boto3 would choose."""
+    endpoint = endpoint or _setting("AWS_ENDPOINT_URL_S3") or _setting("AWS_ENDPOINT_URL")
+    if any(map(_setting, _OTHER_ADDRESS)) or "--" in bucket:
         return None
     if endpoint:
         return None if "amazonaws" in endpoint else f"{endpoint.rstrip('/')}/{bucket}"
@@ -115,11 +135,9 @@ def _plain_url(bucket: str, region: str | None) -> str | None:
 
 def _files_mention(words: list[bytes]) -> bool:
     """Tell whether the name of any setting in the AWS files holds one of `words`."""
-    for variable, default in _FILES.items():
+    for path in profiles.files():
         try:
-            with open(
-                os.path.expanduser(os.path.expandvars(_setting(variable) or default)), "rb"
-            ) as file:
+            with open(path, "rb") as file:
                 names = b" ".join(line.partition(b"=")[0] for line in file).lower()
         except OSError:
             continue

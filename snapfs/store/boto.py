@@ -1,37 +1,45 @@
 """boto3, held to the project's rules: no retries of its own, and no errors of its own.
 
-This is the only module that imports it, and nothing loads this one before it has to.
+Only this module and `session` import it, and nothing loads them before it has to.
 """
 
 import base64
 import hashlib
 import io
 import threading
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import boto3
-import botocore.loaders
-import botocore.session
 import urllib3.exceptions
 from botocore import exceptions
 from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
-from snapfs.errors import StoreError
-from snapfs.store.connection import MAX_IDLE
+from snapfs.errors import SnapfsError, StoreError
+from snapfs.store import connection, tls
+from snapfs.store.credentials import CredentialsUnavailable, refused
+from snapfs.store.profile import files
 from snapfs.store.refusal import Refusal
 from snapfs.store.response import number
 from snapfs.store.retry import FIRST_PATIENCE, Transient
+from snapfs.store.session import Session
 from snapfs.store.signature import Keys
 
 # A write is answered only once it is durable, and a listing may scan: both take longer than a GET.
 PATIENCE_FACTOR = 3
 
-# Reading the description of S3 takes longer than most commands' requests, so all stores share it.
-_LOADER = botocore.loaders.create_loader()
+# botocore's names for the sources of credentials that can fail, and the user's.
+_SOURCES = {
+    "assume-role": "STS",
+    "assume-role-with-web-identity": "STS",
+    "container-role": "the container's credentials endpoint",
+    "custom-process": "the profile's credential_process",
+    "iam-role": "the instance metadata service",
+    "sso": "SSO",
+}
 
 
 class _Prepared(Exception):
@@ -39,31 +47,43 @@ class _Prepared(Exception):
 
 
 class Boto:
-    def __init__(self, region: str | None) -> None:
+    def __init__(self, profile: str, region: str | None) -> None:
         self._lock = threading.Lock()
         self._clients: dict[float, Any] = {}
-        with _translated():
-            core = botocore.session.get_session()
-            self._session = boto3.Session(botocore_session=core, region_name=region)
-            core.register_component("data_loader", _LOADER)
-            self.ca_bundle: str | None = core.get_config_variable("ca_bundle")
-            if (credentials := self._session.get_credentials()) is None:
+        self._pooled_since = time.monotonic()
+        with _asking("their source"):
+            self._session = Session(profile, region)
+            credentials: Any = self._session.get_credentials()
+            if credentials is None:
                 raise exceptions.NoCredentialsError
+        self.ca_bundle = self._session.ca_bundle
+        # botocore renews credentials while it signs a request to the bucket. Only here can a
+        # failure of the renewal be told from a failure of that request.
+        asking = _asking(_SOURCES.get(credentials.method, "their source"))
+        credentials.get_frozen_credentials = asking(credentials.get_frozen_credentials)
         self._credentials = credentials
 
     def keys(self) -> Keys:
         """Return the current keys. Those that expire are renewed ahead of time."""
-        with _translated():
-            frozen = self._credentials.get_frozen_credentials()
+        frozen = self._credentials.get_frozen_credentials()
         return Keys(frozen.access_key or "", frozen.secret_key or "", frozen.token)
 
     def call(self, operation: str, patience: float, **parameters: object) -> Any:
-        with _translated():
-            client = self._client(patience)
-            try:
-                return getattr(client, operation)(**parameters)
-            except ValueError:  # Well-formed XML, with a number or a date that is none.
-                raise Transient("the reply was damaged") from None
+        # urllib3 doesn't note how long a connection has been idle, so the whole pool ages out.
+        if time.monotonic() - self._pooled_since >= connection.MAX_IDLE_SECONDS:
+            self.close()
+        try:
+            with _translated():
+                client = self._client(patience)
+                try:
+                    return getattr(client, operation)(**parameters)
+                except ValueError:  # Well-formed XML, with a number or a date that is none.
+                    raise Transient("the reply was damaged") from None
+        except Transient:
+            # After a stall or a reset the other connections are probably dead too, and each
+            # would cost a try.
+            self.close()
+            raise
 
     def prepare_get(self, bucket: str, key: str) -> tuple[str, dict[str, str]]:
         """Return the URL and the authorizing headers that boto3 would send."""
@@ -79,7 +99,9 @@ class Boto:
         return request.url, headers
 
     def close(self) -> None:
+        """Drop the pooled connections. Requests under way go on, and later ones connect anew."""
         with self._lock:
+            self._pooled_since = time.monotonic()
             for client in self._clients.values():
                 client.close()
 
@@ -91,14 +113,13 @@ class Boto:
                 config = Config(
                     connect_timeout=timeout * PATIENCE_FACTOR,  # It also limits each send.
                     read_timeout=timeout * PATIENCE_FACTOR,
-                    retries={"total_max_attempts": 1, "mode": "standard"},
-                    max_pool_connections=MAX_IDLE,
+                    max_pool_connections=connection.MAX_IDLE,
                     # A body's one checksum comes from `Body`, in a form that every store parses.
                     request_checksum_calculation="when_required",
                     response_checksum_validation="when_required",
                     s3={"payload_signing_enabled": False},
                 )
-                client = self._session.client("s3", config=config)
+                client = self._session.create_client("s3", config=config)
                 client.meta.events.register("before-send.s3.GetObject", _divert)
                 client.meta.events.register("before-sign.s3.PutObject", _skip_handshake)
                 self._clients[timeout] = client
@@ -161,6 +182,26 @@ def _skip_handshake(request: Any, **_: object) -> None:
         del request.headers["Expect"]
 
 
+def _address(error: exceptions.BotoCoreError) -> str | None:
+    return urllib3.util.parse_url(error.kwargs["endpoint_url"]).netloc
+
+
+@contextmanager
+def _asking(source: str) -> Iterator[None]:
+    """Raise our errors for those of a request for credentials, and name `source` in them."""
+    try:
+        with _translated():
+            yield
+    except Refusal as refusal:
+        raise refused(source, refusal) from None
+    except CredentialsUnavailable:
+        raise
+    except Transient as failure:
+        raise CredentialsUnavailable(f"{source} failed: {failure}") from None
+    except (KeyError, TypeError, AttributeError):  # botocore doesn't check the shape of a reply.
+        raise CredentialsUnavailable(f"the reply of {source} holds none") from None
+
+
 @contextmanager
 def _translated() -> Iterator[None]:
     """Raise our errors for boto3's. Theirs can quote URLs and secrets, so none is chained."""
@@ -176,29 +217,34 @@ def _translated() -> Iterator[None]:
     except (exceptions.ConnectTimeoutError, exceptions.ReadTimeoutError):
         raise Transient("no answer", stalled=True) from None
     except exceptions.SSLError as error:
-        if "CERTIFICATE_VERIFY_FAILED" in str(error) or "No such file" in str(error):
-            raise StoreError(
-                "the store's certificate is not trusted. "
-                "Name its authority's PEM file in AWS_CA_BUNDLE."
-            ) from None
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise tls.untrusted(_address(error)) from None
         raise Transient("TLS failed") from None
     except exceptions.EndpointConnectionError as error:
-        address = urllib3.util.parse_url(error.kwargs["endpoint_url"]).netloc
-        raise Transient(f"can't connect to {address}") from None
+        raise Transient(f"can't connect to {_address(error)}") from None
     except (
         exceptions.ConnectionError,
         exceptions.HTTPClientError,
         urllib3.exceptions.HTTPError,
     ) as error:
+        if isinstance(cause := getattr(error, "kwargs", {}).get("error"), SnapfsError):
+            raise cause from None  # Our certificates could not be loaded.
         raise Transient("the connection broke", stalled="timed out" in str(error)) from None
     except (exceptions.IncompleteReadError, ResponseParserError):
         raise Transient("the reply was damaged") from None
-    except (exceptions.CredentialRetrievalError, exceptions.MetadataRetrievalError):
-        raise Transient("the source of the AWS credentials failed") from None
+    except (exceptions.CredentialRetrievalError, exceptions.MetadataRetrievalError) as error:
+        source = _SOURCES.get(str(error.kwargs.get("provider")), "their source")
+        raise CredentialsUnavailable(f"{source} failed") from None
     except exceptions.NoCredentialsError:
         raise StoreError(
-            "found no AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or "
-            "AWS_PROFILE. To read a public bucket, give --store its https:// address."
+            "found no AWS credentials. Set aws_profile to a profile that has some, or else set "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. To read a public bucket, give --store "
+            "its https:// address."
+        ) from None
+    except exceptions.ProfileNotFound as error:
+        raise StoreError(
+            f"there is no AWS profile {error.kwargs['profile']!r} in {' or '.join(files())}. "
+            "Add it, or correct the setting aws_profile or AWS_PROFILE."
         ) from None
     except exceptions.ConfigParseError as error:
         raise StoreError(

@@ -9,6 +9,7 @@ import os
 import socket
 import struct
 import threading
+import time
 from binascii import b2a_base64
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ from snapfs import __version__
 from snapfs.errors import StoreError, UsageError
 from snapfs.store.response import Response
 from snapfs.store.retry import Transient
+from snapfs.store.tls import context, untrusted
 
 if TYPE_CHECKING:
     import ssl
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
 BUFFER = 8 << 10
 # Twice the threads that a reader runs, so that no burst ends in closing connections.
 MAX_IDLE = 64
+# A NAT or a firewall forgets an idle connection and tells neither end, so a request on it meets
+# silence. Few do so within half a minute, and a new connection costs only its handshake.
+MAX_IDLE_SECONDS = 15.0
 
 
 class Origin(NamedTuple):
@@ -66,7 +71,7 @@ class Pool:
         self._closed = False
         self._pid = os.getpid()
         self._tls: ssl.SSLContext | None = None
-        self.ca_bundle = os.environ.get("AWS_CA_BUNDLE") or os.environ.get("REQUESTS_CA_BUNDLE")
+        self.ca_bundle: str | None = None  # A profile's, if it has one.
 
     @contextmanager
     def get(
@@ -84,14 +89,14 @@ class Pool:
             except Transient as failure:
                 # Servers close idle connections when they like: that is no failure.
                 if not reused or failure.stalled or self._closed:
-                    raise connection.explain(failure) from None
+                    raise self._failed(connection, failure) from None
             finally:
                 if response is None:
                     self._give_back(connection, keep=False)
         try:
             yield response
         except Transient as failure:
-            raise connection.explain(failure) from None
+            raise self._failed(connection, failure) from None
         finally:
             self._give_back(connection, keep=response.finished and response.keep_alive)
 
@@ -108,7 +113,9 @@ class Pool:
                 self._pid = os.getpid()
                 self._drop_idle()
                 self._busy.clear()
-            idle = self._idle.get(origin)
+            idle = self._idle.get(origin, [])  # Oldest first.
+            while idle and time.monotonic() - idle[0].idle_since >= MAX_IDLE_SECONDS:
+                idle.pop(0).close()
             connection = idle.pop() if idle else _Connection(origin)
             self._busy.add(connection)
             return connection
@@ -118,9 +125,19 @@ class Pool:
             self._busy.discard(connection)
             idle = self._idle.setdefault(connection.origin, [])
             if keep and not self._closed and len(idle) < MAX_IDLE:
+                connection.idle_since = time.monotonic()
                 idle.append(connection)
                 return
         connection.close()
+
+    def _failed(self, connection: "_Connection", failure: Transient) -> Transient:
+        failure = connection.explain(failure)
+        if failure.stalled:
+            # Whatever dropped this connection has probably dropped the idle ones too, and trying
+            # each in turn would use up the deadline.
+            with self._lock:
+                self._drop_idle()
+        return failure
 
     def _drop_idle(self) -> None:
         for idle in self._idle.values():
@@ -128,21 +145,9 @@ class Pool:
                 idle.pop().close()
 
     def _context(self) -> "ssl.SSLContext":
-        import ssl
-
         with self._lock:
             if self._tls is None:
-                bundle = self.ca_bundle
-                where = "capath" if bundle and os.path.isdir(bundle) else "cafile"
-                try:
-                    self._tls = ssl.create_default_context(**{where: bundle})  # type: ignore[arg-type]
-                except OSError as error:
-                    raise UsageError(
-                        f"can't load certificates from {bundle}: {error.strerror}. "
-                        "Set AWS_CA_BUNDLE to a PEM file."
-                    ) from None
-                # Python 3.13 turns this on, and so refuses private CAs that boto3 accepts.
-                self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+                self._tls = context(self.ca_bundle)
             return self._tls
 
 
@@ -150,6 +155,7 @@ class _Connection:
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
         self.socket: socket.socket | None = None
+        self.idle_since = 0.0
         self._prefix = ""  # Of each target: a proxy needs the whole URL.
         self._headers = {"Host": str(origin), "User-Agent": f"snapfs/{__version__}"}
         self._patience = 0.0
@@ -173,10 +179,7 @@ class _Connection:
                 self.socket.settimeout(None)
         except (OSError, UnicodeError) as error:
             if reason := getattr(error, "verify_message", None):
-                raise StoreError(
-                    f"the certificate of {self.origin} is not trusted: {reason}. "
-                    "Name its authority's PEM file in AWS_CA_BUNDLE."
-                ) from None
+                raise untrusted(self.origin, reason) from None
             raise _transient(
                 f"can't connect to {'the proxy ' if proxy else ''}{peer}", error
             ) from None

@@ -47,12 +47,16 @@ class Refusal(Exception):
         region = headers.get("x-amz-bucket-region") or fields.get("Region")
         return cls(status, fields.get("Code", ""), region, pause)
 
+    @property
+    def may_pass(self) -> bool:
+        return self.code in _PASSING or is_transient(self.status)
+
     def meaning(self, url: str, method: str, key: str) -> Exception:
         status, code = self.status, self.code
         cause = f"the store {url} refused to {method} {key} ({self})."
         if code in _FULL or status == 507:
             return StoreError(f"{cause} It is full: free some space, or raise its quota.")
-        if code in _PASSING or is_transient(status):
+        if self.may_pass:
             return Transient(str(self), pause=self.pause)
         if code == "NoSuchBucket":
             return StoreError(f"the bucket of {url} does not exist. Create it, or check --store.")
@@ -62,8 +66,8 @@ class Refusal(Exception):
             return StoreError(f"{cause} The AWS credentials have expired: renew them.")
         if code in REJECTED:
             return StoreError(
-                f"{cause} The credentials are wrong: check AWS_ACCESS_KEY_ID and "
-                "AWS_SECRET_ACCESS_KEY, or the AWS profile."
+                f"{cause} The credentials are wrong: check the AWS profile, or without the "
+                "setting aws_profile, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             )
         if code == "RequestTimeTooSkewed":
             return StoreError(f"{cause} This machine's clock is wrong: set it.")

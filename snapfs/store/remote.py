@@ -83,6 +83,8 @@ class RemoteStore(ReadableStore):
         self, key: str, origin: Origin, target: str, headers: dict[str, str], patience: float
     ) -> Iterator[Response]:
         trace.count("requests")
+        if not origin.tls and origin.host not in self.plain_hosts:
+            self.plain_hosts |= {origin.host}
         with (
             trace.span("request", "GET", key=key, range=headers.get("Range")),
             self._pool.get(

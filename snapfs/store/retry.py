@@ -38,6 +38,15 @@ class Transient(Exception):
         self.stalled = stalled
         self.pause = pause  # What the store asked for with Retry-After.
 
+    def report(self, url: str, seconds: float, answered: bool) -> str:
+        """Return the message for when this failure has lasted until the deadline."""
+        advice = (
+            "Try again later, or wait longer with SNAPFS_RETRY_DEADLINE."
+            if answered
+            else "Check its address, and that it is running."
+        )
+        return f"the store {url} is unavailable: {self} (tried for {seconds:.0f} s). {advice}"
+
 
 class Policy:
     def __init__(self, url: str, chosen_deadline: float | None) -> None:
@@ -86,15 +95,8 @@ class Tries:
         left = self._start + deadline - now
         jitter = 0.5 + os.urandom(1)[0] / 510
         if left <= 0 or policy.closed.wait(min(left, max(failure.pause, self._pause * jitter))):
-            advice = (
-                "Try again later, or wait longer with SNAPFS_RETRY_DEADLINE."
-                if policy.answered
-                else "Check its address, and that it is running."
-            )
-            raise UnavailableError(
-                f"the store {policy.url} is unavailable: {failure} "
-                f"(tried for {now - self._start:.0f} s). {advice}"
-            ) from None
+            report = failure.report(policy.url, now - self._start, policy.answered)
+            raise UnavailableError(report) from None
         log.debug("trying %s again: %s", policy.url, failure)
         trace.count("retries")
         self._pause = min(2 * self._pause, LONGEST_PAUSE)

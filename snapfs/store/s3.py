@@ -14,6 +14,7 @@ from snapfs import trace
 from snapfs.errors import NotFoundError, StoreError, UsageError
 from snapfs.store.aws import Access
 from snapfs.store.base import Listed, Store
+from snapfs.store.credentials import CredentialsRefused, CredentialsUnavailable
 from snapfs.store.refusal import EXPIRED, REJECTED, Refusal
 from snapfs.store.remote import FOUND, MAX_ERROR_BODY, RemoteStore, retry_after
 from snapfs.store.response import Response
@@ -28,7 +29,7 @@ _UNKNOWN_CHECKSUM = {"InvalidArgument", "InvalidRequest", "NotImplemented", "Bad
 
 
 class S3Store(RemoteStore, Store):
-    def __init__(self, url: str, retry_deadline: float | None = None) -> None:
+    def __init__(self, url: str, retry_deadline: float | None = None, profile: str = "") -> None:
         bucket, _, prefix = url.partition("://")[2].partition("/")
         folders = [folder for folder in prefix.split("/") if folder]
         if not re.fullmatch(r"[A-Za-z0-9._-]{3,255}", bucket):
@@ -47,16 +48,17 @@ class S3Store(RemoteStore, Store):
             )
         super().__init__("/".join([f"s3://{bucket}", *folders]), retry_deadline)
         self._bucket, self._prefix = bucket, "".join(f"{folder}/" for folder in folders)
-        self._access = Access(bucket)
+        self._profile = profile
+        self._access = Access(bucket, profile=profile)
         self._renewing = threading.Lock()
         self._accepted = False  # Whether any credentials have worked yet.
         self._checks_crc32 = True
 
     @contextmanager
     def _open(self, key: str, headers: dict[str, str], patience: float) -> Iterator[Response]:
-        with self._refusals("GET", key) as access:
+        with self._stale_sources(), self._refusals("GET", key) as access:
             origin, target, signed = access.request(self._prefix + key)
-            self._pool.ca_bundle = access.ca_bundle() or self._pool.ca_bundle
+            self._pool.ca_bundle = access.ca_bundle()
             with self._send(key, origin, target, headers | signed, patience) as response:
                 if response.status not in FOUND:
                     body = response.read_up_to(MAX_ERROR_BODY)
@@ -161,7 +163,7 @@ class S3Store(RemoteStore, Store):
                 self._policy.answered = self._accepted = True
                 return reply
 
-            with self._refusals(method, key) as access:
+            with self._stale_sources(), self._refusals(method, key) as access:
                 return action(call)
 
         return self._policy.run(attempt)
@@ -184,9 +186,20 @@ class S3Store(RemoteStore, Store):
                     raise Transient(f"the AWS credentials no longer work ({refusal})") from None
             raise refusal.meaning(self.url, method, key) from None
 
+    @contextmanager
+    def _stale_sources(self) -> Iterator[None]:
+        """Wait for a role's source keys that have stopped working: they are being replaced."""
+        try:
+            yield
+        except CredentialsRefused as error:
+            if not (error.stale and self._accepted):
+                raise StoreError(str(error)) from None
+            self._renew(self._access, self._access.region)
+            raise CredentialsUnavailable(error.stale) from None
+
     def _renew(self, stale: Access, region: str | None) -> Access:
         with self._renewing:
             if self._access is stale:
-                self._access = Access(self._bucket, region)
+                self._access = Access(self._bucket, region, self._profile)
                 stale.close()
             return self._access

@@ -1,0 +1,75 @@
+"""Reads, writes and STS trust the same authorities, however those are named."""
+
+import os
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from snapfs.errors import StoreError, UsageError
+from snapfs.store import open_writable
+from tools.servers import KEY, SECRET
+
+KEYS = f"aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
+ROLE = "role_arn = arn:aws:iam::123456789012:role/worker\nsource_profile = base\n"
+CALLS = lambda store: store.put("a", [b"a"]), lambda store: store.get("a", limit=1)
+
+
+@pytest.fixture
+def authority(bucket, minio, nginx, tmp_path, monkeypatch):
+    """Put MinIO behind TLS, and return the hashed folder that holds its `cert.pem`."""
+    (tmp_path / "trusted").mkdir()
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem"
+    names = "-out trusted/cert.pem -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    for command in (f"{make} {names}", "openssl rehash trusted"):
+        subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    for name in ("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    server = (
+        "ssl_certificate trusted/cert.pem; ssl_certificate_key key.pem; location / {"
+        f"proxy_pass {minio.endpoint}; proxy_set_header Host $http_host; }}"
+    )
+    with nginx(server, "ssl") as port:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://127.0.0.1:{port}")
+        yield tmp_path / "trusted"
+
+
+@pytest.mark.parametrize("own", [KEYS, ROLE], ids=["keys", "role"])
+@pytest.mark.parametrize(
+    ("setting", "name"),
+    [
+        ("SSL_CERT_FILE", "cert.pem"),
+        ("SSL_CERT_DIR", ""),
+        ("AWS_CA_BUNDLE", "cert.pem"),
+        ("AWS_CA_BUNDLE", ""),
+        ("REQUESTS_CA_BUNDLE", ""),
+        ("ca_bundle", "cert.pem"),
+    ],
+)
+def test_an_authority_serves_every_request(
+    setting, name, own, authority, home, bucket, monkeypatch
+):
+    if setting == "ca_bundle":
+        own += f"ca_bundle = {authority / name}\n"
+        monkeypatch.setenv("AWS_CA_BUNDLE", "/the/workloads")
+    else:
+        monkeypatch.setenv(setting, str(authority / name))
+    (home / "aws-config").write_text(f"[profile own]\n{own}[profile base]\n{KEYS}")
+    with closing(open_writable(bucket, profile="own")) as store:
+        assert [call(store) for call in CALLS] == [None, b"a"]
+
+
+@pytest.mark.parametrize("call", CALLS, ids=["write", "read"])
+def test_nothing_else_is_trusted(call, authority, bucket, monkeypatch):
+    def fails(kind, message):
+        with closing(open_writable(bucket)) as store, pytest.raises(kind, match=message):
+            call(store)
+
+    fails(StoreError, r"certificate of 127.0.0.1:\d+ is not trusted")
+    monkeypatch.setenv("SSL_CERT_FILE", str(authority / "cert.pem"))
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(authority / "missing.pem"))
+    fails(UsageError, "can't load certificates from .*missing.pem")
+    monkeypatch.delenv("AWS_CA_BUNDLE")
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint.replace("127.0.0.1", "localhost"))
+    fails(StoreError, r"certificate of localhost:\d+ is not trusted")
