@@ -1,5 +1,6 @@
 """What a supervisor is asked to run. Plain data, since it may cross into another process."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,14 @@ from typing import Any, NamedTuple
 READY_TIMEOUT = 600.0
 # Between SIGTERM and SIGKILL, as with `docker stop`.
 STOP_GRACE = 10.0
+# What --clean-env keeps. These are whole names, since a prefix could let a secret through.
+KEPT_VARIABLES = {
+    *("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE"),
+    # An installation may need these to find its own code, as snapfs's server does.
+    *("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH"),
+    # snapfs acts on these too, so the workload must see the same values.
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
+}
 
 
 class Plan(NamedTuple):
@@ -24,3 +33,12 @@ class Plan(NamedTuple):
     record_missing: bool = False  # Turn `record` on if the snapshot has no working set.
     trace: str | None = None
     options: Mapping[str, Any] = {}  # For runtimes and steps, each under a key of its own.
+    clean_env: bool = False  # A process on the host inherits only `KEPT_VARIABLES`.
+
+    def inherited(self) -> list[tuple[str, str]]:
+        return inherited_variables(self.clean_env)
+
+
+def inherited_variables(clean: bool) -> list[tuple[str, str]]:
+    """Return what a cold start on the host gets of this process's environment."""
+    return [item for item in os.environ.items() if not clean or item[0] in KEPT_VARIABLES]

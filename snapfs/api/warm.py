@@ -31,6 +31,8 @@ class Warm(Verbs):
         netns: StrPath | None = None,
         env: Mapping[str, str] | None = None,
         setup_env: Mapping[str, str] | None = None,
+        clean_env: bool = False,
+        restore_only: bool = False,
         trace: StrPath | None = None,
         on_ready: Callable[[Running], None] | None = None,
     ) -> Running:
@@ -39,6 +41,10 @@ class Warm(Verbs):
         A cold start is snapshotted once `ready` passes or the program calls `app.ready()`. It is a
         container if `ref` has a root filesystem or `rootfs` gives one. Without `detach` this
         returns when the workload has ended, with its `status`.
+
+        With `clean_env`, a process on the host inherits only a few harmless variables. With
+        `restore_only`, what can't be restored is an error, and no ref moves. A pinned process is
+        never started cold either.
         """
         from snapfs.format.ref import Ref
         from snapfs.warm.recipe import APP, Recipe
@@ -74,6 +80,8 @@ class Warm(Verbs):
             container=cast(dict[str, Any], container_options(volumes, gpus).get("container", {})),
             netns=_path(netns),
             detach=detach,
+            clean_env=clean_env,
+            restore_only=restore_only,
         )
         return start(self._settings, recipe, _path(trace), on_ready)
 
@@ -90,12 +98,15 @@ class Warm(Verbs):
         netns: StrPath | None = None,
         env: Mapping[str, str] | None = None,
         setup_env: Mapping[str, str] | None = None,
+        clean_env: bool = False,
+        restore_only: bool = False,
         trace: StrPath | None = None,
         on_ready: Callable[[Running], None] | None = None,
     ) -> Running:
         """Serve the class or the ASGI app `FILE.py:NAME` over HTTP, from its snapshot if one fits.
 
-        With `detach` this returns once the port answers and the snapshot is stored.
+        With `detach` this returns once the port answers and the snapshot is stored. `clean_env`,
+        `restore_only` and a pinned ref work as for `run`.
         """
         from snapfs.format.ref import Ref
         from snapfs.warm.recipe import Recipe
@@ -122,6 +133,8 @@ class Warm(Verbs):
             default_env=address,
             netns=_path(netns),
             detach=detach,
+            clean_env=clean_env,
+            restore_only=restore_only,
             served=True,
         )
         return start(self._settings, recipe, _path(trace), on_ready)

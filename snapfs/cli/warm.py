@@ -73,6 +73,16 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="a value for the set-up: stored, and part of the fingerprint",
     )
+    parser.add_argument(
+        "--clean-env",
+        action="store_true",
+        help="pass on only PATH, HOME and a few more variables, so that no credentials are stored",
+    )
+    parser.add_argument(
+        "--restore-only",
+        action="store_true",
+        help="fail unless a snapshot can be restored: never start cold, and never move a ref",
+    )
 
 
 def _size(value: str) -> int:
@@ -89,6 +99,8 @@ def _shared(args: argparse.Namespace) -> dict[str, Any]:
         "netns": args.netns,
         "env": environment(args.env),
         "setup_env": environment(args.setup_env),
+        "clean_env": args.clean_env,
+        "restore_only": args.restore_only,
         "trace": args.trace,
         "on_ready": lambda started: announce(args, started),
     }

@@ -1,6 +1,9 @@
 """Opening a replica's snapshot on a thread, so that its round trips pass while modules load."""
 
+import logging
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from queue import SimpleQueue
 
 from snapfs.errors import SnapfsError, UsageError
@@ -9,6 +12,9 @@ from snapfs.format.ref import Ref
 from snapfs.reader import Reader, Snapshot
 from snapfs.restore.plan import Plan
 from snapfs.settings import Settings
+from snapfs.store.base import ReadableStore
+
+log = logging.getLogger(__name__)
 
 
 class Opening:
@@ -42,7 +48,9 @@ class Opening:
     def _open(self) -> None:
         try:
             record = self._plan.record
-            self._outcome.put(self.reader.open(self._ref, record=record, at_once=self._unchecked))
+            with warning_of_plain_http(self.reader.store, self._ref):
+                snapshot = self.reader.open(self._ref, record=record, at_once=self._unchecked)
+            self._outcome.put(snapshot)
         except Exception as error:
             self._outcome.put(error)
 
@@ -58,16 +66,39 @@ def require_trust(store: str, ref: Ref) -> None:
     """Anyone on the way can answer for a name over plain HTTP, but nobody can forge an id."""
     if ref.id or not store.lower().startswith("http://"):
         return
-    from ipaddress import ip_address
     from urllib.parse import urlsplit
 
-    host = urlsplit(store).hostname or ""
-    try:
-        local = ip_address(host).is_loopback
-    except ValueError:
-        local = host == "localhost"
-    if not local:
+    if not _is_loopback(host := urlsplit(store).hostname or ""):
         raise UsageError(
             f"a replica runs as root, and plain http:// can't prove what {ref} names on {host}. "
             f"Pin it as {ref.name}@ID with the full id from `snapfs ls`, or use https://."
         )
+
+
+@contextmanager
+def warning_of_plain_http(store: ReadableStore, ref: Ref) -> Iterator[None]:
+    """Warn if the block looks an unpinned ref up on another host without TLS.
+
+    S3 signs requests but not replies, so the danger is that of `require_trust`. The endpoint can
+    come from many settings, and is known for certain only once a request has been sent.
+    """
+    try:
+        yield
+    finally:
+        if not ref.id and (hosts := sorted(h for h in store.plain_hosts if not _is_loopback(h))):
+            log.warning(
+                "a replica runs as root, and plain HTTP can't prove what %s names on %s. Pin it "
+                "as %s@ID with the full id from `snapfs ls`, or use an https:// endpoint.",
+                ref,
+                hosts[0],
+                ref.name,
+            )
+
+
+def _is_loopback(host: str) -> bool:
+    from ipaddress import ip_address
+
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -17,6 +17,7 @@ from snapfs.fingerprint.code import Code, Listing, identify
 from snapfs.format import keys
 from snapfs.format.ref import Ref
 from snapfs.reader import Reader, Snapshot
+from snapfs.replicas.opening import warning_of_plain_http
 from snapfs.settings import Settings
 from snapfs.store.base import Store
 from snapfs.warm import names
@@ -54,14 +55,22 @@ def find(settings: Settings, recipe: Recipe) -> Found:
     with Reader(settings) as reader:
         finder = _Finder(reader, recipe, origin)
         try:
-            newest = finder.open(recipe.ref)
+            with warning_of_plain_http(reader.store, recipe.ref):
+                newest = finder.open(recipe.ref)
         except UsageError:
             raise
         except SnapfsError as error:
-            if recipe.ref.id and isinstance(error, NotFoundError):
+            if recipe.ref.id:  # Without its head, nothing says what the id would run.
                 raise
+            if recipe.restore_only:
+                raise recipe.refusal(str(error), type(error)) from error
             return finder.without_ref(error)
         return finder.with_ref(newest)
+
+
+def _change(path: str) -> str:
+    is_gone = os.path.isabs(path) and not os.path.exists(path)
+    return f"{path} {'is missing' if is_gone else 'has changed since the snapshot'}."
 
 
 def _own_folders(settings: Settings) -> list[str]:
@@ -99,7 +108,7 @@ class _Finder:
         else:
             reason, rootfs = str(error), known
             if not isinstance(error, CorruptError | UnsupportedError):
-                self._unstorable = self._unstorable or "the store can't be reached."
+                self._unstorable = self._unstorable or f"{self._ref} could not be looked up."
         if self._origin:
             return self._cold(self._publish(), reason, is_new)
         if not (rootfs or is_new) and self._needs_rootfs():
@@ -127,24 +136,59 @@ class _Finder:
             )
         rootfs = names.rootfs_of(newest.head)
         is_current = self._origin is None or self._origin in self._origins(newest, rootfs)
-        found = self._place(rootfs) if is_current else self._publish()
+        if is_current:
+            found = self._place(rootfs)
+        else:
+            found = self._compare(rootfs) if self._recipe.restore_only else self._publish()
+        if self._ref.id and rootfs:
+            self._require_pinned_volumes(newest)
         is_new, snapshot = False, None
         try:
             snapshot = self._candidate(newest, found.key)
             if snapshot is None:
-                is_new = True
-                reason = f"{self._ref} has no snapshot for this command, rootfs and kind of worker."
+                is_new, reason = True, self._misfit(newest, found)
             elif path := self._changed(snapshot):
-                is_gone = os.path.isabs(path) and not os.path.exists(path)
-                reason = f"{path} {'is missing' if is_gone else 'has changed since the snapshot'}."
+                reason = _change(path)
             else:
                 return found._replace(snapshot=snapshot.id, is_writable=self._is_writable)
         except SnapfsError as error:
+            if not self._recipe.may_start_cold(found.rootfs):
+                raise self._recipe.refusal(str(error), type(error)) from error
             reason = str(error)
             found = found._replace(snapshot=snapshot.id if snapshot else None).failed(reason)
+        if not self._recipe.may_start_cold(found.rootfs):
+            raise self._recipe.refusal(reason, NotFoundError)
         if self._origin and is_current and not self._exists(rootfs):
             found = self._publish()  # As after `copy`, which takes the snapshot alone.
         return self._cold(found, reason, is_new)
+
+    def _misfit(self, newest: Snapshot, found: Found) -> str:
+        """Say why no snapshot was made for this recipe. A key doesn't show which part differs."""
+        if self._recipe.may_start_cold(found.rootfs):
+            return f"{self._ref} has no snapshot for this command, rootfs and kind of worker."
+        if found.rootfs != names.rootfs_of(newest.head):
+            return f"--rootfs differs from the root filesystem of {self._ref}."
+        if newest.head.kind == "image":
+            return f"{self._ref} is an image, and has no snapshot for this command yet."
+        if not names.fingerprint(newest.head):
+            return f"{self._ref} was not made by `run` or `serve`, so its command is unknown."
+        others = "runtime, volume, GPU" if found.rootfs else "working directory, --clean-env"
+        return (
+            f"{self._ref} was made with another command, {others} or --setup-env, or on another "
+            "kind of worker."
+        )
+
+    def _require_pinned_volumes(self, pinned: Snapshot) -> None:
+        """A cold start keeps to the pinned rootfs, but would run whatever its volumes hold now."""
+        volumes, made = self._recipe.container.get("volumes"), names.fingerprint(pinned.head)
+        if not (volumes and made) or made["code"] == identify({}):  # It loaded no code from any.
+            return
+        then = pinned.description["container"]["volumes"]
+        if not all(volume in volumes for volume in then):
+            cause = f"{self._ref} loaded code from its volumes, and these are other volumes."
+            raise self._recipe.refusal(cause, NotFoundError)
+        if path := self._changed(pinned):
+            raise self._recipe.refusal(_change(path), NotFoundError)
 
     def _cold(self, found: Found, reason: str, is_new: bool) -> Found:
         return found._replace(reason=reason, is_surprise=not is_new)
@@ -182,26 +226,38 @@ class _Finder:
 
     def _publish(self) -> Found:
         """Publish --rootfs. If the store won't take it, one in this worker's state folder does."""
-        from snapfs.publish import image, tree
-        from snapfs.publish.writer import Writer
-
-        def publish(store: str) -> str:
-            assert self._recipe.rootfs
-            with Writer(self._settings._replace(store=store)) as writer:
-                own = _own_folders(self._settings)
-                files, settings = image.load_rootfs(self._recipe.rootfs, writer, own)
-                name = self._ref._replace(id=None)
-                whole = tree.merge({b"rootfs": files})
-                return tree.publish_tree(writer, name, whole, {"image": settings})["id"]
-
         if not self._unstorable:
             try:
-                return self._place(publish(self._settings.store))
+                return self._place(self._publish_to(self._settings))
             except StoreError as error:
                 self._unstorable = str(error)
         spare = os.path.join(self._settings.state, "spare-store")
-        rootfs = publish(spare)
+        rootfs = self._publish_to(self._settings._replace(store=spare))
         return Found(self._recipe.key(rootfs), spare, rootfs, None, unstorable=self._unstorable)
+
+    def _compare(self, stored: str | None) -> Found:
+        """Find the id of --rootfs without writing to the store. Its origin may be a new copy."""
+        from tempfile import TemporaryDirectory
+
+        os.makedirs(self._settings.state, 0o700, exist_ok=True)
+        with TemporaryDirectory(prefix="rootfs-", dir=self._settings.state) as scratch:
+            apart = self._settings._replace(store=f"{scratch}/store", cache=f"{scratch}/cache")
+            rootfs = self._publish_to(apart)
+        if rootfs == stored:
+            return self._place(rootfs)
+        return Found(self._recipe.key(rootfs), self._settings.store, rootfs, None)
+
+    def _publish_to(self, settings: Settings) -> str:
+        from snapfs.publish import image, tree
+        from snapfs.publish.writer import Writer
+
+        assert self._recipe.rootfs
+        with Writer(settings) as writer:
+            own = _own_folders(self._settings)
+            files, config = image.load_rootfs(self._recipe.rootfs, writer, own)
+            name = self._ref._replace(id=None)
+            whole = tree.merge({b"rootfs": files})
+            return tree.publish_tree(writer, name, whole, {"image": config})["id"]
 
     def _candidate(self, newest: Snapshot, key: str) -> Snapshot | None:
         def fits(snapshot: Snapshot) -> bool:

@@ -44,6 +44,7 @@ def start(
         env=recipe.env,
         ready_timeout=recipe.ready_timeout,
         trace=timeline,
+        clean_env=recipe.clean_env,
         options={"container": recipe.container} if found.rootfs else {},
     )
     launched = None
@@ -55,7 +56,10 @@ def start(
 
             if isinstance(error, UsageError) or STOPPED_EARLY in str(error):
                 raise
-            found = found.failed(f"the restore failed: {error}")
+            reason = f"the restore failed: {error}"
+            if not recipe.may_start_cold(found.rootfs):
+                raise recipe.refusal(reason, type(error)) from error
+            found = found.failed(reason)
     with launched or _start_cold(settings, plan, recipe, found) as launched:
         running = Running(**launched.started, reason=found.reason)
         running["id"] = found.snapshot or launched.record["notes"].get("stored")
@@ -83,6 +87,8 @@ def _start_cold(settings: Settings, plan: Plan, recipe: Recipe, found: Found) ->
     if found.rootfs:
         source = f"{recipe.ref.name}@{found.rootfs}"
         plan = plan._replace(source=source, runtime=recipe.runtime or "runc")
+        if recipe.ref.id:  # The pinned memory is not what runs, so its id must not be shown.
+            plan = plan._replace(ref=source)
     has_point = bool(recipe.ready or recipe.served) or _calls_ready(recipe, found)
     log.log(
         logging.WARNING if found.is_surprise else logging.INFO, "starting cold: %s", found.reason
