@@ -88,6 +88,7 @@ def test_reads_with_a_profile_of_keys_load_no_boto3(workloads_keys, bucket, home
             "[profile own]\naws_access_key_id=a\naws_secret_access_key=b\naws_session_token=c\n",
             f"[default]\nregion = eu-north-1\n[own]\n{KEYS}",
         ),
+        ("", f"[own]\n{KEYS}endpoint_url = http://127.0.0.1:2\n"),
         ("[own]\nregion = eu-north-1\n", f"[own]\n{KEYS.upper()}"),
     ],
 )

@@ -1,5 +1,9 @@
 # Mounts the whole store on every node, at /mnt/snapfs/store/NAME/TAG/. Set the image and the store,
-# and put any AWS_* variables in the secret "snapfs". A pod then reads snapshots with:
+# and put an AWS credentials file with the profile [snapfs] in a secret:
+#
+#   kubectl create secret generic snapfs --from-file=credentials
+#
+# Where a role gives access instead, remove SNAPFS_AWS_PROFILE. A pod then reads snapshots with:
 #
 #   volumes:      [{name: snapfs, hostPath: {path: /mnt/snapfs}}]
 #   volumeMounts: [{name: snapfs, mountPath: /snapfs, mountPropagation: HostToContainer}]
@@ -30,11 +34,11 @@ spec:
           args: [mount, /mnt/snapfs/store, --allow-other]
           env:
             - {name: SNAPFS_STORE, value: "s3://BUCKET/PREFIX"}
+            - {name: SNAPFS_AWS_PROFILE, value: snapfs}
+            - {name: AWS_SHARED_CREDENTIALS_FILE, value: /run/secrets/snapfs/credentials}
             - {name: SNAPFS_CACHE_SIZE, value: 50G}
             - {name: SNAPFS_LOG_FORMAT, value: json}
             - {name: SNAPFS_METRICS, value: "0.0.0.0:9750"}
-          envFrom:
-            - secretRef: {name: snapfs, optional: true}
           ports:
             - {name: metrics, containerPort: 9750}
           securityContext:
@@ -49,7 +53,10 @@ spec:
           volumeMounts:
             - {name: mounts, mountPath: /mnt/snapfs, mountPropagation: Bidirectional}
             - {name: cache, mountPath: /var/cache/snapfs}
+            - {name: credentials, mountPath: /run/secrets/snapfs, readOnly: true}
       volumes:
+        - name: credentials
+          secret: {secretName: snapfs, optional: true, defaultMode: 0400}
         - name: mounts
           hostPath: {path: /mnt/snapfs, type: DirectoryOrCreate}
         - name: cache
