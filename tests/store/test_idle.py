@@ -39,7 +39,10 @@ def fill_pool(store, link, call):
 def test_one_dead_connection_empties_the_pool(kind, reset, store, link):
     fill_pool(store, link, CALLS[kind])
     link.forget_connections(reset)
-    assert [CALLS[kind](store) for _ in range(3)] == [b"data"] * 3
+    assert CALLS[kind](store) == b"data"
+    link.shape(delay=0.2)  # Requests that overlap reach to the bottom of the pool.
+    with ThreadPoolExecutor(POOLED) as pool:
+        assert list(pool.map(CALLS[kind], [store] * POOLED)) == [b"data"] * POOLED
     assert link.counters().faults == 1
 
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from snapfs.warm.recipe import CODE_VARIABLES
 from tests.restore.container.rootfs import make_rootfs
 from tools.servers import KEY, SECRET
 
@@ -67,10 +68,12 @@ def test_an_inherited_key_is_stored_and_named_and_a_clean_start_has_its_own_snap
     assert (again["restored"], again["id"]) == (True, clean["id"])
 
 
-def test_clean_env_never_restores_a_snapshot_that_inherited_everything(client):
+def test_clean_env_never_restores_a_snapshot_that_inherited_everything(client, monkeypatch):
     def run(**options):
         return client.run("nap", ["sleep", "999"], ready="exec:true", detach=True, **options)
 
+    for name in [name for name in os.environ if name.startswith(CODE_VARIABLES)]:
+        monkeypatch.delenv(name)  # These would tell the two kinds of start apart by themselves.
     started = [run(), run(clean_env=True), run(), run(clean_env=True)]
     assert [each["restored"] for each in started] == [False, False, True, True]
     assert started[0]["id"] == started[2]["id"] != started[1]["id"] == started[3]["id"]
