@@ -99,6 +99,12 @@ def _facts(found: "Inspection") -> Iterator[tuple[str, str]]:
         yield "hot", "no working set: --record makes one"
     if found["needs"]:
         yield from (("needs", need) for need in _needs(found["needs"]))
+    if found["cloned_generators"] is None:
+        yield "cloned", "unknown: take the snapshot again to list the random generators that repeat"
+    for generator in found["cloned_generators"] or ():
+        place = f" in {generator['file']}" if generator["file"] else ""
+        yield "cloned", f"{generator['name']}{place}: {generator['effect']}"
+        yield "fix", generator["fix"]
 
 
 def _needs(needs: "Needs") -> Iterator[str]:

@@ -4,6 +4,7 @@ from snapfs.errors import UnsupportedError
 from snapfs.restore.cuda.step import GpuStep
 from snapfs.restore.hooks.step import HookStep
 from snapfs.restore.host import HostStep
+from snapfs.restore.reseed.step import ReseedStep
 from snapfs.restore.runtime import Runtime
 from snapfs.restore.step import Step
 from snapfs.settings import Settings
@@ -25,6 +26,7 @@ def steps(settings: Settings) -> list[Step]:
     """Return the steps, outermost first."""
     return [
         HostStep(settings.memory_check),
+        ReseedStep(),
         HookStep(settings.hooks, settings.hook_deadline),
         GpuStep(settings.gpu_deadline, settings.gpu_fillers),
     ]

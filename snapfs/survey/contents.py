@@ -16,7 +16,17 @@ from snapfs.format.ref import Ref
 from snapfs.format.workset import WorkingSet
 from snapfs.reader import Node, Snapshot
 from snapfs.reader.snapshot import Extent
-from snapfs.survey.results import Gpu, Hot, HotFile, Inspection, Needs, Share, Sharing
+from snapfs.restore.reseed import cloned
+from snapfs.survey.results import (
+    ClonedGenerator,
+    Gpu,
+    Hot,
+    HotFile,
+    Inspection,
+    Needs,
+    Share,
+    Sharing,
+)
 
 # Each one's metadata has to be read. Those with the most packs in common say nearly all.
 RELATIVES = 16
@@ -43,6 +53,7 @@ def inspect(snapshot: Snapshot, ref: Ref, workset: WorkingSet | None) -> Inspect
                     holes += size
     try:
         gpu_bytes, needs = _gpu_bytes(head.description), _needs(head.description)
+        generators = _cloned_generators(head.description)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise record.damaged(f"the description of {ref}", repr(error)) from error
     return Inspection(
@@ -61,6 +72,7 @@ def inspect(snapshot: Snapshot, ref: Ref, workset: WorkingSet | None) -> Inspect
         shared=_sharing(snapshot, ref, stored),
         hot=_hot(workset) if workset else None,
         needs=needs,
+        cloned_generators=generators,
     )
 
 
@@ -138,6 +150,16 @@ def _hot(workset: WorkingSet) -> Hot:
 def _gpu_bytes(description: Mapping[str, Any]) -> int:
     processes = description.get("gpu", {}).get("processes", ())
     return sum(size for process in processes for _, size in process["ranges"])
+
+
+def _cloned_generators(description: Mapping[str, Any]) -> list[ClonedGenerator] | None:
+    if "random" not in description:
+        return None if "runtime" in description else []
+    return [
+        ClonedGenerator(name=item["name"], file=item["file"], effect=kind.effect, fix=kind.fix)
+        for item in description["random"]["cloned"]
+        for kind in [cloned.KINDS.get(item["name"], cloned.UNKNOWN)]
+    ]
 
 
 def _needs(description: Mapping[str, Any]) -> Needs | None:

@@ -43,6 +43,15 @@ class Needs(TypedDict):
     volumes: list[str]
 
 
+class ClonedGenerator(TypedDict):
+    """A random generator that snapfs can't reseed."""
+
+    name: str  # Such as "node", "jvm" or "gvisor".
+    file: str | None  # The program or library that holds it.
+    effect: str
+    fix: str
+
+
 class Inspection(TypedDict):
     ref: str
     id: str
@@ -59,6 +68,7 @@ class Inspection(TypedDict):
     shared: Sharing | None  # None where the store can't be listed.
     hot: Hot | None  # None without a working set.
     needs: Needs | None  # None if it can't be restored.
+    cloned_generators: list[ClonedGenerator] | None  # None if its checkpoint didn't look for any.
 
 
 class Change(TypedDict):
