@@ -45,7 +45,7 @@ KINDS = {
     ),
     "nss": Kind(
         "NSS makes the same keys in every replica, if it was initialized before the snapshot.",
-        "Initialize it after the restore, or pass fresh bytes to PK11_RandomUpdate() then.",
+        "Initialize it after the restore, or end TLS in a proxy.",
         b"NSS_DISABLE_HW_AES\0",
     ),
     "boringssl": Kind(
