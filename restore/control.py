@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from snapfs.restore import deadlines
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.records import Record
 
@@ -15,12 +16,17 @@ _SOCKET = "control"
 
 
 def ask(record: Record, request: str, *, timeout: float | None = None, **arguments: Any) -> None:
-    """Have a replica's supervisor do something, and wait until it is done."""
+    """Have a replica's supervisor do something, and wait until it is done.
+
+    Without a `timeout`, that may take as long as the supervisor shows signs of life.
+    """
     try:
         with socket.socket(socket.AF_UNIX) as channel, _address(record["folder"], _SOCKET) as path:
-            channel.settimeout(timeout)
+            channel.settimeout(timeout or deadlines.stall_seconds())
             channel.connect(path)
             send(channel, {"request": request, "arguments": arguments})
+            if timeout is None:
+                watchdog(record).readable(channel.fileno())
             with channel.makefile("rb") as lines:
                 error = json.loads(lines.readline())["error"]
     except (OSError, ValueError):
@@ -31,12 +37,19 @@ def ask(record: Record, request: str, *, timeout: float | None = None, **argumen
         raise RestoreError(error)
 
 
+def watchdog(record: Record) -> deadlines.Watchdog:
+    """Watch a supervisor. Every release's wakes several times a second while its replica runs."""
+    name = f"the supervisor of replica {record['replica']}"
+    return deadlines.Watchdog(name, lambda: [record["supervisor"][0]])
+
+
 def serve(folder: str, handlers: Mapping[str, Callable[..., None]]) -> None:
     """Answer requests from now on, each on a thread of its own."""
     listener = listen(folder, _SOCKET)
 
     def answer(channel: socket.socket) -> None:
         with suppress(OSError, ValueError), channel, channel.makefile("rb") as lines:
+            channel.settimeout(deadlines.stall_seconds())
             message = json.loads(lines.readline())
             try:
                 handlers[message["request"]](**message["arguments"])

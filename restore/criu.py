@@ -1,15 +1,19 @@
 """The CRIU program: where it is, how to hold a dump open, and what its log says went wrong."""
 
+import logging
 import os
 import re
+import signal
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
-from snapfs.restore import linux
-from snapfs.restore.errors import RestoreError
+from snapfs.restore import deadlines, linux
+from snapfs.restore.errors import RestoreError, StalledError
 from snapfs.restore.namespaces import Namespaces
+
+logger = logging.getLogger(__name__)
 
 INSTALLED = "/usr/local/lib/snapfs/bin/criu"
 OLDEST = (4, 2)
@@ -45,6 +49,7 @@ SAME_FILES = (
 )
 _ADVICE = (
     (r"No space left", "Free some space, or point SNAPFS_STATE at a larger disk."),
+    (r"killed by signal 9", "If nobody did that, the kernel may have, for lack of memory."),
     (r"hsperfdata", "A JVM deletes that file when it ends. Start it with -XX:-UsePerfData."),
     (r"Can't open file|has bad (size|mode|build-ID)|Can't open (cwd|root|dir)", SAME_FILES),
     (r"userfaultfd|[Ll]azy pages", "This kernel may lack userfaultfd. Try --eager."),
@@ -73,14 +78,14 @@ def check_version() -> str:
     """Return CRIU's version, or refuse one that is too old. This runs it, so it takes a moment."""
     path = find()
     try:
-        text = subprocess.run([path, "--version"], capture_output=True, timeout=30).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
+        text = deadlines.run([path, "--version"]).stdout
+    except OSError as error:
         raise RestoreError(f"can't run {path}: {error}. {_GET_CRIU}") from error
-    if not (found := re.search(rb"Version: ((\d+)\.(\d+)[\d.]*)", text)):
+    if not (found := re.search(r"Version: ((\d+)\.(\d+)[\d.]*)", text)):
         raise RestoreError(f"{path} doesn't tell its version as CRIU does. {_GET_CRIU}")
     if (int(found[2]), int(found[3])) < OLDEST:
-        raise RestoreError(f"{path} is CRIU {found[1].decode()}, which is too old. {_GET_CRIU}")
-    return found[1].decode()
+        raise RestoreError(f"{path} is CRIU {found[1]}, which is too old. {_GET_CRIU}")
+    return found[1]
 
 
 def hold_script(folder: str) -> str:
@@ -95,26 +100,49 @@ def hold_script(folder: str) -> str:
 
 
 @contextmanager
-def holding(inside: Namespaces, command: Sequence[str], log: str) -> Iterator[bool]:
+def holding(
+    inside: Namespaces, command: Sequence[str], log: str, name: str, workers: Sequence[int] = ()
+) -> Iterator[bool]:
     """Run a dump whose hold script lies beside `log`, and yield whether it got to be held.
 
-    Only a clean exit from the block lets the dump succeed. Its output goes to `log`.
+    Only a clean exit from the block lets the dump succeed. Its output goes to `log`. `name` is the
+    program's, and `workers` are processes outside its tree that do its work.
     """
     script = os.path.join(os.path.dirname(log), "hold")
     # Unwound from the inside out, so the workload is let go before anything else goes on.
     with ExitStack() as waiting, ExitStack() as fifos:
         dumped, verdict = (
-            fifos.enter_context(open(f"{script}.{name}", "r+b", buffering=0))
-            for name in ("dumped", "verdict")
+            fifos.enter_context(open(f"{script}.{fifo}", "r+b", buffering=0))
+            for fifo in ("dumped", "verdict")
         )
         with open(log, "wb") as errors:
             child = inside.spawn(command, stdout=errors, stderr=errors)
-        waiting.callback(child.wait)
+        waiting.callback(_await_release, child, name)
         waiting.callback(os.close, ended := linux.pidfd_open(child.pid))
-        held = dumped.fileno() in linux.readable([dumped.fileno(), ended])
+        watchdog = deadlines.Watchdog(name, deadlines.trees(child.pid, *workers))
+        try:
+            held = dumped.fileno() in watchdog.readable(dumped.fileno(), ended)
+        except StalledError as error:
+            raise RestoreError(f"the dump was given up: {error}") from None
         yield held
         if held:
             verdict.write(b"stored\n")
+
+
+def _await_release(child: "subprocess.Popen[bytes]", name: str) -> None:
+    """Wait for a dump to let go of the workload.
+
+    It is never killed: the workload may be running CRIU's code, which only CRIU can take out again.
+    """
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGCONT)
+    try:
+        deadlines.Watchdog(name, deadlines.trees(child.pid)).await_exit(child.pid)
+    except StalledError as error:
+        logger.warning("the workload stays frozen until %s has ended: %s", name, error)
+        deadlines.abandon(child)
+    else:
+        child.wait()
 
 
 def explanation(log: str) -> str:

@@ -5,6 +5,10 @@ class RestoreError(Exception):
     """A workload can't be checkpointed, started or restored."""
 
 
+class StalledError(RestoreError):
+    """Another process has made no progress until its deadline."""
+
+
 class ImageError(RestoreError):
     """CRIU's image files are damaged, or use something that this release can't read."""
 

@@ -8,6 +8,7 @@ itself, the kernel kills the workload while the supervisor still holds the descr
 
 import fcntl
 import gc
+import logging
 import os
 import signal
 import socket
@@ -17,9 +18,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from snapfs.restore import linux, processes
-from snapfs.restore.errors import RestoreError
+from snapfs.restore import deadlines, linux, processes, records
+from snapfs.restore.errors import RestoreError, StalledError
 from snapfs.restore.namespaces import Namespaces
+
+log = logging.getLogger(__name__)
+
+KILLED = "its guard was killed"
 
 _SKIP_PIDS, _WATCH = range(2)
 _ORDER = struct.Struct("=ii")
@@ -31,13 +36,15 @@ _SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP = 0x8913, 0x8914, 1
 
 
 class Guard:
-    def __init__(self, state: str, netns: str | None, log: int) -> None:
+    def __init__(self, state: str, folder: str, netns: str | None, log_fd: int) -> None:
         """Give this process a mount namespace, and start the guard. No thread may exist yet.
 
-        The folder `state` stays visible inside, wherever it is. `log` gets the guard's last words.
+        The folder `state` stays visible inside, wherever it is. The guard's last words go to the
+        replica's `folder` and to `log_fd`.
         """
         self._ours, self._its = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._skipped = 0
+        self._is_closed = False
         supervisor = linux.pidfd_open(os.getpid())
         try:
             linux.unshare(linux.CLONE_NEWNS)
@@ -51,7 +58,7 @@ class Guard:
                 "Run as root, in a container only with --privileged, and not in a bare chroot."
             ) from error
         if self.pid == 0:
-            _run(self._its, supervisor, state, netns, log)
+            _run(self._its, supervisor, state, folder, netns, log_fd)
         self._pidfd = linux.pidfd_open(self.pid)
         self._await_reply()
 
@@ -90,14 +97,29 @@ class Guard:
     def close(self) -> None:
         """Return once every process inside is gone. Our own children there must be reaped first."""
         self.kill()
+        if self._is_closed:
+            return
+        self._is_closed = True
+        try:
+            deadlines.Watchdog("the killed replica", deadlines.trees(self.pid)).readable(
+                self._pidfd
+            )
+        except StalledError as error:  # With SIGKILL pending, nothing inside can run again.
+            log.warning("while cleaning up: %s", error)
+            return
         with suppress(ChildProcessError):
             os.waitid(linux.P_PIDFD, self._pidfd, os.WEXITED)
 
+    def await_message(self) -> None:
+        """Return once the guard has said something, or has died."""
+        watchdog = deadlines.Watchdog("its guard", lambda: [self.pid])
+        while not linux.readable([self.fileno(), self._pidfd], deadlines.INTERVAL) and self.alive:
+            watchdog.check()
+
     def _await_reply(self) -> None:
-        while not linux.readable([self.fileno(), self._pidfd], 1) and self.alive:
-            pass
+        self.await_message()
         if not linux.readable([self.fileno()], 0):
-            raise RestoreError("its guard was killed")
+            raise RestoreError(KILLED)
         if (reply := self._ours.recv(_MAX_REPLY)) != b"ok":
             raise RestoreError(os.fsdecode(reply))
 
@@ -129,11 +151,11 @@ class Keeper:
             self._receiver.recv(1)  # Descriptors that nobody takes are closed.
         if not fds:
             self._sleeper.kill()
-            self._sleeper.wait()
+            deadlines.abandon(self._sleeper)
 
 
 def _run(
-    channel: socket.socket, supervisor: int, state: str, netns: str | None, log: int
+    channel: socket.socket, supervisor: int, state: str, folder: str, netns: str | None, log_fd: int
 ) -> NoReturn:
     try:
         gc.disable()  # Collecting an object here could close a descriptor of the supervisor's.
@@ -148,7 +170,8 @@ def _run(
         else:
             _serve(channel, supervisor)
             _kill_all()
-            os.write(log, b"snapfs: the replica was ended: its supervisor was killed\n")
+            reason = records.note_lost_supervisor(folder)
+            os.write(log_fd, f"snapfs: the replica was ended: {reason}\n".encode())
     finally:
         _kill_all()
         os._exit(1)

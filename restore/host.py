@@ -9,12 +9,14 @@ import re
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from snapfs.gpu import devices
+from snapfs.restore import memory
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.replica import Replica
+from snapfs.restore.source import Source
 from snapfs.restore.step import Step
 
 # The x86 flags that name instructions a program can use. The rest concern the kernel or the
@@ -33,7 +35,8 @@ class Host(TypedDict):
     machine: str
     cpu: str
     features: list[str]
-    memory: int  # The bytes that the workload takes, once all of them have arrived.
+    memory: int  # The size of the images, which hold a shared page once for each process.
+    resident: NotRequired[int]  # The bytes that the workload takes, once all of them have arrived.
 
 
 class HostStep(Step):
@@ -44,21 +47,29 @@ class HostStep(Step):
         if replica.restoring and (needed := replica.description.get("host")):
             check_cpu(needed, describe())
             if self._memory_check:
-                check_memory(needed["memory"], available_memory())
+                room = memory.room()
+                if needed["memory"] > room.bytes:
+                    check_memory(needed.get("resident") or _largest_image(replica.source), room)
 
     def describe(self, dump: Dump) -> None:
         with os.scandir(dump.images) as images:
-            dump.description["host"] = describe(sum(image.stat().st_size for image in images))
+            sizes = [image.stat().st_size for image in images]
+        dump.description["host"] = host = describe(sum(sizes))
+        host["resident"] = host["memory"]
+        if len(family := dump.processes()) > 1:
+            # A page that is also shared with a process outside the tree counts only in part.
+            shares = sum(memory.share(process.host) for process in family)
+            host["resident"] = min(max([shares, *sizes]), host["memory"])
 
 
-def describe(memory: int = 0, cpuinfo: str = "/proc/cpuinfo") -> Host:
+def describe(size: int = 0, cpuinfo: str = "/proc/cpuinfo") -> Host:
     fields = _fields(cpuinfo)
     flags = filter(INSTRUCTIONS.fullmatch, fields.get("flags", "").split())
     return {
         "machine": os.uname().machine,
         "cpu": fields.get("model name", "this CPU"),
         "features": sorted([*flags, *fields.get("Features", "").split()]),  # The latter on Arm.
-        "memory": memory,
+        "memory": size,
     }
 
 
@@ -92,25 +103,25 @@ def check_cpu(needed: Mapping[str, Any], worker: Host) -> None:
         )
 
 
-def check_memory(needed: int, available: int) -> None:
-    if needed > available:
+def check_memory(needed: int, room: memory.Room) -> None:
+    if needed <= room.bytes:
+        return
+    needs, left = f"the snapshot needs {needed >> 20} MiB of memory", f"{room.bytes >> 20} MiB"
+    if room.cgroup:
         raise RestoreError(
-            f"the snapshot needs {needed >> 20} MiB of memory, and this worker has "
-            f"{available >> 20} MiB available. Free some, or set SNAPFS_MEMORY_CHECK=off "
-            "if this worker's memory grows on demand."
+            f"{needs}, and the limit of the cgroup {room.cgroup} leaves {left}. Raise that limit, "
+            "free some memory in the cgroup, or set SNAPFS_MEMORY_CHECK=off to try anyway."
         )
+    raise RestoreError(
+        f"{needs}, and this worker has {left} available. Free some, or set "
+        "SNAPFS_MEMORY_CHECK=off if this worker's memory grows on demand."
+    )
 
 
-def available_memory(proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> int:
-    """Return the free memory and swap, up to the smallest limit of this process's cgroups."""
-    fields = _fields(f"{proc}/meminfo")
-    memory, swap = (int(fields[name].split()[0]) << 10 for name in ("MemAvailable", "SwapFree"))
-    names = _fields(f"{proc}/self/cgroup").get("0", "").strip(":/").split("/")
-    for depth in range(len(names) + 1):
-        path = os.path.join(cgroups, *names[:depth], "memory.max")
-        with suppress(OSError, ValueError), open(path, "rb") as limit:  # No limit reads "max".
-            memory = min(memory, int(limit.read()))
-    return memory + swap
+def _largest_image(source: Source) -> int:
+    """Return the least that a snapshot takes if it doesn't say how much its processes share."""
+    names = source.names(b"memory")
+    return max((source.open(b"memory/" + name).size for name in names), default=0)
 
 
 def _fields(path: str) -> dict[str, str]:

@@ -13,7 +13,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from snapfs.restore import linux, processes
+from snapfs.restore import deadlines, linux, processes
 from snapfs.restore.errors import RestoreError
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Namespaces:
         with self._spawning:
             self._reaped = True
         for child in self._children:
-            child.wait()
+            deadlines.wait(child, "a killed process of the replica")
 
     def inner_pid(self, host: int) -> int:
         if names := processes.pids(host):

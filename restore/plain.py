@@ -12,6 +12,7 @@ from snapfs.restore import (
     ports,
     sessions,
     shm,
+    strays,
     streams,
 )
 from snapfs.restore.dump import Dump
@@ -75,7 +76,7 @@ class Plain(Runtime):
             open(log, "ab") as errors,
         ):
             child = replica.inside.spawn(command, stdout=errors, stderr=errors, pass_fds=pipes)
-            if child.wait():
+            if replica.wait(child, "CRIU"):
                 raise criu.failure("restore the workload", log, replica.logs)
         with open(pidfile, "rb") as file:
             return replica.inside.host_pid(int(file.read()))
@@ -85,6 +86,7 @@ class Plain(Runtime):
         version = criu.check_version()
         for cause, fix in sessions.obstacles(dump.pid):
             raise RestoreError(f"{cause}. {fix}")
+        strays.check_process(dump, frozen=False)
         log = os.path.join(dump.folder, "dump.log")
         command = [
             *(criu.find(), "dump", *criu.COMMON_FLAGS, *_DUMP_FLAGS, *_outside_sockets(dump.pid)),
@@ -95,7 +97,7 @@ class Plain(Runtime):
         ]
         # A dump made with --tcp-close restores only with it, so it is left out where it can be.
         for flags in ([], ["--tcp-close"]):
-            with criu.holding(dump.inside, [*command, *flags], log) as held:
+            with criu.holding(dump.inside, [*command, *flags], log, "CRIU") as held:
                 if held:
                     paths = hostfiles.used_paths(dump)
                     dump.description["process"] = {
@@ -106,6 +108,7 @@ class Plain(Runtime):
                         "mapped": hostfiles.note_mapped(dump),
                     }
                     hostfiles.refuse_strangers(dump, paths)
+                    strays.check_process(dump, frozen=True)
                     yield
                     return
             if "Connected TCP socket" not in criu.explanation(log):

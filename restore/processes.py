@@ -1,6 +1,7 @@
 """Processes as /proc shows them: trees, the pids they go by, and whether one is still itself."""
 
 import os
+import time
 from typing import NamedTuple
 
 
@@ -13,6 +14,14 @@ class Process(NamedTuple):
 class Job(NamedTuple):
     session: int  # Its leader's pid. 0 if it never had one, or none in our PID namespace.
     stopped: bool
+
+
+class Origin(NamedTuple):
+    parent: int
+    group: int
+    session: int
+    started: int
+    layout: tuple[int, int] | None  # Where its code and its stack start. A fork keeps both.
 
 
 def pids(pid: int | str) -> list[int]:
@@ -61,6 +70,30 @@ def started(pid: int) -> int | None:
 def job(pid: int) -> Job | None:
     fields = _stat(pid)
     return Job(int(fields[3]), fields[0] == b"T") if fields else None
+
+
+def origin(pid: int) -> Origin | None:
+    if (start := started(pid)) is None or not (fields := _stat(pid)):
+        return None
+    layout = int(fields[23]), int(fields[25])
+    parent, group, session = map(int, fields[1:4])
+    return Origin(parent, group, session, start, layout if all(layout) else None)
+
+
+def name(pid: int) -> str:
+    try:
+        with open(f"/proc/{pid}/comm", encoding="ascii", errors="replace") as file:
+            return "".join(filter(str.isprintable, file.read()))
+    except (FileNotFoundError, ProcessLookupError):
+        return "ended"
+
+
+def cpu_time(pid: int) -> int | None:
+    """Return the nanoseconds for which a process's threads have run, or None if it is gone."""
+    try:
+        return time.clock_gettime_ns(~pid << 3 | 2)  # The clock that clock_getcpuclockid(3) gives.
+    except OSError:
+        return None
 
 
 def namespace(pid: int | str, kind: str) -> int | None:

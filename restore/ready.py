@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
-from snapfs.restore import linux
+from snapfs.restore import deadlines, linux
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.namespaces import Namespaces
 
@@ -115,7 +115,7 @@ def _run(command: Sequence[str], inside: Namespaces, timeout: float) -> str | No
             status = child.wait(timeout)
         except subprocess.TimeoutExpired:
             os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+            deadlines.abandon(child)
             return "it didn't finish"
         text = os.pread(output.fileno(), MAX_OUTPUT, 0).decode(errors="replace").strip()
     return f"exit status {status}{text and f' ({text})'}" if status else None

@@ -10,12 +10,15 @@ import time
 from contextlib import suppress
 from typing import Any, Literal, NotRequired, TypedDict
 
-from snapfs.restore import processes
+from snapfs.restore import oom, processes
 
 State = Literal["starting", "running", "exited", "failed"]
 Identity = tuple[int, int | None]  # A pid and its start time.
 
+SUPERVISOR_KILLED = "its supervisor was killed"
+
 CHECKPOINTS = "checkpoints"  # In the state folder, with a folder for each one under way.
+_LAST_WORDS = "last-words"  # In a replica's folder: what its guard made of the supervisor's death.
 
 
 class Record(TypedDict):
@@ -37,6 +40,7 @@ class Record(TypedDict):
     boot: str
     supervisor: Identity
     guard: NotRequired[Identity]
+    oom: NotRequired[oom.Tally]  # Absent if an earlier release started it.
     cleaned: bool  # Whether the runtime and the steps have cleaned up.
     description: dict[str, Any]
     notes: dict[str, Any]  # What runtimes and steps must find again, each under its own key.
@@ -62,6 +66,7 @@ def create(state: str, ref: str, store: str, runtime: str, restored: bool) -> Re
         lazy_bytes=0,
         boot=processes.boot_id(),
         supervisor=identify(os.getpid()),
+        oom=oom.begin(),
         cleaned=False,
         description={},
         notes={},
@@ -87,8 +92,28 @@ def load(folder: str) -> Record | None:
     if record is not None and record["state"] in ("starting", "running"):
         rebooted = record["boot"] != processes.boot_id()
         record["state"] = "failed"
-        record["reason"] = "the machine restarted" if rebooted else "its supervisor was killed"
+        record["reason"] = "the machine restarted" if rebooted else why_lost(folder)
     return record
+
+
+def why_lost(folder: str) -> str:
+    """Return the reason for a replica whose supervisor has died."""
+    path = os.path.join(folder, _LAST_WORDS)
+    with suppress(OSError), open(path, encoding="ascii", errors="replace") as file:
+        if reason := file.read():
+            return reason
+    record = _read(folder)
+    if record and "oom" in record and oom.has_unseen_kill(record["oom"]):
+        return f"{SUPERVISOR_KILLED} {oom.FOR_MEMORY}"
+    return SUPERVISOR_KILLED
+
+
+def note_lost_supervisor(folder: str) -> str:
+    """Return why a supervisor has just died, and keep that: later kills must not change it."""
+    reason = why_lost(folder)
+    with suppress(OSError), open(os.path.join(folder, _LAST_WORDS), "w", encoding="ascii") as file:
+        file.write(reason)
+    return reason
 
 
 def every(state: str) -> list[Record]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from snapfs.restore import images, processes, records, staging
+from snapfs.restore import deadlines, images, oom, processes, records, staging, strays
 from snapfs.restore.guard import Guard, Keeper
 from snapfs.restore.namespaces import Namespaces
 from snapfs.restore.output import Output
@@ -56,6 +56,9 @@ class Replica:
         self.child: subprocess.Popen[bytes] | None = None
         self.signalled = False  # Whether the workload has been sent a signal, or asked to stop.
         self.killed_for = 0  # A signal that the runtime had to carry out with SIGKILL.
+        # How long a read of `source` may be silent before it fails by itself.
+        self.retry_deadline = 0.0
+        self.oom = oom.Monitor(record["oom"], guard.pid, self.save)
         self._saving = threading.Lock()
         os.mkdir(self.work)
 
@@ -64,8 +67,18 @@ class Replica:
         return self.record["description"]
 
     def processes(self) -> list[Process]:
-        """Return the workload's living processes, parents first."""
-        return processes.tree(self.record["pid"], self.inside.depth)
+        """Return the workload's living processes, parents first, and then its daemons."""
+        daemons = strays.daemons(self.record) if self.record["runtime"] == "criu" else []
+        roots = self.record["pid"], *daemons
+        return [process for root in roots for process in processes.tree(root, self.inside.depth)]
+
+    def wait(self, child: "subprocess.Popen[bytes]", name: str) -> int:
+        """Return the exit code of a child that may itself be waiting for the snapshot's bytes."""
+        for inner_pid in processes.pids(child.pid)[1:2]:
+            self.oom.add(inner_pid)
+        return deadlines.wait(
+            child, name, progress=self.source.usage, extra_seconds=self.retry_deadline
+        )
 
     def stage(self) -> None:
         """Put CRIU's images in `images`, until the start is over.

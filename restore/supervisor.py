@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from snapfs.restore import linux, records
-from snapfs.restore.errors import RestoreError
+from snapfs.restore import guard, linux, oom, processes, records
+from snapfs.restore.errors import RestoreError, StalledError
 from snapfs.restore.plan import STOP_GRACE
 from snapfs.restore.records import Record
 from snapfs.restore.replica import Replica
@@ -37,6 +37,7 @@ class Supervisor:
         self._exit: int = replica.guard.fileno()  # Readable once the workload has ended.
         self._kill_at: float | None = None
         self._has_pid = threading.Event()
+        self._inner_pid = 0
 
     def start(self, runtime: Runtime) -> None:
         """Return once the workload runs, every step is done, and the plan's check has passed."""
@@ -55,7 +56,9 @@ class Supervisor:
         self._has_pid.set()
         if replica.child:
             self._exit = linux.pidfd_open(replica.child.pid)
-        replica.guard.watch(0 if replica.child else replica.inside.inner_pid(record["pid"]))
+        self._inner_pid = replica.inside.inner_pid(record["pid"])
+        replica.oom.add(self._inner_pid)
+        replica.guard.watch(0 if replica.child else self._inner_pid)
         for step in reversed(self._steps):
             step.started(replica)
         for let_in in replica.on_admitted:
@@ -112,10 +115,11 @@ class Supervisor:
 
     def end(self) -> None:
         replica, record = self.replica, self.replica.record
+        replica.oom.close()
         replica.guard.kill()
         if replica.pager:
             replica.pager.close()
-        replica.inside.reap()
+        _logging_failure(replica.inside.reap)
         replica.guard.close()
         replica.output.close()
         _logging_failure(replica.cleanup.close)
@@ -147,14 +151,28 @@ class Supervisor:
         code = None
         if linux.readable([self._exit], timeout):
             code = replica.child.wait() if replica.child else replica.guard.status()
+        elif not replica.child and processes.started(record["pid"]) is None:
+            try:
+                replica.guard.await_message()  # Only the guard can tell the exit status.
+            except StalledError as error:
+                replica.fail(str(error))
+                return True
+            code = replica.guard.status()
         if not replica.guard.alive:
-            record["reason"] = record["reason"] or "its guard was killed"
+            cause = f" {oom.FOR_MEMORY}" if self._ran_out_of_memory(oom.GUARD) else ""
+            record["reason"] = record["reason"] or guard.KILLED + cause
             return True
         if code == -signal.SIGKILL and replica.killed_for:
             code = -replica.killed_for
+        elif code == -signal.SIGKILL:
+            record["oom"]["fatal"] = self._ran_out_of_memory(self._inner_pid)
         if code is not None:
             record["status"] = code if code >= 0 else 128 - code
         return code is not None
+
+    def _ran_out_of_memory(self, inner_pid: int) -> bool:
+        self.replica.oom.look()
+        return inner_pid in self.replica.oom.victims
 
     def _note_progress(self) -> bool:
         record, pager = self.replica.record, self.replica.pager

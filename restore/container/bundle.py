@@ -12,13 +12,12 @@ import copy
 import json
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from snapfs.restore import linux
+from snapfs.restore import deadlines, linux
 from snapfs.restore.container import spec, volumes
 from snapfs.restore.container.spec import Json
 from snapfs.restore.dump import Dump
@@ -128,11 +127,11 @@ class Bundle:
             layers = f"lowerdir=run/snapshot/rootfs,upperdir={place}/upper,workdir={place}/work"
             options = f"nodev,{layers},{OVERLAY_OPTIONS}"
             command = ["mount", "-n", "-t", "overlay", "-o", options, "snapfs", "run/rootfs"]
-            done = subprocess.run(command, cwd=self.folder, capture_output=True, check=False)
+            done = deadlines.run(command, cwd=self.folder, wait=replica.wait)
             if done.returncode == 0:
                 replica.record["notes"]["upper"] = upper
                 return
-        cause = os.fsdecode(done.stderr).strip().partition("\n")[0]
+        cause = done.stderr.strip().partition("\n")[0]
         raise RestoreError(
             f"can't mount the overlay ({cause}). It needs Linux 5.10 with overlayfs."
         )
@@ -184,8 +183,8 @@ def add_rootfs(dump: Dump, rootfs: Rootfs) -> None:
         dump.cleanup.callback(shutil.rmtree, kept, ignore_errors=True)
         source = f"/proc/{dump.inside.guard}/root{upper}/."
         command = ["cp", "--archive", "--preserve=xattr", "--reflink=auto", source, upper := kept]
-        done = subprocess.run(command, capture_output=True, check=False)
+        done = deadlines.run(command)
         if done.returncode:
-            cause = os.fsdecode(done.stderr).strip().partition("\n")[0]
+            cause = done.stderr.strip().partition("\n")[0]
             raise RestoreError(f"can't copy what the container wrote: {cause}")
     dump.trees[b"rootfs"] = dump.cleanup.enter_context(rootfs.overlaid(record, upper))

@@ -4,12 +4,11 @@ import json
 import os
 import re
 import stat
-import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from snapfs.restore import processes
+from snapfs.restore import deadlines, processes
 from snapfs.restore.container import spec, volumes
 from snapfs.restore.container.bundle import Rootfs
 from snapfs.restore.container.spec import Json
@@ -73,7 +72,7 @@ def state_folder() -> str:
 
 
 def inspect(runc: Sequence[str], name: str) -> Container:
-    done = subprocess.run([*runc, "state", "--", name], capture_output=True, check=False)
+    done = deadlines.run([*runc, "state", "--", name])
     if done.returncode:
         raise RestoreError(
             f"there is no replica {name}, and runc has no such container in {state_folder()}. "

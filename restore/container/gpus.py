@@ -10,11 +10,10 @@ import os
 import re
 import shutil
 import stat
-import subprocess
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from snapfs.restore import processes
+from snapfs.restore import deadlines, processes
 from snapfs.restore.container import spec
 from snapfs.restore.container.spec import Json
 from snapfs.restore.errors import RestoreError
@@ -179,8 +178,8 @@ def _driver_folder() -> str | None:
     def folders() -> Iterator[str]:
         yield from filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
         if ldconfig := shutil.which("ldconfig", path=spec.DEFAULT_PATH):
-            listed = subprocess.run([ldconfig, "-p"], capture_output=True, check=False).stdout
-            yield from re.findall(r"libcuda\.so\.1 \(.*64.*\) => (.*)/", os.fsdecode(listed))
+            listed = deadlines.run([ldconfig, "-p"]).stdout
+            yield from re.findall(r"libcuda\.so\.1 \(.*64.*\) => (.*)/", listed)
         yield f"{DRIVER_HOME}/lib64"
 
     return next((path for path in folders() if os.path.exists(f"{path}/libcuda.so.1")), None)

@@ -3,11 +3,10 @@
 import json
 import os
 import shutil
-import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 
-from snapfs.restore import criu
+from snapfs.restore import criu, deadlines
 from snapfs.restore.container.bundle import Bundle, Rootfs
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.namespaces import Namespaces
@@ -59,15 +58,15 @@ class OciRuntime(Runtime):
             *("--detach", "--bundle", bundle.path, "--pid-file", pidfile, replica.id),
         ]
         streams = {"stdin": output.stdin, "stdout": output.stdout, "stderr": output.stderr}
-        if replica.inside.spawn(command, **streams, **options).wait():
+        if replica.wait(replica.inside.spawn(command, **streams, **options), self.name):
             raise RestoreError(f"{self.name} can't start the container: {_last_error(log)}")
         with open(pidfile, "rb") as file:
             return replica.inside.host_pid(int(file.read()))
 
 
 def output_of(inside: Namespaces, command: Sequence[str]) -> str:
-    child = inside.spawn(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    return os.fsdecode(child.communicate()[0])
+    done = deadlines.run(command, spawn=inside.spawn)
+    return done.stdout + done.stderr
 
 
 def _last_error(log: str) -> str:

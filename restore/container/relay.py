@@ -22,7 +22,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from snapfs.restore import processes
+from snapfs.restore import deadlines, linux, processes
 from snapfs.restore.container import agent, spec
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.replica import Replica
@@ -68,6 +68,11 @@ class Relay:
         self._agent = child = self._replica.inside.spawn(self._command, bufsize=0, **pipes)
         assert child.stdout
         lines = iter(partial(child.stdout.readline, agent.BUFFER_BYTES), b"")
+        if not linux.readable([child.stdout.fileno()], AGENT_SECONDS):
+            raise RestoreError(
+                f"gVisor's network relay didn't start in {AGENT_SECONDS:g} s. "
+                f"Check that the sandbox, process {sandbox}, is not stopped or frozen."
+            )
         try:
             self._follow(next(lines, b"it ended at once"))
         except AgentError:
@@ -125,7 +130,8 @@ class Relay:
                     return
 
     def _pair(self, inner: socket.socket) -> None:
-        token = inner.recv(TOKEN_BYTES, socket.MSG_WAITALL)
+        is_talking = linux.readable([inner.fileno()], AGENT_SECONDS)
+        token = inner.recv(TOKEN_BYTES, socket.MSG_DONTWAIT) if is_talking else b""
         with self._asking:
             client = self._waiting.pop(token, None)
         if client:
@@ -209,8 +215,8 @@ def _copy_python(folder: str) -> list[str]:
     """Copy just enough of this Python to run the agent in any image, and return how to start it."""
     python = os.path.realpath(sys.executable)
     tracing = {**os.environ, "LD_TRACE_LOADED_OBJECTS": "1"}
-    listed = subprocess.run([python, "-V"], env=tracing, capture_output=True, check=False).stdout
-    libraries = re.findall(r"(?:=> |\t)(/.*) \(0x", os.fsdecode(listed))
+    listed = deadlines.run([python, "-V"], env=tracing).stdout
+    libraries = re.findall(r"(?:=> |\t)(/.*) \(0x", listed)
     modules = (getattr(importlib.import_module(name), "__file__", None) for name in MODULES)
     files = {os.path.basename(path): path for path in (*libraries, *filter(None, modules))}
     files |= {"python": python, "agent.py": agent.__file__}

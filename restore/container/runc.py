@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from snapfs.restore import criu, images, ports, streams
+from snapfs.restore import criu, images, memory, ports, strays, streams
 from snapfs.restore.container import cgroups, foreign
 from snapfs.restore.container.bundle import Bundle, add_rootfs
 from snapfs.restore.container.oci import OciRuntime
@@ -91,6 +91,7 @@ class Runc(OciRuntime):
             state, name = foreign.state_folder(), dump.container
             container = foreign.inspect(self.command(state), name)
             outside = container.outside()
+        strays.check_container(dump, frozen=False)
         flags = [*_CRIU_DUMP_FLAGS, *outside, "--action-script", criu.hold_script(dump.folder)]
         command = [
             *("env", "-C", dump.folder, f"PATH={_with_criu(dump.folder, flags)}"),
@@ -100,8 +101,9 @@ class Runc(OciRuntime):
             *("--", name),
         ]
         errors, log = (os.path.join(dump.folder, file) for file in ("runc.log", "dump.log"))
-        with criu.holding(dump.inside, command, errors) as held:
+        with criu.holding(dump.inside, command, errors, self.name) as held:
             if held:
+                strays.check_container(dump, frozen=True)
                 if dump.record:
                     add_rootfs(dump, self.rootfs)
                 else:
@@ -136,6 +138,8 @@ class Runc(OciRuntime):
             # The images ask for a network namespace. They get the replica's.
             config["linux"]["namespaces"].append({"type": "network", "path": "/proc/self/ns/net"})
         replica.record["notes"]["cgroups"] = cgroups.candidates(name)
+        # runc puts the container's cgroup below or beside ours.
+        replica.oom.cgroups = [os.path.join(at, name) for at in memory.own_cgroup().folders[:2]]
         replica.save()
         return bundle
 

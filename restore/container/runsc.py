@@ -9,18 +9,20 @@ import re
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
-from snapfs.restore import criu
+from snapfs.restore import control, criu, deadlines, linux
 from snapfs.restore.container import relay
 from snapfs.restore.container.bundle import Bundle, add_rootfs
 from snapfs.restore.container.oci import OciRuntime, output_of
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.namespaces import Namespaces
+from snapfs.restore.records import Record
 from snapfs.restore.replica import Replica
 
 _FLAGS = (
@@ -87,7 +89,10 @@ class Runsc(OciRuntime):
             *(criu.hold_script(dump.folder), end),
             *self.command(Bundle(record["folder"]).state),
         ]
-        with _relay_stopped(record["folder"]), criu.holding(dump.inside, command, log) as held:
+        with (
+            _relay_stopped(record),
+            criu.holding(dump.inside, command, log, self.name, workers=[dump.pid]) as held,
+        ):
             if held:
                 add_rootfs(dump, self.rootfs)
                 yield
@@ -163,10 +168,16 @@ def _pause(replica: Replica, ports: relay.Relay, pid: int, checkpoint: socket.so
 
 
 @contextmanager
-def _relay_stopped(folder: str) -> Iterator[None]:
+def _relay_stopped(record: Record) -> Iterator[None]:
     with socket.socket(socket.AF_UNIX) as supervisor:
-        with relay.short_path(folder) as path:
+        supervisor.setblocking(False)
+        with relay.short_path(record["folder"]) as path:
             supervisor.connect(f"{path}/{_PAUSE_SOCKET}")
-        if not supervisor.recv(1):
+        watchdog, deadline = control.watchdog(record), time.monotonic() + relay.AGENT_SECONDS
+        while not (replied := linux.readable([supervisor.fileno()], deadlines.INTERVAL)):
+            watchdog.check()
+            if time.monotonic() > deadline:
+                break
+        if not (replied and supervisor.recv(1)):
             raise RestoreError("the replica's network relay didn't stop. Try again.")
         yield

@@ -17,6 +17,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from snapfs.gpu.driver import python
+from snapfs.restore import deadlines
 from snapfs.restore.errors import RestoreError
 
 if TYPE_CHECKING:
@@ -51,6 +52,9 @@ class Fill:
             self._child = python(
                 "snapfs.restore.cuda.filler", *fds, stdin=subprocess.PIPE, pass_fds=fds
             )
+        self._watchdog = deadlines.Watchdog(
+            "the fetching of the GPU state", deadlines.trees(self._child.pid)
+        )
 
     def start(self) -> None:
         """Fetch now, and place as soon as CRIU has mapped the memory, which is before it ends."""
@@ -83,15 +87,18 @@ class Fill:
                 socket.send_fds(filler, [b"\0"], [loan.fd for loan in loans])
                 filler.sendall(places)
 
-    def arriving(self, timeout: float | None = 0) -> bool:
-        """Tell whether any filler is still at work. Raise if one has failed."""
-        self._lending.join()
+    def arriving(self, timeout: float = 0) -> bool:
+        """Tell whether any filler is still at work. Raise if one has failed or stalled."""
+        self._lending.join(deadlines.INTERVAL)
+        while self._lending.is_alive():
+            self._watchdog.check()
+            self._lending.join(deadlines.INTERVAL)
         if self._failure:
             raise self._failure
         poller = select.poll()
         for fd in self._busy:
             poller.register(fd, select.POLLIN)
-        for fd, _ in poller.poll(timeout):
+        for fd, _ in poller.poll(timeout * 1000):
             with self._busy.pop(fd) as filler, filler.makefile("rb") as reply:
                 try:
                     error, details, usage = pickle.load(reply)
@@ -102,19 +109,21 @@ class Fill:
             self._replica.source.add_usage(usage)
             with self._replica.span("gpu", "filled", **details):
                 pass
-        if not self._busy:
+        if self._busy:
+            self._watchdog.check()
+        else:
             self._loans.close()
         return bool(self._busy)
 
     def wait(self) -> None:
         while self._busy:
-            self.arriving(None)
+            self.arriving(deadlines.INTERVAL)
 
     def close(self) -> None:
         if self._child.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._child.pid, signal.SIGKILL)
-            self._child.wait()
+            deadlines.abandon(self._child)
         for filler in self._busy.values():
             filler.close()
         # By an exception, or the pager would take what is still missing for filled.

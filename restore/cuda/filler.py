@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from snapfs.restore import parallel, userfaultfd
+from snapfs.restore import deadlines, parallel, userfaultfd
 from snapfs.restore.addresses import AddressMap, blocks
 from snapfs.restore.source import Source
 
@@ -41,6 +41,7 @@ class Filler:
 
     def run(self, reopen: Callable[[], Source], pieces: Sequence[Piece]) -> NoReturn:
         threading.Thread(target=self._listen, daemon=True).start()
+        deadlines.start_heartbeat()  # The store may be silent for as long as the retry deadline.
         error, usage, began = None, {}, time.monotonic()
         try:
             source = reopen()

@@ -24,7 +24,8 @@ class ReplicaStatus(TypedDict):
     pid: int | None  # On the host, while it runs.
     created: str  # In UTC, as RFC 3339.
     status: int | None  # Its exit status, as a shell gives it.
-    reason: str | None  # Why snapfs ended it.
+    reason: str | None  # Why snapfs ended it, or that the kernel did for lack of memory.
+    oom_kills: int  # How many of its processes the kernel has killed for lack of memory.
     lazy_bytes: int  # The memory that arrives after the start.
     filled_bytes: int  # How much of that is in place.
 
@@ -156,6 +157,9 @@ def container_options(volumes: Sequence[str], gpus: str | None) -> dict[str, obj
 
 
 def _status(record: "Record") -> ReplicaStatus:
+    from snapfs.restore import oom
+
+    tally = record.get("oom")
     return ReplicaStatus(
         replica=record["replica"],
         ref=record["ref"],
@@ -166,7 +170,8 @@ def _status(record: "Record") -> ReplicaStatus:
         pid=record["pid"] if record["state"] == "running" else None,
         created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record["created"])),
         status=record["status"],
-        reason=record["reason"],
+        reason=record["reason"] or (oom.summary(tally) if tally and tally["fatal"] else None),
+        oom_kills=tally["kills"] if tally else 0,
         lazy_bytes=record["lazy_bytes"],
         filled_bytes=record["filled_bytes"],
     )

@@ -193,9 +193,13 @@ def _fill(row: ReplicaStatus) -> str:
 
 
 def _state(row: ReplicaStatus) -> str:
+    has_status = row["status"] is not None and row["state"] != "failed"
+    state = f"{row['state']} with {row['status']}" if has_status else row["state"]
     if row["reason"]:
-        return f"{row['state']}: {row['reason'].splitlines()[0]}"
-    return row["state"] if row["status"] is None else f"{row['state']} with {row['status']}"
+        return f"{state}: {row['reason'].splitlines()[0]}"
+    if row["oom_kills"]:
+        return f"{state}: the kernel killed {row['oom_kills']} of its processes for lack of memory"
+    return state
 
 
 def _logs(args: argparse.Namespace) -> None:

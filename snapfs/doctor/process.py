@@ -13,7 +13,8 @@ from snapfs.doctor.finding import Finding, finding
 from snapfs.doctor.worker import free_space
 from snapfs.errors import NotFoundError, SnapfsError
 from snapfs.gpu import footprint
-from snapfs.restore import processes, sessions
+from snapfs.replicas import roster
+from snapfs.restore import processes, sessions, strays
 from snapfs.settings import Settings
 
 # Kinds of descriptor with no file behind them that CRIU can dump.
@@ -59,10 +60,22 @@ def _whole(settings: Settings, tree: list[int]) -> Iterator[Finding]:
         yield finding("namespaces", "warning", detail, "For a container, use --container.")
     for cause, fix in sessions.obstacles(pid):
         yield finding("process", "problem", cause, fix)
+    yield from _daemons(settings, pid)
     memory = sum(_field(member, "RssAnon") + _field(member, "RssShmem") for member in tree) << 10
     if memory > (free := free_space(settings.state)):
         detail = f"its dump takes {text.size(memory)}, and {settings.state} has {text.size(free)}"
         yield finding("space", "problem", detail, "Point SNAPFS_STATE at a larger disk.")
+
+
+def _daemons(settings: Settings, pid: int) -> Iterator[Finding]:
+    record = roster.around(settings, pid)
+    if record and record["runtime"] != "criu":
+        return
+    if record and record["pid"] == pid:
+        if found := strays.daemons(record):
+            yield finding("process", "problem", strays.describe_daemons(found), strays.KEEP_IN_TREE)
+    elif found := strays.suspects(pid):
+        yield finding("process", "warning", strays.describe_suspects(found), strays.KEEP_IN_TREE)
 
 
 def _member(pid: int, files: dict[int, str], ours: set[str]) -> Iterator[Finding]:

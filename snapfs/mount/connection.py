@@ -12,11 +12,12 @@ import os
 import select
 import socket
 import struct
-import subprocess
 from contextlib import suppress
 
 from snapfs.errors import SnapfsError
 from snapfs.mount import mountinfo
+from snapfs.restore import deadlines
+from snapfs.restore.errors import RestoreError
 
 _IN_HEADER = struct.Struct("=IIQ24x")  # Length, opcode, request number.
 _OUT_HEADER = struct.Struct("=IiQ")  # Length, error or kind of notice, request number.
@@ -199,15 +200,16 @@ def _mount_by_helper(path: str, source: str, options: str) -> int:
 def _fusermount(*arguments: str, channel: int | None = None) -> str:
     """Run the helper that mounts for ordinary users. Return its complaint, or "" if it worked."""
     try:
-        done = subprocess.run(
+        done = deadlines.run(
             ["fusermount3", *arguments],
             env=os.environ | {"_FUSE_COMMFD": str(channel), "LC_ALL": "C"},
             pass_fds=() if channel is None else (channel,),
-            capture_output=True,
         )
     except FileNotFoundError:
         raise SnapfsError(
             "without root, mounts need fusermount3. Install the fuse3 package."
         ) from None
-    complaint = os.fsdecode(done.stderr).strip().removeprefix("fusermount3: ")
+    except RestoreError as error:
+        raise SnapfsError(str(error)) from error
+    complaint = done.stderr.strip().removeprefix("fusermount3: ")
     return (complaint or "fusermount3 failed") if done.returncode else ""

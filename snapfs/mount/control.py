@@ -2,8 +2,12 @@
 
 import errno
 import gc
+import logging
 import os
+import signal
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, BinaryIO
@@ -13,18 +17,26 @@ from snapfs.forking import may_fork
 from snapfs.mount import mountinfo
 from snapfs.mount.plan import Plan
 from snapfs.mount.status import Status, location
+from snapfs.restore import deadlines
+from snapfs.restore.errors import RestoreError, StalledError
+
+log = logging.getLogger(__name__)
+
+# A lock can't be waited for with a timeout, so it is tried this often.
+LOCK_INTERVAL = 0.005
 
 
 @contextmanager
 def start(plan: Plan) -> Iterator[Status]:
     """Enter once the mount answers. It ends with the block, unless it is detached."""
-    _check_mountpoint(plan)
-    with ExitStack() as stack:
+    with _explained(), ExitStack() as stack:
+        deadlines.stall_seconds()  # A bad value is refused while there is nothing to clean up.
+        _check_mountpoint(plan)
         path = location(plan.settings.state, plan.path)
         try:
             status = stack.enter_context(closing(Status.create(path)))
             status.note()  # A full disk shows now, while there is someone to tell.
-            log = stack.enter_context(open(f"{path}.log", "wb")) if plan.detach else None
+            file = stack.enter_context(open(f"{path}.log", "wb")) if plan.detach else None
         except OSError as error:
             raise SnapfsError(
                 f"can't write {error.filename or path}: {error.strerror}. "
@@ -32,10 +44,10 @@ def start(plan: Plan) -> Iterator[Status]:
             ) from error
         stays = False
         try:
-            with _keeper(plan, status, log.fileno() if log else 2) as tell:
+            with _keeper(plan, status, file.fileno() if file else 2) as tell:
                 if not status.outcome().get("ready"):
-                    where = f" Its log is {path}.log." if log else ""
-                    status.wait()
+                    where = f" Its log is {path}.log." if file else ""
+                    _await_end(status)
                     raise SnapfsError(f"the mount's server ended while starting.{where}")
                 yield status
                 if plan.detach:
@@ -43,7 +55,7 @@ def start(plan: Plan) -> Iterator[Status]:
         finally:
             if not stays:
                 status.stop()
-                status.wait()
+                _await_end(status)
                 _outcome(status)
 
 
@@ -55,7 +67,7 @@ def unmount(state: str, path: str, *, lazy: bool) -> dict[str, Any]:
         ours = [found.path for found in mountinfo.mounts() if found.type == mountinfo.TYPE]
         others = f"These are: {', '.join(ours[:5])}." if ours else "There is none on this machine."
         raise NotFoundError(f"{path} is not a snapfs mount. {others}")
-    with ExitStack() as stack:
+    with _explained(), ExitStack() as stack:
         if status := Status.find(location(state, path)):
             stack.callback(status.close)
         connection.unmount(path, lazy=lazy)
@@ -63,9 +75,40 @@ def unmount(state: str, path: str, *, lazy: bool) -> dict[str, Any]:
             return {}
         # A copy of the mount in some other namespace would keep the server waiting for ever.
         status.stop()
-        status.wait()
+        _await_end(status)
         status.remove()
         return _outcome(status)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RestoreError as error:
+        raise SnapfsError(str(error)) from error
+
+
+def _await_end(status: Status) -> None:
+    """Wait for the processes of a mount that is ending. If they stall, kill them."""
+    watchdog, killed = _watchdog(status), set[int]()
+    while not status.has_ended():
+        time.sleep(LOCK_INTERVAL)
+        try:
+            watchdog.check()
+        except StalledError:
+            # The server goes first, so that its keeper can still unmount.
+            if not (left := status.holders()) or left[-1] in killed:
+                raise
+            log.warning("process %d of the mount made no progress, and was killed.", left[-1])
+            killed.add(left[-1])
+            with suppress(ProcessLookupError):
+                os.kill(left[-1], signal.SIGKILL)
+            watchdog = _watchdog(status)
+
+
+def _watchdog(status: Status) -> deadlines.Watchdog:
+    # The keeper only waits for its server, so it counts once that has ended.
+    return deadlines.Watchdog("the mount", lambda: status.holders()[-1:])
 
 
 @contextmanager
@@ -83,17 +126,19 @@ def _keeper(plan: Plan, status: Status, stderr: int) -> Iterator[BinaryIO]:
                 tell.write(pickle.dumps((plan, status.fd, status.path)))
                 # -P: a file in the caller's directory must not stand in for a module.
                 command = [sys.executable, "-P", "-m", "snapfs.mount.keeper"]
-                subprocess.run(
+                child = subprocess.Popen(
                     command, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=[status.fd]
                 )
-        hear.read()
+                deadlines.wait(child, "the mount's keeper")
+        watchdog = _watchdog(status)
+        while watchdog.readable(hear.fileno()) and hear.read(4096):
+            pass
         yield tell
 
 
 def _fork(plan: Plan, status: Status, streams: tuple[int, int, int]) -> None:
     if child := os.fork():
-        with suppress(ChildProcessError):  # The caller may be ignoring SIGCHLD.
-            os.waitpid(child, 0)
+        deadlines.reap(child, "the mount's keeper")
         return
     try:
         gc.freeze()  # The caller's garbage would close descriptors that are no longer its own.
@@ -125,7 +170,7 @@ def _outcome(status: Status) -> dict[str, Any]:
 def _check_mountpoint(plan: Plan) -> None:
     path, settings = plan.path, plan.settings
     if (mounted := mountinfo.at(path)) and mounted.type == mountinfo.TYPE:
-        if _answers(path):
+        if _has_server(path):
             raise SnapfsError(f"{mounted.source} is mounted at {path} already. Unmount it first.")
         unmount(settings.state, path, lazy=True)
     if not os.path.isdir(path):
@@ -150,9 +195,17 @@ def _check_mountpoint(plan: Plan) -> None:
             )
 
 
-def _answers(path: str) -> bool:
-    try:
-        os.statvfs(path)  # Unlike `stat`, this is never answered from the kernel's cache.
-    except OSError as error:
-        return error.errno not in (errno.ENOTCONN, errno.ECONNABORTED)
-    return True
+def _has_server(path: str) -> bool:
+    """A dead mount fails at once. One whose server is stopped never answers, hence the thread."""
+    failures = []
+
+    def ask() -> None:
+        try:
+            os.statvfs(path)  # Unlike `stat`, this is never answered from the kernel's cache.
+        except OSError as error:
+            failures.append(error.errno)
+
+    thread = threading.Thread(target=ask, name="statvfs", daemon=True)
+    thread.start()
+    thread.join(deadlines.stall_seconds())
+    return not {errno.ENOTCONN, errno.ECONNABORTED}.intersection(failures)

@@ -24,7 +24,8 @@ from snapfs.mount.connection import Connection
 from snapfs.mount.journal import Journal
 from snapfs.mount.plan import Plan
 from snapfs.mount.status import KEEPER, SERVER, Status
-from snapfs.restore import linux
+from snapfs.restore import deadlines, linux
+from snapfs.restore.errors import StalledError
 
 log = logging.getLogger("snapfs.mount.keeper")
 
@@ -76,10 +77,20 @@ class Keeper:
         self._stopping = True
 
     def _wait(self, pid: int) -> int:
+        watchdog = None
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            if self._stopping:
+            if self._stopping and not watchdog:
                 os.kill(pid, signal.SIGTERM)
-            readable, _, _ = select.select(self._watched, [], [])
+                watchdog = deadlines.Watchdog("the mount's server", lambda: [pid])
+            try:
+                if watchdog:
+                    watchdog.check()
+            except StalledError:
+                log.warning("the server of %s made no progress, and was killed.", self._plan.path)
+                os.kill(pid, signal.SIGKILL)
+                return -signal.SIGKILL
+            timeout = deadlines.INTERVAL if watchdog else None
+            readable, _, _ = select.select(self._watched, [], [], timeout)
             if self._signalled in readable:
                 os.read(self._signalled, 4096)
             if _CALLER in readable:
@@ -104,6 +115,7 @@ class Keeper:
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
             self._status.hold(SERVER)
+            deadlines.start_heartbeat()  # The store may be silent until the retry deadline.
             from snapfs.mount.server import serve
 
             serve(self._plan, connection, self._status, Journal(self._journal), _close_stdout)

@@ -66,16 +66,25 @@ class Status:
         kind, *_, pid = _FLOCK.unpack(fcntl.fcntl(self.fd, fcntl.F_GETLK, question))
         return None if kind == fcntl.F_UNLCK or pid <= 0 else int(pid)
 
+    def holders(self) -> list[int]:
+        return list(filter(None, map(self.holder, (KEEPER, SERVER))))
+
     def stop(self) -> None:
         """Ask the mount's processes to finish."""
-        for role in (KEEPER, SERVER):
-            if pid := self.holder(role):
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGTERM)
+        for pid in self.holders():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
 
     def wait(self) -> None:
-        """Return when they have."""
+        """Return once they have ended, however long that takes."""
         fcntl.lockf(self.fd, fcntl.LOCK_SH, 2, KEEPER)
+
+    def has_ended(self) -> bool:
+        try:
+            fcntl.lockf(self.fd, fcntl.LOCK_SH | fcntl.LOCK_NB, 2, KEEPER)
+        except BlockingIOError:
+            return False
+        return True
 
     def note(self, **facts: object) -> None:
         os.write(self.fd, json.dumps(facts).encode() + b"\n")

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import select
 import socket
 import threading
 from collections.abc import Callable
@@ -10,6 +11,9 @@ from contextlib import suppress
 
 from snapfs.errors import SnapfsError
 from snapfs.replicas.launch import KEEP
+
+# Whichever thread logs has to wait, and that may be one that answers page faults.
+LOG_TIMEOUT = 1.0
 
 
 class Caller(logging.Handler):
@@ -20,6 +24,7 @@ class Caller(logging.Handler):
         os.set_inheritable(fd, False)
         self._channel = socket.socket(fileno=fd)
         self._sending = threading.Lock()
+        self._is_stalled = False
 
     def send(self, **message: object) -> None:
         with self._sending, suppress(OSError):
@@ -29,7 +34,12 @@ class Caller(logging.Handler):
         self.send(error=str(error), kind=type(error).__name__)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send(log=self.format(record), logger=record.name, level=record.levelno)
+        """A caller that has stopped reading misses messages, which the replica's log still has."""
+        poller = select.poll()
+        poller.register(self._channel, select.POLLOUT)
+        self._is_stalled = not poller.poll(0 if self._is_stalled else LOG_TIMEOUT * 1000)
+        if not self._is_stalled:
+            self.send(log=self.format(record), logger=record.name, level=record.levelno)
 
     def listen(self, signal: Callable[[int], None], gone: Callable[[], None]) -> None:
         def run() -> None:

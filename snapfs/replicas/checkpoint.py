@@ -23,7 +23,7 @@ from snapfs.publish import tree
 from snapfs.publish.writer import Writer
 from snapfs.replicas import parts, roster
 from snapfs.replicas.failures import explained, require_root
-from snapfs.restore import control, processes, records
+from snapfs.restore import control, deadlines, processes, records
 from snapfs.restore.dump import Dump
 from snapfs.restore.namespaces import Namespaces
 from snapfs.restore.records import Record
@@ -48,6 +48,7 @@ def checkpoint(
     """Snapshot a process tree, a replica or a container. `steps` replace the usual ones."""
     require_root("a checkpoint")
     with explained(), ExitStack() as stack:
+        deadlines.stall_seconds()  # A bad value is refused before the workload is touched.
         record, engine, pid = _find(settings, pid, container, runtime)
         # Before the workload is touched: a store that can't be used shouldn't cost it a pause.
         writer = stack.enter_context(Writer(settings, progress))
@@ -166,25 +167,32 @@ def _store(dump: Dump, steps: Sequence[Step], writer: Writer, ref: Ref) -> Publi
 
 @contextmanager
 def _scratch(state: str) -> Iterator[str]:
-    """Give a private folder, and remove those of killed checkpoints: they hold no lock."""
+    """Give a private folder, and remove those of killed checkpoints: they hold no lock.
+
+    No lock is waited for, since its holder may be stopped.
+    """
     parent = records.private_folder(state, records.CHECKPOINTS)
-    folder = os.path.join(parent, os.urandom(6).hex())
+    with suppress(BlockingIOError), _locked(parent):
+        for other in (os.path.join(parent, name) for name in os.listdir(parent)):
+            with suppress(OSError), _locked(other):
+                shutil.rmtree(other)
     with ExitStack() as stack:
-        with _locked(parent, fcntl.LOCK_EX):
-            for other in (os.path.join(parent, name) for name in os.listdir(parent)):
-                with suppress(OSError), _locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    shutil.rmtree(other)
-            os.mkdir(folder, 0o700)
-            stack.enter_context(_locked(folder, fcntl.LOCK_EX))
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        while True:
+            os.mkdir(folder := os.path.join(parent, os.urandom(6).hex()), 0o700)
+            # Until it is locked, another checkpoint may take it for a killed one's.
+            with suppress(BlockingIOError, FileNotFoundError):
+                stack.enter_context(_locked(folder))
+                if os.path.isdir(folder):
+                    break
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
 
 
 @contextmanager
-def _locked(folder: str, how: int) -> Iterator[None]:
+def _locked(folder: str) -> Iterator[None]:
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        fcntl.flock(fd, how)
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
     finally:
         os.close(fd)

@@ -1,9 +1,9 @@
 """Starting a replica's supervisor, and the caller's side of the talk with it.
 
 The supervisor is nobody's child and has a session of its own, so a detached replica outlives its
-caller. One socket joins the two. The supervisor sends lines of JSON: log records, then the start
-or a failure, then the end. The caller sends signal numbers, and `KEEP` to detach. If the socket
-closes without `KEEP`, the caller is gone, and the replica is stopped.
+caller. One socket joins the two. The supervisor sends lines of JSON: its pid and its folder, log
+records, then the start or a failure, then the end. The caller sends signal numbers, and `KEEP` to
+detach. If the socket closes without `KEEP`, the caller is gone, and the replica is stopped.
 """
 
 import fcntl
@@ -22,8 +22,8 @@ from snapfs.api.results import Started
 from snapfs.errors import SnapfsError, UsageError
 from snapfs.forking import may_fork
 from snapfs.replicas.failures import explained, require_root
-from snapfs.restore import linux
-from snapfs.restore.errors import RestoreError
+from snapfs.restore import deadlines, linux, oom, records
+from snapfs.restore.errors import RestoreError, StalledError
 from snapfs.restore.plan import Plan
 from snapfs.restore.records import Record
 from snapfs.settings import Settings
@@ -37,6 +37,7 @@ PASSED_SIGNALS = (
 # How long a caller that gives up waits for the supervisor to clean up: past the grace of a stop.
 CLEAN_UP_TIMEOUT = 30.0
 
+_BLOCK = 1 << 16
 _SPAWNED = (
     "import pickle, sys; sys.path[:], call = pickle.load(open(int(sys.argv[1]), 'rb'));"
     "from snapfs.replicas.supervise import main; main(*pickle.loads(call))"
@@ -51,7 +52,9 @@ class Launched:
 
     def __init__(self, channel: socket.socket, detach: bool) -> None:
         self._channel = channel
-        self._lines = channel.makefile("rb")
+        self._unread = b""
+        self._supervisor: list[int] = []  # Its pid, once it has told that.
+        self._folder: str | None = None
         self._detach = detach
         self._handlers: dict[int, Any] = {}
 
@@ -61,31 +64,54 @@ class Launched:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        with suppress(OSError), self._channel, self._lines:
+        with suppress(OSError), self._channel:
             if self._detach and failure is None:
                 self._send(KEEP)
                 return
             self._channel.shutdown(socket.SHUT_WR)
             self._channel.settimeout(CLEAN_UP_TIMEOUT)
-            self._lines.read()
+            while failure is not StalledError and self._channel.recv(_BLOCK):
+                pass
 
     def wait(self) -> int:
         """Return the workload's status, as a shell gives it, once it has ended."""
-        status: int = self.receive()["status"]
+        status: int = self._receive()["status"]
         return status
 
-    def receive(self) -> dict[str, Any]:
-        for line in self._lines:
+    def await_start(self) -> None:
+        watchdog = deadlines.Watchdog("the replica's supervisor", lambda: self._supervisor)
+        message = self._receive(watchdog)
+        self.started, self.record = message["started"], message["record"]
+
+    def _receive(self, watchdog: deadlines.Watchdog | None = None) -> dict[str, Any]:
+        while line := self._read_line(watchdog):
             message: dict[str, Any] = json.loads(line)
             if "error" in message:
                 raise getattr(errors, message["kind"], SnapfsError)(message["error"])
-            if "log" not in message:
+            if "supervisor" in message:
+                self._supervisor = [message["supervisor"]]
+            elif "folder" in message:
+                self._folder = message["folder"]
+            elif "log" in message:
+                logging.getLogger(message["logger"]).log(message["level"], "%s", message["log"])
+            else:
                 return message
-            logging.getLogger(message["logger"]).log(message["level"], "%s", message["log"])
-        raise SnapfsError(
-            "the replica was ended: its supervisor was killed. "
-            "If nobody did that, look for the kernel's out-of-memory killer in `dmesg`."
-        )
+        reason = records.why_lost(self._folder) if self._folder else records.SUPERVISOR_KILLED
+        raise SnapfsError(f"the replica was ended: {oom.with_way_out(reason)}")
+
+    def _read_line(self, watchdog: deadlines.Watchdog | None) -> bytes:
+        while b"\n" not in self._unread:
+            if watchdog:
+                watchdog.readable(self._channel.fileno())
+            try:
+                data = self._channel.recv(_BLOCK)
+            except ConnectionResetError:  # It died with a signal of ours still unread.
+                return b""
+            if not data:
+                return b""
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return line
 
     def pass_signals(self) -> None:
         """From now until the block ends, this process's signals are the workload's."""
@@ -105,6 +131,7 @@ def launch(settings: Settings, plan: Plan) -> Launched:
     require_root("starting a replica")
     began = time.monotonic()
     with explained():
+        deadlines.stall_seconds()  # A bad value is refused while there is nothing to clean up.
         ours, its = socket.socketpair()
         launched = Launched(ours, plan.detach)
         try:
@@ -113,13 +140,12 @@ def launch(settings: Settings, plan: Plan) -> Launched:
             # A cold start runs, and takes signals, long before it counts as started.
             if plan.command is not None and not plan.detach:
                 launched.pass_signals()
-            message = launched.receive()
+            launched.await_start()
             if not plan.detach:
                 launched.pass_signals()
         except BaseException as error:
             launched.__exit__(type(error))
             raise
-    launched.started, launched.record = message["started"], message["record"]
     return launched
 
 
@@ -142,8 +168,7 @@ def _start(settings: Settings, plan: Plan, channel: socket.socket, began: float)
         if not may_fork():
             _spawn(arguments, fds)
         elif child := os.fork():
-            with suppress(ChildProcessError):  # The caller may be ignoring SIGCHLD.
-                os.waitpid(child, 0)
+            deadlines.reap(child, "the replica's supervisor")
         else:
             _forked(arguments)
     finally:
@@ -175,9 +200,9 @@ def _spawn(arguments: tuple[Any, ...], fds: list[int]) -> None:
     with open(linux.memfd_create("plan"), "w+b") as file:
         pickle.dump((sys.path, pickle.dumps(arguments)), file)
         file.seek(0)
-        subprocess.run(
+        child = subprocess.Popen(
             [sys.executable, "-P", "-c", _SPAWNED, str(file.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[file.fileno(), *fds],
-            check=False,
         )
+        deadlines.wait(child, "the replica's supervisor")

@@ -15,7 +15,7 @@ from snapfs.errors import SnapfsError
 from snapfs.replicas import parts
 from snapfs.replicas.caller import Caller
 from snapfs.replicas.failures import explained
-from snapfs.restore import control, linux
+from snapfs.restore import control, linux, oom
 from snapfs.restore.guard import Guard
 from snapfs.restore.output import Output, Terminal
 from snapfs.restore.plan import STOP_GRACE, Plan
@@ -23,6 +23,7 @@ from snapfs.restore.records import Record
 from snapfs.restore.replica import Replica
 from snapfs.restore.supervisor import TICK, Supervisor
 from snapfs.settings import Settings
+from snapfs.store import retry
 
 if TYPE_CHECKING:
     from snapfs.format.head import Head
@@ -47,6 +48,7 @@ class Life:
         self._settings, self._caller, self._opening = settings, caller, opening
         logs = os.path.join(settings.state, "logs")
         self._replica = Replica(plan, record, guard, output, logs, trace.span)
+        self._replica.retry_deadline = settings.retry_deadline or retry.DEADLINE
         steps = parts.steps(settings)
         self._warm: WarmStep | None = None
         if order := plan.options.get("warm"):
@@ -72,6 +74,7 @@ class Life:
         if self._opening:
             replica.on_failure.append(self._opening.cancel)
         self._take_requests()
+        replica.oom.start()
         replica.output.start(terminal)
         try:
             with explained():
@@ -88,6 +91,8 @@ class Life:
         except Exception as error:
             reason = record["reason"]
             supervisor.end()
+            if not reason and (killed := oom.summary(record["oom"])):
+                reason = f"{killed} while it was starting. {oom.WAY_OUT}\nThe start failed: {error}"
             raise _start_failure(
                 error, reason, "" if terminal else replica.output.tail()
             ) from error
@@ -206,7 +211,7 @@ def _start_failure(error: Exception, reason: str | None, output: str) -> Excepti
     if not reason and not (output and isinstance(error, SnapfsError)):
         return error
     kind = type(error) if isinstance(error, SnapfsError) else SnapfsError
-    text = f"the replica was ended: {reason}" if reason else str(error)
+    text = f"the replica was ended: {oom.with_way_out(reason)}" if reason else str(error)
     with suppress(ValueError):
         output = output[: output.rindex("snapfs: the replica was ended")].rstrip()
     return kind(text + (f"\nIts last output:\n{output}" if output else ""))

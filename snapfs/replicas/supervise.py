@@ -16,7 +16,7 @@ from snapfs import logs, trace, tuning
 from snapfs.errors import SnapfsError
 from snapfs.replicas.caller import Caller
 from snapfs.replicas.failures import explained
-from snapfs.restore import records
+from snapfs.restore import deadlines, oom, records
 from snapfs.restore.guard import Guard
 from snapfs.restore.output import Output, Terminal
 from snapfs.restore.plan import Plan
@@ -53,14 +53,16 @@ def _run(
     settings: Settings, plan: Plan, began: float, caller: Caller, terminal: Terminal | None
 ) -> int | None:
     restoring = plan.command is None
+    caller.send(supervisor=os.getpid())
     record = records.create(settings.state, plan.ref, settings.store, plan.runtime, restoring)
+    caller.send(folder=record["folder"])
     try:
         with ExitStack() as tracing:
             save_trace = tracing.enter_context(trace.timeline(plan.trace))
             output = Output(record["folder"])
             _log_to(settings, output, caller)
             with trace.span("phase", "namespaces"):
-                guard = Guard(settings.state, plan.netns, output.log)
+                guard = Guard(settings.state, record["folder"], plan.netns, output.log)
             record["guard"] = records.identify(guard.pid)
             with closing(guard):
                 opening = None
@@ -68,6 +70,7 @@ def _run(
                     from snapfs.replicas.opening import Opening
 
                     opening = Opening(settings, plan, plan.source)
+                deadlines.start_heartbeat()  # The store and hooks may be silent for long.
                 with trace.span("phase", "imports"):
                     from snapfs.replicas.life import Life
 
@@ -79,7 +82,7 @@ def _run(
         if terminal or "started" not in record:
             records.remove(record)
     if record["reason"]:
-        raise SnapfsError(f"the replica was ended: {record['reason']}")
+        raise SnapfsError(f"the replica was ended: {oom.with_way_out(record['reason'])}")
     return record["status"]
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from snapfs.errors import SnapfsError
 from snapfs.fingerprint import loaded, opens
 from snapfs.fingerprint.volumes import Volumes
-from snapfs.restore import criu, processes, ready, records
+from snapfs.restore import criu, oom, processes, ready, records
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.hooks import workload
 from snapfs.restore.replica import Replica
@@ -167,6 +167,8 @@ class ColdStart:
         reason = (
             record["reason"] or f"it exited with status {record['status']} before it was ready."
         )
+        if not record["reason"] and (killed := oom.summary(record["oom"])):
+            reason = f"{killed} before it was ready (status {record['status']}). {oom.WAY_OUT}"
         with suppress(OSError):
             if self._recipe.detach and (output := replica.output.tail()):
                 reason += f"\nIts last output:\n{output}"

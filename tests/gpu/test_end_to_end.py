@@ -117,6 +117,16 @@ def test_a_restore_that_fails_or_hangs_leaves_nothing(cli, worker, saved):
     assert "did not return in 2 s" in refused(cli, env={"SNAPFS_GPU_DEADLINE": "2s"})
 
 
+def test_a_stopped_filler_ends_the_restore_with_a_message(cli, worker, saved, tmp_path):
+    # Fillers are the only processes that load numpy from the front of this search path.
+    stop = (
+        "import os, signal, sys\nif 'filler' in sys.argv[0]: os.kill(os.getpid(), signal.SIGSTOP)"
+    )
+    (tmp_path / "numpy.py").write_text(stop)
+    message = refused(cli, env={"SNAPFS_STALL_SECONDS": "1", "PYTHONPATH": str(tmp_path)})
+    assert "the fetching of the GPU state has made no progress" in message
+
+
 def test_damaged_state_never_reaches_a_running_workload(cli, worker, home):
     weights = worker.weights()
     cli("publish", "weights", weights)

@@ -9,12 +9,14 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
 
 import snapfs
 from snapfs.mount import mountinfo
+from snapfs.mount.status import SERVER, Status, location
 from tests.mount.waiting import until
 
 BIG = random.Random(1).randbytes(6 << 20)
@@ -201,3 +203,36 @@ def test_an_ordinary_user_publishes_mounts_and_extracts():
     command = ["unshare", "--mount", "sh", "-ec", script, sys.executable]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "hello\nhello\nfuse\nroot\n"), done.stderr
+
+
+@pytest.mark.parametrize("end", ["unmount", "SIGTERM"])
+def test_a_stopped_server_holds_up_no_command(cli, publish, mountpoint, monkeypatch, end):
+    monkeypatch.setenv("SNAPFS_STALL_SECONDS", "1")
+    publish("data", {"a": b"a"})
+    mounted = cli.json("mount", "data", mountpoint, "--detach")
+    os.kill(mounted["server_pid"], signal.SIGSTOP)
+    if end == "unmount":
+        os.kill(mounted["pid"], signal.SIGSTOP)
+        assert "already" in cli.fails("mount", "data", mountpoint, "--detach")
+        assert "made no progress, and was killed" in cli("unmount", mountpoint).stderr
+    else:
+        os.kill(mounted["pid"], signal.SIGTERM)
+    until(lambda: is_gone(mounted["pid"]) and is_gone(mounted["server_pid"]))
+    assert not is_mounted(mountpoint)
+
+
+def test_a_start_waits_for_a_silent_store_but_not_for_a_stopped_server(
+    cli, link, publish, mountpoint, monkeypatch
+):
+    monkeypatch.setenv("SNAPFS_STALL_SECONDS", "1")
+    monkeypatch.setenv("SNAPFS_RETRY_DEADLINE", "1h")
+    publish("data", {"a": b"a"})
+    link.inject("stall", None)
+    with ThreadPoolExecutor() as pool:
+        mounting = pool.submit(cli.fails, "mount", "data", mountpoint, "--detach")
+        until(lambda: link.counters().faults >= 2)  # The second try comes after 3 s of silence.
+        assert not mounting.done()
+        with closing(Status.find(location(os.environ["SNAPFS_STATE"], str(mountpoint)))) as status:
+            os.kill(status.holder(SERVER), signal.SIGSTOP)
+        assert "the mount has made no progress" in mounting.result()
+    assert not is_mounted(mountpoint)

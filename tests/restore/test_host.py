@@ -24,16 +24,3 @@ def test_a_mismatch_names_both_cpus(tmp_path):
         host.check_cpu(narrow, wide)
     with pytest.raises(RestoreError, match="needs an s390x CPU"):
         host.check_cpu(narrow | {"machine": "s390x"}, narrow)
-
-
-def test_memory_is_bounded_by_the_smallest_cgroup_limit(tmp_path):
-    (tmp_path / "self").mkdir()
-    (tmp_path / "pod/task").mkdir(parents=True)
-    (tmp_path / "meminfo").write_text("MemAvailable:  8192 kB\nSwapFree:  1024 kB\n")
-    (tmp_path / "self/cgroup").write_text("0::/pod/task\n")
-    (tmp_path / "pod/task/memory.max").write_text("max\n")
-    assert host.available_memory(str(tmp_path), str(tmp_path)) == 9 << 20
-    (tmp_path / "pod/memory.max").write_text(f"{2 << 20}\n")
-    assert host.available_memory(str(tmp_path), str(tmp_path)) == 3 << 20
-    with pytest.raises(RestoreError, match="needs 4 MiB of memory, and this worker has 3 MiB"):
-        host.check_memory(4 << 20, 3 << 20)

@@ -9,6 +9,7 @@ import pytest
 from snapfs import settings
 from snapfs.format.ref import Ref
 from snapfs.reader import Reader
+from tests.cgroups import limited
 from tests.restore.container.conftest import free_port, redis, wait_for
 
 RUNTIMES = pytest.mark.parametrize("runtime", ["runc", "runsc"])
@@ -152,3 +153,20 @@ def test_no_client_gets_in_until_post_restore_has_passed(cli, start, tmp_path, r
     cli("restore", "warm", "--detach", "--config", tmp_path / "config")
     assert (tmp_path / "knocked").exists()
     assert redis(port, "get", "key") == "kept"
+
+
+@RUNTIMES
+def test_a_containers_daemon_comes_back(cli, start, runtime):
+    helper = free_port()
+    started, _ = start("--runtime", runtime, before=f"redis-server --daemonize yes --port {helper}")
+    wait_for(lambda: redis(helper, "set", "key", "helped") == "OK")
+    cli("checkpoint", "warm", "--container", started["replica"])
+    cli("restore", "warm", "--detach")
+    assert redis(helper, "get", "key") == "helped"
+
+
+def test_a_container_that_runs_out_of_memory_says_so(cli, rootfs):
+    with limited(cli, 150) as cramped:
+        command = "sh", "-c", "echo 1000 >/proc/self/oom_score_adj; x=x; while :; do x=$x$x; done"
+        done = cramped("run", "hog", "--rootfs", rootfs, "--", *command, status=137)
+    assert "killed by the kernel for lack of memory" in done.stderr

@@ -63,6 +63,18 @@ def test_once_stored_it_is_ended_even_if_criu_is_killed(cli, container, link):
     wait_for(lambda: not processes.started(container["pid"]), seconds=15)
 
 
+def test_a_process_from_runc_exec_is_not_left_out(cli, container, tmp_path):
+    runc = "runc", "--root", os.environ["SNAPFS_RUNC_ROOT"], "exec", "--detach"
+    command = [*runc, "--pid-file", tmp_path / "pid", container["id"], "sleep", "600"]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    subprocess.run(command, check=True, **streams)
+    visitor = psutil.Process(int((tmp_path / "pid").read_text()))
+    message = cli.fails("checkpoint", "warm", "--container", container["id"])
+    assert f"would lack process {visitor.pid} (sleep)" in message and "`runc exec`" in message
+    visitor.kill()
+    cli("checkpoint", "warm", "--container", container["id"])
+
+
 def test_an_unknown_container_is_named(cli):
     assert "runc has no such container" in cli.fails("checkpoint", "x", "--container", "nobody")
     message = cli.fails("checkpoint", "x", "--container", "nobody", "--runtime", "runsc")

@@ -1,0 +1,94 @@
+"""The memory that a worker can give a replica, under the limits of cgroup v1 and v2."""
+
+import os
+import re
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+# Version 1 writes "no limit" as a number just under 2^63.
+_UNLIMITED = 1 << 62
+# The kernel can reclaim the page cache, but not these, which include shared memory and tmpfs.
+_HELD = ("active_anon", "inactive_anon", "unevictable")
+
+
+class Cgroup(NamedTuple):
+    version: int
+    folders: tuple[str, ...]  # Its own and then its ancestors', as far as they are mounted here.
+
+
+class Room(NamedTuple):
+    bytes: int
+    cgroup: str | None  # The folder of the cgroup whose limit leaves no more, if there is one.
+
+
+@cache
+def own_cgroup(proc: str = "/proc") -> Cgroup:
+    """Find this process's memory cgroup. On a hybrid mount, version 1 has the controller."""
+    lines = [line.split(":", 2) for line in _text(f"{proc}/self/cgroup").splitlines()]
+    paths = {name: path for _, names, path in lines for name in names.split(",")}
+    version, path = (1, paths["memory"]) if "memory" in paths else (2, paths.get("", "/"))
+    for line in reversed(_text(f"{proc}/self/mountinfo").splitlines()):
+        if " - cgroup" not in line:
+            continue
+        _, _, _, root, mountpoint, *_, kind, _, options = map(_unescape, line.split(" "))
+        if kind == "cgroup2" if version == 2 else "memory" in options.split(","):
+            # In a container, the mount's root may be a cgroup other than the topmost.
+            names = [name for name in path.removeprefix(root).split("/") if name]
+            if f"{path}/".startswith(f"{root.rstrip('/')}/") and ".." not in names:
+                depths = range(len(names), -1, -1)
+                return Cgroup(version, tuple(os.path.join(mountpoint, *names[:n]) for n in depths))
+    return Cgroup(version, ())
+
+
+def room(proc: str = "/proc") -> Room:
+    """Return how much more this process and its children can take, swap included."""
+    machine, cgroup = counters(f"{proc}/meminfo"), own_cgroup(proc)
+    ram, swap = [Room(machine["MemAvailable"] << 10, None)], [machine["SwapFree"] << 10]
+    both = []  # Version 1 limits the sum of the two, and version 2 limits swap by itself.
+    for folder in cgroup.folders:
+        if cgroup.version == 1:
+            stat = counters(f"{folder}/memory.stat")
+            # These limits include those of ancestors that a cgroup namespace hides.
+            if (most := stat.get("hierarchical_memory_limit", _UNLIMITED)) >= _UNLIMITED:
+                break
+            held = sum(stat.get(f"total_{name}", 0) for name in _HELD)
+            ram.append(Room(most - held, folder))
+            most = stat.get("hierarchical_memsw_limit", _UNLIMITED)
+            both.append(Room(most - held - stat.get("total_swap", 0), folder))
+            continue
+        if (most := _number(f"{folder}/memory.max")) < _UNLIMITED:
+            stat = counters(f"{folder}/memory.stat")
+            ram.append(Room(most - sum(stat.get(name, 0) for name in _HELD), folder))
+        if (most := _number(f"{folder}/memory.swap.max")) < _UNLIMITED:
+            swap.append(max(most - _number(f"{folder}/memory.swap.current"), 0))
+    totals = [*(Room(size + min(swap), folder) for size, folder in ram), *both]
+    size, tightest = min(totals, key=lambda total: total.bytes)
+    return Room(max(size, 0), tightest)
+
+
+def share(pid: int) -> int:
+    """Return a process's anonymous and shared memory, with each page divided among its users."""
+    rollup = counters(f"/proc/{pid}/smaps_rollup")
+    return sum(rollup.get(name, 0) for name in ("Pss_Anon", "Pss_Shmem", "SwapPss")) << 10
+
+
+def counters(path: str) -> dict[str, int]:
+    """Read a file in which each line has a name and a number. A missing file has none."""
+    rows = (line.replace(":", " ").split() for line in _text(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _number(path: str) -> int:
+    text = _text(path).strip()
+    return int(text) if text.isdigit() else _UNLIMITED  # No limit reads "max", or has no file.
+
+
+def _text(path: str) -> str:
+    with suppress(OSError), open(path, "rb") as file:
+        return os.fsdecode(file.read())
+    return ""
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)

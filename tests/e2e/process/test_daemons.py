@@ -1,0 +1,112 @@
+"""A process that has left the workload's tree is never left out of a snapshot without a word."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from snapfs import SnapfsError
+from snapfs.restore import criu, strays
+from tests.e2e.process.workloads import gone, until
+
+# Leaves a daemon behind at SIGUSR1, or at once with "now". "setsid" and "exec" say what kind.
+WORKLOAD = """
+import os, signal, sys, time
+def daemonize(*_):
+    if child := os.fork():
+        return os.waitpid(child, 0)
+    if "setsid" in sys.argv:
+        os.setsid()
+    if daemon := os.fork():
+        print(daemon, flush=True)
+        os._exit(0)
+    if "exec" in sys.argv:
+        os.execlp("sleep", "sleep", "600")
+    time.sleep(600)
+signal.signal(signal.SIGUSR1, daemonize)
+daemonize() if "now" in sys.argv else print(flush=True)
+open("ready", "w").close()
+time.sleep(600)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(strays, "GRACE", 0.2)
+
+
+@pytest.fixture
+def replica(client, spawn):
+    child = spawn(sys.executable, "-Sc", WORKLOAD, "setsid", "exec", stdout=subprocess.PIPE)
+    child.stdout.readline()
+    until(lambda: os.path.exists("ready"))
+    client.checkpoint("first", pid=child.pid)
+    return client.restore("first")
+
+
+def daemon_of(replica):
+    guard = psutil.Process(replica["pid"]).parent()
+    return until(lambda: [child.pid for child in guard.children() if child.name() == "sleep"])[0]
+
+
+@pytest.mark.parametrize("kind", ["setsid", "same-session"])
+def test_run_takes_no_snapshot_that_would_lack_a_daemon(cli, client, kind):
+    command = sys.executable, "-Sc", WORKLOAD, "now", kind
+    done = cli("run", "job", "--detach", "--ready=exec:test -e ready", "--", *command)
+    assert "no snapshot was stored: the snapshot would lack process" in done.stderr
+    assert "--rootfs" in done.stderr
+    assert client.ls() == [] and client.ps()[0]["state"] == "running"
+
+
+def test_a_replica_is_refused_until_its_later_daemon_has_ended(client, replica):
+    os.kill(replica["pid"], signal.SIGUSR1)
+    daemon = daemon_of(replica)
+    for which in ({"pid": replica["pid"]}, {"container": replica["replica"]}):
+        with pytest.raises(SnapfsError, match=rf"would lack process {daemon} \(sleep\)"):
+            client.checkpoint("second", **which)
+    assert f"would lack process {daemon}" in str(client.doctor(pid=replica["pid"]))
+    assert not gone(daemon) and not gone(replica["pid"])
+    os.kill(daemon, signal.SIGKILL)
+    client.checkpoint("second", container=replica["replica"])
+    assert not gone(client.restore("second")["pid"])
+
+
+def test_a_daemon_that_appears_just_before_the_freeze_is_noticed(client, replica, monkeypatch):
+    def holding(*arguments, holding=criu.holding):
+        os.kill(replica["pid"], signal.SIGUSR1)
+        daemon_of(replica)
+        return holding(*arguments)
+
+    monkeypatch.setattr(criu, "holding", holding)
+    with pytest.raises(SnapfsError, match="would lack process"):
+        client.checkpoint("second", container=replica["replica"])
+    assert [row["ref"] for row in client.ls()] == ["first:latest"] and not gone(replica["pid"])
+
+
+def test_a_brief_background_job_is_waited_for(cli, client):
+    script = "(sleep 1 &); touch ready; exec sleep 600"
+    cli("run", "job", "--detach", "--ready=exec:test -e ready", "--", "sh", "-c", script)
+    assert [row["ref"] for row in client.ls()] == ["job:latest"]
+
+
+@pytest.mark.parametrize("kind", ["setsid", "exec"])
+def test_an_outside_process_gets_a_warning_where_its_daemon_can_be_told(
+    client, spawn, caplog, kind
+):
+    child = spawn(sys.executable, "-Sc", WORKLOAD, "now", kind, stdout=subprocess.PIPE)
+    daemon = int(child.stdout.readline())
+    try:
+        until(lambda: os.path.exists("ready"))
+        stranger = spawn(sys.executable, "-Sc", WORKLOAD)
+        assert f"leaves out process {daemon}" in str(client.doctor(pid=child.pid))
+        client.checkpoint("job", pid=child.pid)
+        assert f"leaves out process {daemon}" in caplog.text
+        assert f"process {stranger.pid}" not in caplog.text
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(daemon, signal.SIGKILL)
