@@ -179,5 +179,8 @@ def _relay_stopped(record: Record) -> Iterator[None]:
             if time.monotonic() > deadline:
                 break
         if not (replied and supervisor.recv(1)):
-            raise RestoreError("the replica's network relay didn't stop. Try again.")
+            raise RestoreError(
+                "the replica's network relay didn't stop. Check that its sandbox, process "
+                f"{record['pid']}, is not stopped or frozen, and try again."
+            )
         yield

@@ -110,3 +110,26 @@ def test_an_outside_process_gets_a_warning_where_its_daemon_can_be_told(
     finally:
         with suppress(ProcessLookupError):
             os.kill(daemon, signal.SIGKILL)
+
+
+def test_a_daemon_that_its_subreaper_kept_comes_back_and_runs_its_hooks(client, spawn):
+    """CRIU restores it as an orphan, so it is outside the replica's tree from the start."""
+    script = """
+import ctypes, os, time
+ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+if not os.fork():
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+    from snapfs import app
+    app.after_restore(lambda *_: open("hooked", "w").close())
+else:
+    os.wait()
+os.write(1, b".")
+time.sleep(600)
+"""
+    child = spawn(sys.executable, "-c", script, stdout=subprocess.PIPE)
+    child.stdout.read(2)
+    client.checkpoint("job", pid=child.pid)
+    client.restore("job")
+    assert os.path.exists("hooked")
