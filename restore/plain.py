@@ -35,7 +35,7 @@ class Plain(Runtime):
         if not command:
             raise RestoreError("there is no command to run. Give one after --.")
         # `--env TOKEN` takes its value from this environment, which a snapshot would then hold.
-        inherited = {k: v for k, v in os.environ.items() if replica.plan.env.get(k) != v}
+        inherited = {k: v for k, v in replica.plan.inherited() if replica.plan.env.get(k) != v}
         try:
             child = replica.inside.spawn(
                 command,

@@ -26,6 +26,8 @@ from snapfs.restore.userfaultfd import FAULT, FORK, Event
 MAX_COPY = 1 << 20
 # Fresh memory is mostly used upwards, and each fault on it costs a trip through Python.
 ZERO_AHEAD = 2 << 20
+# Nothing signals the end of a call, so it is looked for very often for this long.
+BRIEF_CALL = 0.002
 # Between a call's effect and its event. Unmapping a terabyte takes less.
 EVENT_TIMEOUT = 120.0
 # Threads that call without a pause leave no moment for a copy. They are then held this much longer.
@@ -109,17 +111,17 @@ class Space:
                 except BlockingIOError:  # A thread that was asleep has made a call just now.
                     continue
             waited = time.monotonic() - progress
-            if waited > EVENT_TIMEOUT:
+            if linux.readable([self.fd], 0 if waited < BRIEF_CALL else BRIEF_CALL):
+                hold.extend()
+                faults += self._read()
+                progress = time.monotonic()
+            elif waited < EVENT_TIMEOUT:
+                time.sleep(PAUSE)
+            else:
                 raise LostPagesError(
                     f"a call that changes its mappings hasn't ended in {EVENT_TIMEOUT:g} s, and "
                     "no page can be placed meanwhile. Restore this workload with --eager."
                 )
-            if linux.readable([self.fd], 0 if waited < 0.002 else 0.001):
-                hold.extend()
-                faults += self._read()
-                progress = time.monotonic()
-            else:
-                time.sleep(PAUSE)
         self._events.clear()
         self._settled.set()
         return faults, forks

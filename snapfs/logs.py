@@ -30,6 +30,8 @@ def configure(settings: Settings, *, timestamps: bool = False) -> None:
     handler.setFormatter(_Json() if settings.log_format == "json" else _Text(timestamps))
     handler.setLevel(settings.log_level.upper())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    # botocore warns of a failed renewal with a traceback, and quotes the reply of STS.
+    logging.getLogger("botocore.credentials").setLevel(logging.ERROR)
     logging.getLogger("snapfs").setLevel(settings.log_level.upper())
 
 

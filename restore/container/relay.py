@@ -218,14 +218,17 @@ def _copy_python(folder: str) -> list[str]:
     listed = deadlines.run([python, "-V"], env=tracing).stdout
     libraries = re.findall(r"(?:=> |\t)(/.*) \(0x", listed)
     modules = (getattr(importlib.import_module(name), "__file__", None) for name in MODULES)
-    files = {os.path.basename(path): path for path in (*libraries, *filter(None, modules))}
-    files |= {"python": python, "agent.py": agent.__file__}
+    files = {os.path.basename(path): path for path in filter(None, modules)}
+    # A relocatable build may name its libpython as $ORIGIN/../lib/NAME, so keep that layout.
+    files |= {f"lib/{os.path.basename(path)}": path for path in libraries}
+    files |= {"bin/python": python, "agent.py": agent.__file__}
     for name in ("__init__.py", "aliases.py", "utf_8.py"):
         files[f"encodings/{name}"] = os.path.join(os.path.dirname(encodings.__file__), name)
-    os.makedirs(f"{folder}/encodings")
+    for name in (folders := ("bin", "lib", "encodings")):
+        os.makedirs(f"{folder}/{name}")
     for name, path in files.items():
         shutil.copyfile(path, f"{folder}/{name}")
-    for name in (*files, "encodings", "."):
+    for name in (*files, *folders, "."):
         os.chmod(f"{folder}/{name}", 0o755)
-    loader = [f"{HOME}/{name}" for name in files if name.startswith(("ld-", "ld64"))]
-    return [*loader, *(["--library-path", HOME] if loader else []), f"{HOME}/python"]
+    loader = [f"{HOME}/{name}" for name in files if name.startswith(("lib/ld-", "lib/ld64"))]
+    return [*loader, *(["--library-path", f"{HOME}/lib"] if loader else []), f"{HOME}/bin/python"]

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from snapfs.restore import linux
+from snapfs.restore import deadlines, linux
 from snapfs.restore.hooks import HookError
 
 OCI_VERSION = "1.0.2"
@@ -79,5 +79,5 @@ def _wait(process: "subprocess.Popen[bytes]", deadline: float) -> int | None:
         if not finished:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-    return process.returncode if finished else None
+            deadlines.abandon(process)
+    return process.wait() if finished else None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from snapfs.restore.dump import Dump
+from snapfs.restore.hooks import unreachable
 from snapfs.restore.hooks.workload import Hooks
 from snapfs.restore.processes import Process, tree
 from snapfs.restore.records import Record
@@ -43,6 +44,7 @@ class HookStep(Step):
 
     def before_dump(self, dump: Dump) -> None:
         self._on_host("pre-checkpoint", _dump_state(dump))
+        unreachable.refuse(process.host for process in dump.processes())
         self._paused = self.connect(dump.processes())
         self._paused.before_snapshot()
 

@@ -44,11 +44,11 @@ class Mounts(Verbs):
         from snapfs.mount.plan import Plan
 
         if record:
-            from snapfs.store import open_writable
+            from snapfs.store import writable_store_of
 
             if ref is None:
                 raise UsageError("a working set belongs to one snapshot. Give --record a REF.")
-            open_writable(self._settings.store).close()
+            writable_store_of(self._settings).close()
         path = mountinfo.resolve(mountpoint)
         timeline = os.path.abspath(trace) if trace else None
         settings = self._settings._replace(hooks={})  # A plan must fit in a pipe's buffer.

@@ -47,4 +47,5 @@ class Questions(Verbs):
             return process.check(self._settings, pid)
         sample = Ref.parse(ref) if ref else None
         chosen = self._settings
-        return [*worker.check(chosen), *store.check(chosen.store, sample, chosen.retry_deadline)]
+        reached = store.check(chosen.store, sample, chosen.retry_deadline, chosen.aws_profile)
+        return [*worker.check(chosen), *reached]

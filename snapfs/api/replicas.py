@@ -96,9 +96,9 @@ class Replicas(Verbs):
         if record and eager:
             raise UsageError("--eager reads everything, so it can't --record. Leave one out.")
         if record:
-            from snapfs.store import open_writable
+            from snapfs.store import writable_store_of
 
-            open_writable(self._settings.store).close()
+            writable_store_of(self._settings).close()
         plan = Plan(
             name,
             source=name,

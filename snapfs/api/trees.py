@@ -91,7 +91,12 @@ class Trees(Verbs):
                 parts[b"rootfs"], description["image"] = image.load_rootfs(
                     os.fspath(rootfs), writer, own
                 )
-            return tree.publish_tree(writer, name, tree.merge(parts), description)
+            done = tree.publish_tree(writer, name, tree.merge(parts), description)
+        if dump:
+            from snapfs.replicas.exposure import warn_if_exposed
+
+            warn_if_exposed(self._settings, [os.fspath(dump)])
+        return done
 
     def extract(self, ref: str, path: StrPath, *, progress: Progress | None = None) -> Fetched:
         """Write a snapshot into a new or empty folder. A failure leaves the folder as it was."""
@@ -152,7 +157,7 @@ class Trees(Verbs):
 
         from snapfs import records, refs
         from snapfs.format.ref import Ref
-        from snapfs.store import open_store
+        from snapfs.store import store_of
 
         def describe(ref: Ref) -> Listing | None:
             row = Listing(
@@ -173,7 +178,7 @@ class Trees(Verbs):
         only = None if name is None else Ref.parse(name).name
         with (
             ThreadPoolExecutor(records.CONNECTIONS) as pool,
-            closing(open_store(self._settings.store, self._settings.retry_deadline)) as store,
+            closing(store_of(self._settings)) as store,
         ):
             return [row for row in pool.map(describe, refs.names(store, only)) if row]
 

@@ -67,9 +67,9 @@ def _quiet(complete: Callable[[settings.Settings], list[str]]) -> Callable[..., 
 
 def _refs(chosen: settings.Settings) -> list[str]:
     from snapfs import refs
-    from snapfs.store import open_store
+    from snapfs.store import store_of
 
-    return [str(ref) for ref in refs.names(open_store(chosen.store, chosen.retry_deadline))]
+    return [str(ref) for ref in refs.names(store_of(chosen))]
 
 
 _COMPLETERS: dict[str, Callable[[settings.Settings], list[str]]] = {

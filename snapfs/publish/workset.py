@@ -14,7 +14,7 @@ from snapfs.publish.pipeline import in_order
 from snapfs.reader.queue import AHEAD, HOT, REQUEST_BYTES, neighbours
 from snapfs.reader.snapshot import Snapshot, Touch
 from snapfs.settings import Settings
-from snapfs.store import open_writable
+from snapfs.store import writable_store_of
 
 # A range that fills most of a request streams as fast where it lies as from a hot pack. Leaving
 # such ranges alone keeps a model's weights from being stored twice.
@@ -41,7 +41,7 @@ def save(settings: Settings, snapshot: Snapshot) -> WorkingSet:
         trace.span("phase", "record"),
         # The pool ends last, once closing the store has cut off its requests.
         ThreadPoolExecutor(UPLOADS + 2, "record") as pool,
-        closing(open_writable(settings.store, settings.retry_deadline)) as store,
+        closing(writable_store_of(settings)) as store,
     ):
         packer = Packer(store, pool)
         batches = (scattered[at : at + _BATCH] for at in range(0, len(scattered), _BATCH))

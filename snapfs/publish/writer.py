@@ -21,7 +21,7 @@ from snapfs.format.table import EntryTable, ItemTable
 from snapfs.publish.chunks import ChunkSink, Slot
 from snapfs.reader.snapshot import File
 from snapfs.settings import Settings
-from snapfs.store import open_writable
+from snapfs.store import writable_store_of
 from snapfs.text import printable
 
 # Entries wait for their chunks' places. Past this many, the pipeline is emptied for them.
@@ -43,7 +43,7 @@ class Writer:
     """Nothing is visible in the store until `commit`, and a failure leaves only unused packs."""
 
     def __init__(self, settings: Settings, progress: Progress | None = None) -> None:
-        self.store = open_writable(settings.store, settings.retry_deadline)
+        self.store = writable_store_of(settings)
         self.total: int | None = None  # The bytes to expect, for `progress`.
         self._progress = progress
         with ExitStack() as stack:

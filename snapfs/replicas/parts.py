@@ -1,6 +1,7 @@
 """Every runtime and every step that there is. A runtime loads only when it is used."""
 
 from snapfs.errors import UnsupportedError
+from snapfs.replicas.exposure import ExposureStep
 from snapfs.restore.cuda.step import GpuStep
 from snapfs.restore.hooks.step import HookStep
 from snapfs.restore.host import HostStep
@@ -29,4 +30,5 @@ def steps(settings: Settings) -> list[Step]:
         ReseedStep(),
         HookStep(settings.hooks, settings.hook_deadline),
         GpuStep(settings.gpu_deadline, settings.gpu_fillers),
+        ExposureStep(settings),
     ]

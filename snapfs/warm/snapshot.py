@@ -27,7 +27,7 @@ from snapfs.restore.processes import Process
 from snapfs.restore.replica import Replica
 from snapfs.restore.step import Step
 from snapfs.settings import Settings
-from snapfs.store import open_writable
+from snapfs.store import writable_store_of
 from snapfs.warm import names
 from snapfs.warm.find import Found, code_note
 from snapfs.warm.recipe import Recipe
@@ -68,7 +68,7 @@ def _store(
     replica.record["notes"]["stored"] = done["id"]
     replica.save()
     try:
-        with closing(open_writable(settings.store, settings.retry_deadline)) as store:
+        with closing(writable_store_of(settings)) as store:
             if found.rootfs:
                 names.take(store, recipe.ref, found.key, found.rootfs)
             else:
@@ -81,7 +81,7 @@ def _mark_damage(settings: Settings, old: Ref) -> None:
     """Or the new snapshot would share the damaged chunks, and no start would ever restore."""
     with (
         suppress(NotFoundError),
-        closing(open_writable(settings.store, settings.retry_deadline)) as store,
+        closing(writable_store_of(settings)) as store,
         ThreadPoolExecutor(records.CONNECTIONS) as pool,
     ):
         Verification(store, pool, old).run(quick=False)
@@ -159,7 +159,5 @@ class _Fingerprint(Step):
 
     def stored(self, dump: Dump) -> None:
         if not self._found.rootfs:
-            with closing(
-                open_writable(self._settings.store, self._settings.retry_deadline)
-            ) as store:
+            with closing(writable_store_of(self._settings)) as store:
                 names.make_room(store, self._ref, self._found.key)

@@ -1,6 +1,6 @@
 """A FastAPI app whose lifespan builds a table. The table is built once, ever.
 
-snapfs serve primes tools/examples/primes.py:api --port 8000 --env GREETING=hello
+snapfs serve primes tools/examples/primes.py:api --port 8000 --clean-env --env GREETING=hello
 curl localhost:8000/primes/100000
 """
 

@@ -21,5 +21,5 @@ if [ ! -e "$folder/dump.rdb" ]; then
     wait
 fi
 
-exec snapfs run redis --detach --ready "exec:redis-cli -e -p $port ping" "$@" -- \
+exec snapfs run redis --clean-env --detach --ready "exec:redis-cli -e -p $port ping" "$@" -- \
     redis-server --dir "$folder" --bind 127.0.0.1 --port "$port" --save ''
