@@ -92,10 +92,10 @@ class Trees(Verbs):
                     os.fspath(rootfs), writer, own
                 )
             done = tree.publish_tree(writer, name, tree.merge(parts), description)
-        if dump:
+        if memory is not None:
             from snapfs.replicas.exposure import warn_if_exposed
 
-            warn_if_exposed(self._settings, [os.fspath(dump)])
+            warn_if_exposed(self._settings, [os.fspath(_dump_folder(memory))])
         return done
 
     def extract(self, ref: str, path: StrPath, *, progress: Progress | None = None) -> Fetched:
