@@ -84,6 +84,13 @@ class Pager:
         """
         self._source, self._span, self._fail, self._hold = source, span, fail, hold
         self._guess = guess
+        if not userfaultfd.counts_calls(release := os.uname().release):
+            log.warning(
+                "Linux %s can't tell the pager when all of a workload's memory calls have ended, "
+                "so threads that change their mappings during the fill may read wrong bytes. "
+                "Use Linux 5.15 or newer, or --eager.",
+                release,
+            )
         self._roots = [records.identify(guard)]
         self._pages = {pid: Pages(source.open(m.path), m) for pid, m in memories.items()}
         self._restored: dict[int, Space] = {}  # By pid. Forks have none that we know.

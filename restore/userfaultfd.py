@@ -7,6 +7,7 @@ done, or minus an errno, because most errors here are ordinary outcomes.
 import ctypes
 import errno
 import os
+import re
 import struct
 import time
 from typing import NamedTuple
@@ -49,6 +50,11 @@ def is_changing(fd: int) -> bool:
     It refuses every request meanwhile, even this empty one.
     """
     return _call(fd, _ZEROPAGE, 0, 0, 0) == -errno.EAGAIN
+
+
+def counts_calls(release: str) -> bool:
+    """Before Linux 5.15, the end of any one call made `is_changing` false."""
+    return [int(number) for number in re.findall(r"\d+", release)[:2]] >= [5, 15]
 
 
 def is_registered(fd: int, address: int) -> bool:

@@ -11,7 +11,7 @@ from snapfs.restore import changes
 from snapfs.restore.addresses import PAGE, AddressMap, Range
 from snapfs.restore.changes import MREMAP_FIXED, Evidence, Inheritance, Mremap
 from snapfs.restore.errors import UnknownOrderError
-from snapfs.restore.userfaultfd import FORK, REMAP, REMOVE, UNMAP, Event
+from snapfs.restore.userfaultfd import FORK, REMAP, REMOVE, UNMAP, Event, counts_calls
 
 MAYMOVE, FRESH, IN_PLACE = 1, -1, -2
 
@@ -187,3 +187,8 @@ def test_a_child_keeps_pages_that_another_thread_was_dropping():
 def test_threads_that_cannot_be_held_may_only_make_calls_whose_order_is_clear(events, is_clear):
     with nullcontext() if is_clear else pytest.raises(UnknownOrderError):
         assert changes.require_independent(events, address_map({4: 0})) is None
+
+
+def test_kernels_that_do_not_count_calls_are_known():
+    releases = ("4.19.0", "5.10.0-35-amd64", "5.15.0-1", "6.1.0", "7.0")
+    assert list(filter(counts_calls, releases)) == list(releases[2:])
