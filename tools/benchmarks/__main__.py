@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from tools.benchmarks import containers, files, fleet, report, restores, serving, storage
+from tools.benchmarks import containers, files, fleet, forks, report, restores, serving, storage
 from tools.benchmarks.lab import open_lab
 
 # Each takes a `Lab` and yields `Comparison`s.
@@ -15,6 +15,7 @@ SCENARIOS = {
     "gpt2": restores.gpt2,
     "large-heap": restores.large_heap,
     "generations": restores.generations,
+    "forks": forks.forks,
     "serve": serving.serve,
     "container": containers.container,
     "rebuild": containers.rebuild,
