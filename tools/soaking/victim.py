@@ -9,13 +9,14 @@ import snapfs.chunker.floats
 import snapfs.maintenance.collect
 import snapfs.maintenance.copy
 import snapfs.store.boto
+import snapfs.store.session
 from snapfs import Client, trace
 
 # Reading boto3's description of S3 takes longer than all the rest of a call, so it is done once.
 # Not through a client, which would look for credentials before the soak has set its own.
 for kind in ("service-2", "endpoint-rule-set-1"):
-    snapfs.store.boto._LOADER.load_service_model("s3", kind)
-snapfs.store.boto._LOADER.load_data_with_path("endpoints")
+    snapfs.store.session._LOADER.load_service_model("s3", kind)
+snapfs.store.session._LOADER.load_data_with_path("endpoints")
 gc.freeze()
 
 
