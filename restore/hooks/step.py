@@ -37,7 +37,7 @@ class HookStep(Step):
             hooks.after_restore(replica.id, replica.plan.env, hold="post-restore" in self._commands)
             self._on_host("post-restore", _state(replica.record))
             hooks.admit()
-            warn_if_unheard(replica, hooks)
+            warn_if_unheard(replica, bool(hooks))
 
     def stopped(self, record: Record) -> None:
         self._on_host("post-stop", _state(record) | {"exit_status": record["status"]})
@@ -77,8 +77,8 @@ class HookStep(Step):
             HostHooks(self._commands, self._deadline).run(event, state)
 
 
-def warn_if_unheard(replica: Replica, hooks: Hooks) -> None:
-    if replica.plan.env and not hooks:
+def warn_if_unheard(replica: Replica, was_heard: bool) -> None:
+    if replica.plan.env and not was_heard:
         log.warning(
             "--env had no effect: a running workload gets new values only through snapfs.app. "
             "`run --setup-env` gives them from the start, and stores them."

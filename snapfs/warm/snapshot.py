@@ -52,10 +52,11 @@ def take(
         raise hooks.failure
     if problem:
         log.warning("no snapshot was stored: %s", problem)
-    if not hooks.has_carried_on:
-        with hooks.connect(replica.processes()) as own:
+    if left := hooks.unreached():
+        with hooks.connect(left) as own:
             own.before_snapshot()
             hooks.carry_on(own)
+    warn_if_unheard(replica, hooks.was_heard)
 
 
 def _store(
@@ -91,7 +92,8 @@ class _FirstHooks(HookStep):
     def __init__(self, settings: Settings, replica: Replica) -> None:
         super().__init__(settings.hooks, settings.hook_deadline)
         self._replica = replica
-        self.has_carried_on = False
+        self._has_carried_on = self.was_heard = False
+        self._daemons: set[int] = set()
         self.failure: HookError | None = None
         # Tells `app.ready()` that snapfs is here, however long the store and the host's hook take.
         self._attending = super().connect(replica.processes())
@@ -100,7 +102,15 @@ class _FirstHooks(HookStep):
         self._attending.close()
         return super().connect(processes)
 
+    def unreached(self) -> list[Process]:
+        """Return the processes that the checkpoint didn't tell which replica they belong to."""
+        everyone = self._replica.processes()
+        return [one for one in everyone if one.host in self._daemons or not self._has_carried_on]
+
     def before_dump(self, dump: Dump) -> None:
+        # In this order, so that a child that is forked in between doesn't pass for a daemon.
+        self._daemons = {process.host for process in self._replica.processes()}
+        self._daemons -= {process.host for process in dump.processes()}
         with self._noting_failure():
             super().before_dump(dump)
 
@@ -109,13 +119,13 @@ class _FirstHooks(HookStep):
             super().stored(dump)
 
     def carry_on(self, hooks: Hooks) -> None:
-        self.has_carried_on = True
+        self._has_carried_on = True
         if self.failure:
             self._replica.fail(str(self.failure))  # While it is paused: no request may reach it.
             return
         with self._noting_failure():
             hooks.after_restore(self._replica.id, self._replica.plan.env)
-        warn_if_unheard(self._replica, hooks)
+        self.was_heard |= bool(hooks)
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:

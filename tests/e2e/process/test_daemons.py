@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -133,3 +134,26 @@ time.sleep(600)
     client.checkpoint("job", pid=child.pid)
     client.restore("job")
     assert os.path.exists("hooked")
+
+
+def test_a_daemon_of_a_refused_cold_start_still_gets_its_id_and_its_variables(cli):
+    script = """
+import os, time
+if not os.fork():
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+    while os.getppid() != 1:
+        time.sleep(0.01)
+    from snapfs import app
+    app.ready()
+    with open("told.tmp", "w") as file:
+        print(app.replica_id(), os.environ.get("TOKEN"), file=file)
+    os.rename("told.tmp", "told")
+time.sleep(600)
+"""
+    flags = "--detach", "--ready=app", "--env=TOKEN=fresh"
+    started = cli.json("run", "job", *flags, "--", sys.executable, "-c", script)
+    until(lambda: os.path.exists("told"))
+    assert Path("told").read_text().split() == [started["replica"], "fresh"]
+    assert "--env had no effect" not in cli("logs", "job").stdout
