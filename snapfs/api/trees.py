@@ -95,7 +95,7 @@ class Trees(Verbs):
         if memory is not None:
             from snapfs.replicas.exposure import warn_if_exposed
 
-            warn_if_exposed(self._settings, [os.fspath(_dump_folder(memory))])
+            warn_if_exposed(self._settings, [os.fspath(memory)], dereference=dereference)
         return done
 
     def extract(self, ref: str, path: StrPath, *, progress: Progress | None = None) -> Fetched:

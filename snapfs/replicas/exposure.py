@@ -40,7 +40,11 @@ class ExposureStep(Step):
 
 
 def warn_if_exposed(
-    settings: Settings, folders: Iterable[str], variables: Iterable[str] = ()
+    settings: Settings,
+    folders: Iterable[str],
+    variables: Iterable[str] = (),
+    *,
+    dereference: bool = False,
 ) -> None:
     """Search a dump's folders, and the `NAME=value` entries that its description will hold."""
     from snapfs.store.secrets import own_secrets
@@ -49,7 +53,7 @@ def warn_if_exposed(
     if not secrets:
         return
     names: dict[bytes, set[bytes]] = {}
-    for data in _contents(folders, variables):
+    for data in _contents(folders, variables, dereference):
         for secret in secrets:
             for name in _holders(data, secret):
                 names.setdefault(secret, set()).add(name)
@@ -66,13 +70,17 @@ def warn_if_exposed(
         )
 
 
-def _contents(folders: Iterable[str], variables: Iterable[str]) -> Iterator["bytes | mmap"]:
+def _contents(
+    folders: Iterable[str], variables: Iterable[str], dereference: bool
+) -> Iterator["bytes | mmap"]:
     from mmap import ACCESS_READ, mmap
 
     yield b"".join(os.fsencode(entry) + b"\0" for entry in variables)
-    for parent, _, names in chain.from_iterable(map(os.walk, folders)):
+    walks = (os.walk(folder, followlinks=dereference) for folder in folders)
+    for parent, _, names in chain.from_iterable(walks):
         for path in (os.path.join(parent, name) for name in names):
-            if os.path.isfile(path) and not os.path.islink(path) and os.path.getsize(path):
+            is_stored = dereference or not os.path.islink(path)
+            if is_stored and os.path.isfile(path) and os.path.getsize(path):
                 with open(path, "rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as data:
                     yield data
 

@@ -115,3 +115,8 @@ def test_a_checkpoint_searches_every_process_and_so_does_publish(cli, tmp_path):
         assert named(cli("checkpoint", "tree", "--pid", tree.pid, "--leave-running")) == ["CHILDS"]
     cli("extract", "tree", "copy")
     assert named(cli("publish", "again", "--memory", "copy/memory")) == ["CHILDS"]
+    (tmp_path / "links").mkdir()
+    for image in (tmp_path / "copy/memory").iterdir():
+        (tmp_path / "links" / image.name).symlink_to(image)
+    assert named(cli("publish", "copied", "--memory", "links", "--dereference")) == ["CHILDS"]
+    assert WARNING not in cli("publish", "linked", "--memory", "links").stderr
