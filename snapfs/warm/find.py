@@ -172,7 +172,8 @@ class _Finder:
             return f"{self._ref} is an image, and has no snapshot for this command yet."
         if not names.fingerprint(newest.head):
             return f"{self._ref} was not made by `run` or `serve`, so its command is unknown."
-        others = "runtime, volume, GPU" if found.rootfs else "working directory, --clean-env"
+        on_host = "program, working directory, variable such as PYTHONPATH, --clean-env"
+        others = "runtime, volume, GPU" if found.rootfs else on_host
         return (
             f"{self._ref} was made with another command, {others} or --setup-env, or on another "
             "kind of worker."

@@ -59,6 +59,9 @@ def test_a_process_that_cannot_be_restored_is_not_started(way, client, home, wri
     refused(NotFoundError, "--setup-env", setup_env={"A": "b"})
     refused(NotFoundError, "--clean-env", clean_env=True)
     with monkeypatch.context() as patch:
+        patch.setenv("PYTHONHASHSEED", "12345")
+        refused(NotFoundError, "variable such as PYTHONPATH")
+    with monkeypatch.context() as patch:
         patch.setattr(recipe, "worker_class", lambda: "other")
         refused(NotFoundError, "another kind of worker")
     with monkeypatch.context() as patch:
