@@ -17,6 +17,7 @@ from snapfs.restore import (
 )
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
+from snapfs.restore.plan import inherited_variables
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtime import Runtime
 
@@ -35,7 +36,8 @@ class Plain(Runtime):
         if not command:
             raise RestoreError("there is no command to run. Give one after --.")
         # `--env TOKEN` takes its value from this environment, which a snapshot would then hold.
-        inherited = {k: v for k, v in replica.plan.inherited() if replica.plan.env.get(k) != v}
+        variables = inherited_variables(replica.plan.clean_env)
+        inherited = {k: v for k, v in variables if replica.plan.env.get(k) != v}
         try:
             child = replica.inside.spawn(
                 command,

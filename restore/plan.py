@@ -35,9 +35,6 @@ class Plan(NamedTuple):
     options: Mapping[str, Any] = {}  # For runtimes and steps, each under a key of its own.
     clean_env: bool = False  # A process on the host inherits only `KEPT_VARIABLES`.
 
-    def inherited(self) -> list[tuple[str, str]]:
-        return inherited_variables(self.clean_env)
-
 
 def inherited_variables(clean: bool) -> list[tuple[str, str]]:
     """Return what a cold start on the host gets of this process's environment."""
