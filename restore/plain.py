@@ -23,6 +23,7 @@ from snapfs.restore.runtime import Runtime
 
 _DUMP_FLAGS = (
     "--skip-in-flight",  # Connections that were never accepted.
+    "--network-lock=skip",  # No connection is ever restored, so none needs a firewall rule.
     "--link-remap",  # Named semaphores need it.
     "--ghost-limit=4095M",  # A deleted file that is still open lives only in the dump.
 )

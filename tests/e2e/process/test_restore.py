@@ -198,6 +198,24 @@ def test_leave_running_keeps_the_original_and_its_connections(client, serve):
     assert server.get("/check") == answer
 
 
+def test_a_connection_that_both_sides_have_shut_down_needs_no_firewall(client, spawn, monkeypatch):
+    """A worker that was forked during a request keeps such a socket for good."""
+    script = """
+import os, socket, time
+listener = socket.create_server(("127.0.0.1", 0))
+ends = socket.create_connection(listener.getsockname()), listener.accept()[0]
+for end in ends:
+    end.shutdown(socket.SHUT_WR)
+os.write(1, b"".join(end.recv(1) for end in ends) + b".")
+time.sleep(600)
+"""
+    child = spawn(sys.executable, "-c", script, stdout=subprocess.PIPE)
+    child.stdout.read(1)
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")  # iptables is in sbin.
+    client.checkpoint("job", pid=child.pid)
+    assert psutil.Process(client.restore("job")["pid"]).is_running()
+
+
 def test_replicas_share_a_port_in_network_namespaces_of_their_own(client, serve, spawn):
     server = serve(FAMILY)
     client.checkpoint("family", pid=server.pid, leave_running=True)
