@@ -112,8 +112,8 @@ class Index:
         with self._db:
             for hints in packs:
                 (number,) = self._db.execute(
-                    """INSERT INTO packs (id, shared) VALUES (?1, ?2) ON CONFLICT (id)
-                       DO UPDATE SET shared = shared OR ?2 RETURNING number""",
+                    """INSERT INTO packs (id, shared) VALUES (?, ?) ON CONFLICT (id)
+                       DO UPDATE SET shared = shared OR excluded.shared RETURNING number""",
                     (hints.pack, segment is not None),
                 ).fetchone()
                 rows = ((prefix, number) for prefix in sorted(_numbers(hints.prefixes)))
