@@ -42,7 +42,8 @@ struct buffer {
 struct thread {
     struct buffer *buffers;
     uint64_t chance;
-    int generation; /* How many forks lie between this process and the first. */
+    int generation;         /* How many forks lie between this process and the first. */
+    atomic_int *is_forking; /* Shared with its children: the first process is still inside fork. */
 };
 
 typedef void call(struct thread *, struct buffer *);
@@ -202,10 +203,16 @@ static void be_child(struct thread *self) {
 static void fork_and_wait(struct thread *self, struct buffer *b) {
     if (self->generation > 1 || below(self, 4))
         return;
-    int is_wiped = self->generation ? !below(self, 3) : wipes_beside_threads && !below(self, 40), status;
+    /* A flag that a child sets before fork has returned looks like one that a thread has cleared. */
+    int may_wipe = wipes_beside_threads || (self->generation && !*self->is_forking);
+    int is_wiped = may_wipe && !below(self, self->generation ? 3 : 40), status;
     if (is_wiped)
         advise(b, MADV_WIPEONFORK);
+    if (!self->generation)
+        *self->is_forking = 1;
     pid_t child = fork();
+    if (!self->generation && child)
+        *self->is_forking = 0;
     if (is_wiped && child >= 0)
         advise(b, MADV_KEEPONFORK);
     if (child == 0) {
@@ -273,8 +280,10 @@ int main(int count, char **words) {
     wipes_beside_threads = style == hostile;
     pthread_t handles[THREADS];
     struct thread threads[THREADS];
+    atomic_int *flags = checked(mmap(NULL, PAGE, WRITABLE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
     for (int number = 0; number < THREADS; number++) {
-        threads[number] = (struct thread){buffers[number], scramble(1 + seed * THREADS + number), 0};
+        uint64_t chance = scramble(1 + seed * THREADS + number);
+        threads[number] = (struct thread){buffers[number], chance, 0, flags + number};
         pthread_create(handles + number, NULL, run, threads + number);
     }
     wait_for("stop");
