@@ -43,6 +43,7 @@ def _contender(server: Workload, arguments: list[str], routes: list[str], size: 
             for route in routes:
                 expect(server.ask(route), server.right[route])
         wait_until(lambda: is_filled(trial), "the fill")
+        trial.note_memory(started["supervisor_pid"])
         first = psutil.Process(started["pid"])
         family = [first, *first.children()]
         size.values.append(sum(each.memory_full_info().pss for each in family) / 2**20)
