@@ -76,9 +76,11 @@ class Replica:
         """Return the exit code of a child that may itself be waiting for the snapshot's bytes."""
         for inner_pid in processes.pids(child.pid)[1:2]:
             self.oom.add(inner_pid)
-        return deadlines.wait(
+        status = deadlines.wait(
             child, name, progress=self.source.usage, extra_seconds=self.retry_deadline
         )
+        self.oom.look()  # Or a later kill of another program could pass for this child's end.
+        return status
 
     def stage(self) -> None:
         """Put CRIU's images in `images`, until the start is over.
