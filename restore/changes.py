@@ -164,21 +164,21 @@ class Inheritance:
     def __init__(self, made: Sequence[Call], pages: AddressMap, evidence: Evidence) -> None:
         """`pages` are those that the child lacks if the fork came first."""
         self._made = [call for call in made if call.kind != REMOVE]
-        self._open = [
+        self._undecided = [
             (call, page) for call in self._made if (page := call.missing(pages)) is not None
         ]
         for one, other in combinations(self._made, 2):
             if both := _overlap(one, other, pages):
                 raise UnknownOrderError(both.start)
         # The parent runs on soon, so it is asked now.
-        asked = [*(page for _, page in self._open), *(call.start for call in self._made)]
-        reused = set(filter(evidence.registered, asked)) if self._open else set()
-        mremaps = evidence.mremaps() if self._open else ()
+        asked = [*(page for _, page in self._undecided), *(call.start for call in self._made)]
+        reused = set(filter(evidence.registered, asked)) if self._undecided else set()
+        mremaps = evidence.mremaps() if self._undecided else ()
         self._parent = evidence._replace(registered=reused.__contains__, mremaps=lambda: mremaps)
         # Any other move may have taken memory that grew after the fork, which no child can have.
-        self._old = {
+        self._on_old_memory = {
             call
-            for call in (self._made if self._open else ())
+            for call in (self._made if self._undecided else ())
             if call.missing(pages) is not None
             or (call.kind == REMAP and evidence.touched(call.target, call.size))
         }
@@ -194,16 +194,24 @@ class Inheritance:
                 raise UnknownOrderError(page)
             return child.registered(page) and not any(call.lands_on(page, child) for call in own)
 
-        earlier = [call for call, page in self._open if self._came_first(call, page, mapped, ())]
+        earlier = [
+            call for call, page in self._undecided if self._came_first(call, page, mapped, ())
+        ]
         moved = [Move(call.start, call.target, call.size) for call in earlier if call.kind == REMAP]
         return Effect(moved, [(call.start, call.size) for call in earlier])
 
     def _came_first(
         self, call: Call, page: int, mapped: Callable[[int], bool], asked: Iterable[Call]
     ) -> bool:
+        """Tell whether `call` took effect before the fork. `page` is one that it has vacated.
+
+        Usually it did if the child has no mapping there. But if one thread unmaps A while another
+        moves B to A, a child may have either at that address. It has B if the move came first, and
+        so the question passes to the move. `asked` are the calls that have passed it on.
+        """
         others = [other for other in self._made if other is not call]
         if not mapped(page):
-            if call in self._old:
+            if call in self._on_old_memory:
                 return True
         elif not self._parent.registered(page) and not any(other.covers(page) for other in others):
             return False  # Nothing else has been at this address.

@@ -5,64 +5,49 @@ that to notice a fork. Neither call has an event, so the flags are read from the
 while the thread that forked is held.
 """
 
-import re
-from typing import NamedTuple
+from collections.abc import Iterable
 
-from snapfs.restore import processes
-from snapfs.restore.addresses import AddressMap, Range
+from snapfs.restore import mappings, processes
+from snapfs.restore.addresses import AddressMap
 from snapfs.restore.errors import LostPagesError, UnknownOrderError
-from snapfs.restore.threads import read_proc
-
-_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) .*\n(?:[A-Z].*\n)*?VmFlags:(.*)", re.MULTILINE)
-_DONTFORK, _WIPEONFORK, _REGISTERED = b"dc", b"wf", b"um"
+from snapfs.restore.mappings import DONTFORK, WIPEONFORK, Mapping
 
 
-class _Mapping(NamedTuple):
-    address: int
-    size: int
-    flags: list[bytes]
-
-
-def withheld(pids: list[int], forkers: list[tuple[int, int]], missing: AddressMap) -> list[Range]:
+def withheld(views: Iterable[list[Mapping]], missing: AddressMap) -> AddressMap:
     """Return the parent's `missing` pages that its new children don't inherit.
 
-    The parent is one of `pids`, and `forkers` are the (pid, tid) of the threads that have forked.
+    One of `views` shows the flags as they were at the fork, so all of them have to agree.
     """
     answers = {
         tuple(
             part
-            for address, size, flags in mappings
-            if _DONTFORK in flags or _WIPEONFORK in flags
+            for address, size, flags in view
+            if DONTFORK in flags or WIPEONFORK in flags
             for part in missing.at(address, size)
         )
-        for mappings in filter(None, map(_mappings, pids))
+        for view in views
     }
     if len(answers) != 1:
         raise LostPagesError(
-            "a process forked, and its mappings can't be read to learn which of them the child "
-            "has. If this happens again, restore this workload with --eager."
+            "a process forked, and there is no telling which of its mappings the child has. If "
+            "this happens again, restore this workload with --eager."
         )
-    parts = AddressMap(*answers)
-    for pid, tid in forkers:
-        if len(processes.listing(f"/proc/{pid}/task")) > 1:
-            for child in read_proc(f"/proc/{pid}/task/{tid}/children").split()[-1:]:
-                _require_agreement(int(child), missing, parts)
-    return list(parts)
+    return AddressMap(*answers)
 
 
-def _require_agreement(child: int, missing: AddressMap, withheld: AddressMap) -> None:
-    """Another thread may have changed a flag since the fork. The child's mappings then differ."""
-    for address, size, flags in _mappings(child):
-        expected = list(missing.at(address, size)) if _WIPEONFORK in flags else []
-        if _REGISTERED in flags and list(withheld.at(address, size)) != expected:
-            raise UnknownOrderError(address)
-
-
-def _mappings(pid: int) -> list[_Mapping]:
-    # A process's first thread shows no mappings once it has ended, so the others are asked too.
-    threads = processes.listing(f"/proc/{pid}/task")
-    text = next(filter(None, (read_proc(f"/proc/{pid}/task/{t}/smaps") for t in threads)), b"")
+def children_among_threads(forkers: list[tuple[int, int]]) -> list[list[Mapping]]:
+    """Return the mappings of the newest child of each (pid, tid) that has other threads."""
     return [
-        _Mapping(int(start, 16), int(end, 16) - int(start, 16), flags.split())
-        for start, end, flags in _MAPPING.findall(text)
+        mappings.registered(int(child))
+        for pid, tid in forkers
+        if len(processes.listing(f"/proc/{pid}/task")) > 1
+        for child in processes.read(f"/proc/{pid}/task/{tid}/children").split()[-1:]
     ]
+
+
+def require_agreement(child: list[Mapping], missing: AddressMap, withheld: AddressMap) -> None:
+    """Another thread may have changed a flag since the fork. The child's mappings then differ."""
+    for address, size, flags in child:
+        expected = list(missing.at(address, size)) if WIPEONFORK in flags else []
+        if list(withheld.at(address, size)) != expected:
+            raise UnknownOrderError(address)

@@ -23,7 +23,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
-from snapfs.restore import control, fill, records, threads, userfaultfd
+from snapfs.restore import control, fill, records, userfaultfd
 from snapfs.restore.addresses import PAGE, AddressMap, Range, joined
 from snapfs.restore.errors import LostPagesError, RestoreError
 from snapfs.restore.images import Memory
@@ -243,16 +243,16 @@ class Pager:
 
     def _run_round(self, opened: _Open, faults: list[int]) -> None:
         space, fd = opened.space, opened.space.fd
+        hold = Hold(space.owner, allowed=self._in_place.is_set())
 
         def job() -> list[Space]:
-            hold = Hold(space.owner, allowed=self._in_place.is_set())
             more, forks = space.run_round(hold)
             self._dispatch(opened, faults + more)
             space.let_copies_in()
             return forks
 
         with self._span("round", "memory calls"):
-            forks = [_Open(opened.pages, fork, Runs()) for fork in threads.tracing(job)]
+            forks = [_Open(opened.pages, fork, Runs()) for fork in hold.during(job)]
         with self._watching:
             for fork in forks:
                 self._open[fork.space.fd] = fork
@@ -276,7 +276,7 @@ class Pager:
         (pages, space, runs), likely = opened, []
         with self._activity.fault(), self._span("fault", "memory", address=hex(address)):
             for part in space.at(address, PAGE):
-                if runs and space not in pages.spaces:
+                if runs and space not in pages.spaces:  # A fork, which the fill leaves out.
                     pages.answer_fork(space, part.offset, runs)
                 # For a fork this serves its parent, whose later children then share these pages.
                 if pages.spaces:

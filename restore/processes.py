@@ -116,10 +116,15 @@ def listing(folder: str) -> list[str]:
         return []
 
 
+def read(path: str) -> bytes:
+    """Read a file under /proc/PID. It is empty if the process is gone."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except (FileNotFoundError, ProcessLookupError):
+        return b""
+
+
 def _stat(pid: int) -> list[bytes]:
     """Return the fields of /proc/PID/stat from the state on. Empty if the process is gone."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return []
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()

@@ -60,7 +60,8 @@ def keep(
             del borrowed[child]
     for pid in memories:
         # A huge page around an eager page would hide its lazy neighbours from the pager, and they
-        # would stay zeros. CRIU turns huge pages off meanwhile only if there is an earlier dump.
+        # would stay zeros. CRIU turns huge pages off meanwhile only if there is an earlier dump,
+        # so a process that borrows from nobody names its own images as one.
         _link(folder, pid, lenders.get(pid, [pid]), memories)
 
     changed = dict(memories)

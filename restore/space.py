@@ -14,11 +14,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import product
 
-from snapfs.restore import changes, linux, userfaultfd
+from snapfs.restore import changes, linux, mappings, userfaultfd
 from snapfs.restore.addresses import PAGE, AddressMap, Range
 from snapfs.restore.changes import Effect, Evidence, Inheritance
 from snapfs.restore.errors import LostPagesError, UnknownOrderError
-from snapfs.restore.forks import withheld
+from snapfs.restore.forks import children_among_threads, require_agreement, withheld
 from snapfs.restore.threads import PAUSE, Hold, Owner
 from snapfs.restore.userfaultfd import FAULT, FORK, Event
 
@@ -271,10 +271,34 @@ class Space:
             fork._inheritance = Inheritance(made, fork._missing, evidence)
             fork._settled.clear()
         self._change(effect)
-        if any(fork.missing_bytes and not userfaultfd.is_gone(fork.fd) for fork in forks):
-            for part, fork in product(withheld(hold.pids, forkers, self._absent()), forks):
-                fork.skip(part.offset, part.size)
+        try:
+            if forks and forks[0].missing_bytes:
+                self._withhold(forks, forkers, hold, has_changed=bool(made))
+        except LostPagesError:
+            if not all(userfaultfd.is_gone(fork.fd) for fork in forks):
+                raise
         return forks
+
+    def _withhold(
+        self, forks: list["Space"], forkers: list[tuple[int, int]], hold: Hold, has_changed: bool
+    ) -> None:
+        """Take from new children the pages that the parent's flags keep from them."""
+        views = [*map(mappings.registered, hold.pids), *hold.before_forks]
+        if hold.is_alone and hold.before_forks:  # It wasn't held, and may have changed them since.
+            views = hold.before_forks
+        elif userfaultfd.is_gone(self.fd):  # It was killed, but its children have the flags too.
+            views = list(filter(None, map(mappings.registered, self.owner.child().candidates())))
+        children = children_among_threads(forkers)
+        kept, dropped = self._absent(), AddressMap(forks[0]._missing if has_changed else ())
+        for part in kept if has_changed else ():
+            dropped.remove_stored(part.offset, part.size)
+        # What other threads have dropped in this round may still be the children's.
+        for pages in (kept, dropped):
+            parts = withheld(views, pages)
+            for child in children:
+                require_agreement(child, pages, parts)
+            for part, fork in product(parts, forks):
+                fork.skip(part.offset, part.size)
 
     def _absent(self) -> AddressMap:
         return AddressMap([*self._missing, *self._lent]) if self._lent.size else self._missing
