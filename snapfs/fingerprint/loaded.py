@@ -1,8 +1,8 @@
 """Which of the files that a workload has used are its code.
 
-Code is what it maps, the sources and bytecode that it read, and the files that its command line
-names. Other files are data, and so is whatever it wrote itself. If they counted, a log or a
-database would make every start a cold one.
+Code is what it maps, the sources and bytecode that it read or can import, and the files that its
+command line names. Other files are data, and so is whatever it wrote itself. If they counted, a log
+or a database would make every start a cold one.
 """
 
 import marshal
@@ -15,7 +15,7 @@ from contextlib import suppress
 from importlib.util import MAGIC_NUMBER
 
 from snapfs.errors import SnapfsError
-from snapfs.fingerprint import places
+from snapfs.fingerprint import imports, places
 from snapfs.fingerprint.code import ON_PATH
 from snapfs.fingerprint.opens import Opened
 
@@ -27,7 +27,6 @@ SOURCES = (
 SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
 _BYTECODE = re.compile(r"/__pycache__/([^/]+?)\.[^./]+(\.opt-\d)?\.pyc$")
 _BYTECODE_HEADER = 16
-_INSTALLED = re.compile(r"/lib(64)?/python3[.\d]*/|-packages/")
 _DELETED = " (deleted)"
 
 
@@ -57,7 +56,9 @@ def of_processes(
             (written if (status.st_dev, status.st_ino) in opened.written else found).add(path)
     check_unchanged(found, since)
     scripts = {path for path in named if os.path.realpath(path) not in mapped}
-    shadows = places.shadows(found, {*searched, *working, *map(os.path.dirname, scripts)})
+    folders = {*searched, *working, *map(os.path.dirname, scripts)}
+    shadows = places.shadows(found, folders)
+    found |= imports.reachable(found, folders) - written
     links = places.links_in({*searched, *working, *map(os.path.dirname, named)})
     found |= places.aliases(found, links) | shadows
     programs = _found_on_path(pids, command, read)
@@ -139,7 +140,7 @@ def _stale_bytecode(read: set[str]) -> set[str]:
     """
     doubtful = set()
     for path in read:
-        if (source := source_of(path)) not in read and not _INSTALLED.search(path):
+        if (source := source_of(path)) not in read and not places.INSTALLED.search(path):
             cached, written = _regular(path), _regular(source)
             if cached and written and cached.st_ctime_ns < written.st_ctime_ns:
                 doubtful.add(path)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 PACKAGES = re.compile(r".*/(site|dist)-packages(?=/)")
+INSTALLED = re.compile(r"/lib(64)?/python3[.\d]*/|-packages/")
 
 
 def links_in(folders: set[str]) -> set[str]:
@@ -45,11 +46,15 @@ def shadows(code: set[str], folders: set[str]) -> set[str]:
     return {os.path.normpath(path) for path in files if not os.path.lexists(path)}
 
 
+def import_root(folder: str) -> str:
+    """Return the folder that holds this one's outermost package, or itself if it is no package."""
+    while folder != "/" and os.path.exists(f"{folder}/__init__.py"):
+        folder = os.path.dirname(folder)
+    return folder
+
+
 def _top_package(folder: str) -> str:
     """Return the name by which a folder's modules are imported, or "" if each has its own."""
     if installed := PACKAGES.match(f"{folder}/"):
         return folder[installed.end() + 1 :].partition("/")[0]
-    name = ""
-    while folder != "/" and os.path.exists(f"{folder}/__init__.py"):
-        folder, name = os.path.split(folder)
-    return name
+    return folder.removeprefix(import_root(folder)).lstrip("/").partition("/")[0]

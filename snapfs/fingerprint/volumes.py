@@ -12,7 +12,7 @@ import struct
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
-from snapfs.fingerprint import loaded, opens, places
+from snapfs.fingerprint import imports, loaded, opens, places
 
 FAN_REPORT_FID, FAN_MARK_FILESYSTEM, FAN_Q_OVERFLOW = 0x200, 0x100, 0x4000
 AT_SYMLINK_FOLLOW = 0x400
@@ -56,6 +56,7 @@ class Volumes:
                 code.add(loaded.source_of(path))
         code = set(filter(os.path.isfile, code))
         loaded.check_unchanged(code, since)
+        code |= imports.reachable(code, self._sources)
         links = filter(os.path.islink, paths)
         aliases = places.aliases(set(map(os.path.realpath, code)), links)
         return code | aliases | loaded.package_folders(code)
