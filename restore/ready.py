@@ -22,6 +22,7 @@ from snapfs.restore.namespaces import Namespaces
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 0.25
 # Of a failed command's output, as much as explains it.
 MAX_OUTPUT = 1000
+SHELL = "/bin/sh"
 
 _FORMS = "Give http://HOST:PORT/PATH, tcp:PORT or exec:COMMAND."
 
@@ -37,7 +38,7 @@ def parse(text: str) -> Check:
     kind, _, rest = text.strip().partition(":")
     kind = kind.lower()
     if kind == "exec" and rest.strip() and "\0" not in rest:
-        return Check(text, command=("/bin/sh", "-c", rest))
+        return Check(text, command=(SHELL, "-c", rest))
     with suppress(ValueError):
         if kind == "tcp" and 0 < int(rest) < 65_536:
             return Check(text, ("localhost", int(rest)))
@@ -118,4 +119,8 @@ def _run(command: Sequence[str], inside: Namespaces, timeout: float) -> str | No
             deadlines.abandon(child)
             return "it didn't finish"
         text = os.pread(output.fileno(), MAX_OUTPUT, 0).decode(errors="replace").strip()
+    if status and f"{SHELL}: no such file or directory" in text:  # As runc and gVisor word it.
+        raise RestoreError(
+            f"an exec: check needs {SHELL}, which this container lacks. Use an http: or tcp: check."
+        )
     return f"exit status {status}{text and f' ({text})'}" if status else None

@@ -23,9 +23,12 @@ _BLOCK = 1 << 16
 def find(settings: Settings, name: str) -> Record:
     """Return the one replica that has this id, the start of this id, or this ref."""
     every = records.every(settings.state)
-    found = [record for record in every if record["ref"] in (name, f"{name}:latest")] or [
-        record for record in every if name and record["replica"].startswith(name.lower())
-    ]
+    refs = name, f"{name}:latest"
+    found = (
+        [record for record in every if record["ref"] in refs]
+        or [record for record in every if name and record["replica"].startswith(name.lower())]
+        or [record for record in every if record["ref"].partition("@")[0] in refs]
+    )
     if not found:
         raise NotFoundError(f"there is no replica {name[:200]}. `snapfs ps` lists them.")
     if len(found) > 1:

@@ -146,7 +146,9 @@ class _Finder:
         try:
             snapshot = self._candidate(newest, found.key)
             if snapshot is None:
-                is_new, reason = True, self._misfit(newest, found)
+                # Whoever pins a container's snapshot expects a restore.
+                is_new = not self._ref.id or newest.head.kind == "image"
+                reason = self._misfit(newest, found)
             elif path := self._changed(snapshot):
                 reason = _change(path)
             else:
@@ -182,9 +184,14 @@ class _Finder:
     def _require_pinned_volumes(self, pinned: Snapshot) -> None:
         """A cold start keeps to the pinned rootfs, but would run whatever its volumes hold now."""
         volumes, made = self._recipe.container.get("volumes"), names.fingerprint(pinned.head)
-        if not (volumes and made) or made["code"] == identify({}):  # It loaded no code from any.
+        if not volumes or pinned.head.kind == "image":
             return
         then = pinned.description["container"]["volumes"]
+        if added := {now["target"] for now in volumes} - {old["target"] for old in then}:
+            cause = f"{self._ref} had no volume at {min(added)}, where one could hide its code."
+            raise self._recipe.refusal(cause, NotFoundError)
+        if not made or made["code"] == identify({}):  # It is not known to have code in any.
+            return
         if not all(volume in volumes for volume in then):
             cause = f"{self._ref} loaded code from its volumes, and these are other volumes."
             raise self._recipe.refusal(cause, NotFoundError)

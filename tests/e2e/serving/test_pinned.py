@@ -39,6 +39,20 @@ def test_serve_restores_a_pinned_id_or_fails(serve, write, client):
     write("model.py", MODEL.format("old"))
     pinned = serve("model.py:Model", "--restore-only", ref=f"model@{id}")
     assert (pinned["restored"], pinned["id"], pinned.call("word")) == (True, id, "old")
+    client.stop("model", grace=0)
+
+
+def test_a_module_that_is_imported_only_after_the_snapshot_is_pinned_too(serve, write):
+    write("model.py", MODEL.replace("return {!r}", "import helper; return helper.word"))
+    write("helper.py", "from parts.inner import word")
+    os.mkdir("parts")
+    write("parts/inner.py", "from .text import word")
+    write("parts/text.py", "word = 'old'")
+    ref = f"model@{serve('model.py:Model')['id']}"
+    write("unrelated.py", "word = 'new'")
+    assert serve("model.py:Model", ref=ref).call("word") == "old"
+    write("parts/text.py", "word = 'newer'")
+    assert "text.py has changed" in serve("model.py:Model", ref=ref, status=1).stderr
 
 
 @pytest.mark.parametrize("way", ["pinned", "restore-only"])
@@ -88,8 +102,12 @@ def test_a_pinned_checkpoint_does_not_run_the_command_in_its_place(client, cli):
 
 
 def test_a_pinned_container_starts_cold_only_with_its_own_code(client, tmp_path, home):
-    def run(id, script=". /code/part.sh; exec sleep 999", volume="code"):
-        options = {"volumes": [f"{volume}:/code"], "ready": "exec:test -e /up", "detach": True}
+    def run(id, script=". /code/part.sh; exec sleep 999", volume="code", more=()):
+        options = {
+            "volumes": [f"{volume}:/code", *more],
+            "ready": "exec:test -e /up",
+            "detach": True,
+        }
         return client.run(f"web@{id}" if id else "web", ["sh", "-c", script], **options)
 
     image = client.publish("web", rootfs=make_rootfs(tmp_path / "root"))["id"]
@@ -108,10 +126,29 @@ def test_a_pinned_container_starts_cold_only_with_its_own_code(client, tmp_path,
         assert id not in str(client.ps()[-1])
     with pytest.raises(NotFoundError, match="other volumes"):
         run(id, volume="other")
+    with pytest.raises(NotFoundError, match=r"no volume at /code/part\.sh"):
+        run(id, more=["other/part.sh:/code/part.sh"])
     (tmp_path / "code" / "part.sh").write_text("touch /up")
     with pytest.raises(NotFoundError, match=r"part\.sh has changed"):
         run(id)
     assert refs(home) == before
+
+
+def test_a_pinned_container_says_why_it_starts_cold_and_takes_no_new_volume(cli, tmp_path):
+    flags = "--detach", "--ready=exec:sleep 0"
+    id = cli.json("run", "web", "--rootfs", make_rootfs(tmp_path / "root"), *flags, "--", *NAP)[
+        "id"
+    ]
+    assert "no snapshot for this command" in cli("run", f"web@{id}", "--", "sleep", "0").stderr
+    words = "run", f"web@{id}", f"--volume={tmp_path}/root/bin:/bin", *flags, "--", *NAP
+    assert "no volume at /bin" in cli.fails(*words)
+
+
+def test_an_exec_check_in_a_container_without_a_shell_fails_at_once(client, tmp_path):
+    root = make_rootfs(tmp_path / "root")
+    (root / "bin/sh").unlink()
+    with pytest.raises(SnapfsError, match="needs /bin/sh"):
+        client.run("web", NAP, rootfs=root, **READY)
 
 
 def test_restore_only_compares_a_rootfs_and_never_publishes_it(client, tmp_path, home):
