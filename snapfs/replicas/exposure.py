@@ -64,8 +64,9 @@ def warn_if_exposed(
     if places:
         log.warning(
             "the snapshot holds snapfs's own credentials (%s), and whoever can read it can use "
-            "them. Replace them, and keep the new ones from the workload: start it with "
-            "--clean-env, or move them to a profile and set aws_profile.",
+            "them. Replace them, and `snapfs rm` the snapshot before its next start. Then keep "
+            "the new ones from the workload: start it with --clean-env, or move them to a profile "
+            "and set aws_profile, and pass them with neither --env nor --setup-env.",
             ", ".join(sorted(places)),
         )
 
