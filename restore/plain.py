@@ -89,6 +89,7 @@ class Plain(Runtime):
         version = criu.check_version()
         for cause, fix in sessions.obstacles(dump.pid):
             raise RestoreError(f"{cause}. {fix}")
+        sessions.warn_if_stopped(dump.pid)
         strays.check_process(dump, frozen=False)
         log = os.path.join(dump.folder, "dump.log")
         command = [

@@ -55,6 +55,7 @@ class Replica:
         self.phases: dict[str, float] = {}
         self.child: subprocess.Popen[bytes] | None = None
         self.signalled = False  # Whether the workload has been sent a signal, or asked to stop.
+        self.left_behind: str | None = None  # Names what still ran when the workload exited.
         self.killed_for = 0  # A signal that the runtime had to carry out with SIGKILL.
         # How long a read of `source` may be silent before it fails by itself.
         self.retry_deadline = 0.0

@@ -1,14 +1,26 @@
 """The sessions that a process tree can't be taken out of, with the way out of each."""
 
+import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from snapfs.restore import processes
 
+log = logging.getLogger(__name__)
+
 
 class Obstacle(NamedTuple):
     cause: str
     fix: str
+
+
+def warn_if_stopped(pid: int) -> None:
+    if (job := processes.job(pid)) and job.stopped:
+        log.warning(
+            "process %d is stopped, so each replica starts stopped too, and answers only after a "
+            "SIGCONT. To avoid that, let it run and take the snapshot again.",
+            pid,
+        )
 
 
 def obstacles(pid: int) -> Iterator[Obstacle]:

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 # A health check or a brief background job ends within this time, and is no reason to refuse.
 GRACE = 2.0
+# Helpers that notice their parent's end, such as Python's resource tracker, are gone by then.
+EXIT_GRACE = 0.3
 MAX_NAMED = 3
 
 KEEP_IN_TREE = (
@@ -39,7 +41,7 @@ def check_process(dump: Dump, *, frozen: bool) -> None:
     Only the check of the frozen workload is conclusive. An earlier one saves a useless dump.
     """
     if (record := dump.record) and dump.pid == record["pid"]:
-        if found := _lasting(lambda: daemons(record), frozen):
+        if found := _lasting(lambda: daemons(record), 0 if frozen else GRACE):
             raise RestoreError(f"{describe_daemons(found)}. {KEEP_IN_TREE}")
     elif frozen and (found := suspects(dump.pid)):
         log.warning("%s. %s", describe_suspects(found), KEEP_IN_TREE)
@@ -47,11 +49,22 @@ def check_process(dump: Dump, *, frozen: bool) -> None:
 
 def check_container(dump: Dump, *, frozen: bool) -> None:
     """Refuse to leave out a process that was started in the container from outside."""
-    if found := _lasting(lambda: _visitors(dump), frozen):
+    if found := _lasting(lambda: _visitors(dump), 0 if frozen else GRACE):
         raise RestoreError(
             f"the snapshot would lack {_named(found)}, which entered the container from outside, "
             "as with `runc exec`. End that first, or have the container's own command start it."
         )
+
+
+def left_behind(record: Record) -> str | None:
+    """Tell what a workload has left running when its first process has ended."""
+    if not (found := _lasting(lambda: daemons(record), EXIT_GRACE)):
+        return None
+    return (
+        f"the workload's first process has exited and left {_named(found)} behind, which is ended "
+        "with it. If the program daemonizes, keep it in the foreground, as with nginx's "
+        "`daemon off`."
+    )
 
 
 def suspects(pid: int) -> list[int]:
@@ -91,8 +104,8 @@ def _named(pids: Sequence[int]) -> str:
     return names + (f" and {len(pids) - MAX_NAMED} more" if len(pids) > MAX_NAMED else "")
 
 
-def _lasting(find: Callable[[], list[int]], frozen: bool) -> list[int]:
-    deadline = time.monotonic() + (0 if frozen else GRACE)
+def _lasting(find: Callable[[], list[int]], seconds: float) -> list[int]:
+    deadline = time.monotonic() + seconds
     while (found := find()) and time.monotonic() < deadline:
         time.sleep(0.05)
     return found

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from snapfs.restore import guard, linux, oom, processes, records
+from snapfs.restore import guard, linux, oom, processes, records, strays
 from snapfs.restore.errors import RestoreError, StalledError
 from snapfs.restore.plan import STOP_GRACE
 from snapfs.restore.records import Record
@@ -116,6 +116,8 @@ class Supervisor:
     def end(self) -> None:
         replica, record = self.replica, self.replica.record
         replica.oom.close()
+        if record["status"] == 0 and record["runtime"] == "criu" and not replica.signalled:
+            replica.left_behind = strays.left_behind(record)
         replica.guard.kill()
         if replica.pager:
             replica.pager.close()
@@ -123,6 +125,8 @@ class Supervisor:
         replica.guard.close()
         replica.output.close()
         _logging_failure(replica.cleanup.close)
+        if replica.left_behind and replica.left_behind not in (record["reason"] or ""):
+            log.warning("%s", replica.left_behind)
         clean(record, self._runtime, self._steps)
         records.remove_folder(replica.images)
         record["state"] = "failed" if record["reason"] else "exited"

@@ -160,12 +160,15 @@ class ColdStart:
         # In the foreground the caller of `run` gets the workload's own status. A job may also be
         # done before its snapshot is stored. A server that can't load must not count as started.
         has_failed = self._recipe.detach or (self._recipe.served and not replica.signalled)
-        if not record["reason"] and (self._is_ready or not has_failed):
+        was_ready = self._is_ready and not replica.left_behind  # Or its daemon passed the check.
+        if not record["reason"] and (was_ready or not has_failed):
             tell()
             return
         del record["started"]  # Nobody knows of this replica, so it leaves no record.
         reason = (
-            record["reason"] or f"it exited with status {record['status']} before it was ready."
+            record["reason"]
+            or replica.left_behind
+            or f"it exited with status {record['status']} before it was ready."
         )
         if not record["reason"] and (killed := oom.summary(record["oom"])):
             reason = f"{killed} before it was ready (status {record['status']}). {oom.WAY_OUT}"

@@ -157,3 +157,26 @@ time.sleep(600)
     until(lambda: os.path.exists("told"))
     assert Path("told").read_text().split() == [started["replica"], "fresh"]
     assert "--env had no effect" not in cli("logs", "job").stdout
+
+
+def test_a_program_that_daemonizes_is_named_and_not_reported_as_started(cli, client):
+    script = "sleep 600 &"
+    message = cli.fails("run", "job", "--detach", "--ready=app", "--", "sh", "-c", script)
+    assert message.count("(sleep) behind") == 1 and "foreground" in message and not client.ps()
+    assert "(sleep) behind" in cli("run", "job", "--", "sh", "-c", script).stderr
+    assert "behind" not in cli("run", "job", "--", "sh", "-c", "sleep 0 &").stderr
+
+
+def test_a_daemon_that_passes_the_check_does_not_make_a_start(cli, client):
+    os.mkfifo("go")
+    script, check = "sleep 600 & read line < go", "exec:echo > go; sleep 0.1"
+    words = "run", "job", "--detach", "--ready", check, "--", "sh", "-c", script
+    assert "(sleep) behind" in cli.fails(*words) and not client.ps()
+
+
+def test_a_checkpoint_warns_that_a_stopped_replica_comes_back_stopped(client, replica, caplog):
+    os.kill(replica["pid"], signal.SIGSTOP)
+    until(lambda: psutil.Process(replica["pid"]).status() == psutil.STATUS_STOPPED)
+    client.checkpoint("second", container=replica["replica"])
+    assert "only after a SIGCONT" in caplog.text
+    assert psutil.Process(client.restore("second")["pid"]).status() == psutil.STATUS_STOPPED
