@@ -22,6 +22,7 @@ from snapfs.store.signature import Keys, sign
 
 if TYPE_CHECKING:
     from snapfs.store.boto import Boto
+    from snapfs.store.program import Program
 
 # With any of these set, only boto3 knows the keys, or the address.
 _OTHER_KEYS = (
@@ -43,13 +44,21 @@ _PLAIN_PROFILE = {*profiles.KEYS, "region", "endpoint_url", "ca_bundle", "output
 class Access:
     """The settings as they stand now. When they stop working, the store makes a new one."""
 
-    def __init__(self, bucket: str, region: str | None = None, profile: str = "") -> None:
+    def __init__(
+        self,
+        bucket: str,
+        region: str | None = None,
+        profile: str = "",
+        retry_deadline: float | None = None,
+    ) -> None:
         own = profiles.read(profile) if profile else {}
         self.bucket, self._profile, self._ca_bundle = bucket, profile, own.get("ca_bundle")
         self.region = (
             region or own.get("region") or _setting("AWS_REGION") or _setting("AWS_DEFAULT_REGION")
         )
         self._lock = threading.Lock()
+        self._retry_deadline = retry_deadline
+        self._program: Program | None = None
         self._boto: Boto | None = None
         self._address: tuple[Origin, str, str] | None = None  # Origin, bucket's path, region.
         self._keys = _profile_keys(own) if profile else _environment_keys(self.region)
@@ -66,8 +75,10 @@ class Access:
         with self._lock:
             if self._boto is None:
                 from snapfs.store.boto import Boto
+                from snapfs.store.program import Program
 
-                self._boto = Boto(self._profile, self.region)
+                self._program = self._program or Program(self._retry_deadline)
+                self._boto = Boto(self._profile, self.region, self._program)
             return self._boto
 
     def keys(self) -> Keys:

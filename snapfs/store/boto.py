@@ -20,8 +20,9 @@ from botocore.parsers import ResponseParserError
 
 from snapfs.errors import SnapfsError, StoreError
 from snapfs.store import connection, tls
-from snapfs.store.credentials import CredentialsUnavailable, refused
+from snapfs.store.credentials import CredentialsUnavailable, missing, refused
 from snapfs.store.profile import files
+from snapfs.store.program import Program
 from snapfs.store.refusal import Refusal
 from snapfs.store.response import number
 from snapfs.store.retry import FIRST_PATIENCE, Transient
@@ -47,19 +48,20 @@ class _Prepared(Exception):
 
 
 class Boto:
-    def __init__(self, profile: str, region: str | None) -> None:
+    def __init__(self, profile: str, region: str | None, program: Program) -> None:
         self._lock = threading.Lock()
         self._clients: dict[float, Any] = {}
         self._pooled_since = time.monotonic()
         with _asking("their source"):
-            self._session = Session(profile, region)
-            credentials: Any = self._session.get_credentials()
-            if credentials is None:
-                raise exceptions.NoCredentialsError
+            self._session = Session(profile, region, program)
         self.ca_bundle = self._session.ca_bundle
+        with _asking("their source", self.ca_bundle):
+            credentials: Any = self._session.get_credentials()
+        if credentials is None:
+            raise missing(profile)
         # botocore renews credentials while it signs a request to the bucket. Only here can a
         # failure of the renewal be told from a failure of that request.
-        asking = _asking(_SOURCES.get(credentials.method, "their source"))
+        asking = _asking(_SOURCES.get(credentials.method, "their source"), self.ca_bundle)
         credentials.get_frozen_credentials = asking(credentials.get_frozen_credentials)
         self._credentials = credentials
 
@@ -73,7 +75,7 @@ class Boto:
         if time.monotonic() - self._pooled_since >= connection.MAX_IDLE_SECONDS:
             self.close()
         try:
-            with _translated():
+            with _translated(self.ca_bundle):
                 client = self._client(patience)
                 try:
                     return getattr(client, operation)(**parameters)
@@ -187,10 +189,10 @@ def _address(error: exceptions.BotoCoreError) -> str | None:
 
 
 @contextmanager
-def _asking(source: str) -> Iterator[None]:
+def _asking(source: str, ca_bundle: str | None = None) -> Iterator[None]:
     """Raise our errors for those of a request for credentials, and name `source` in them."""
     try:
-        with _translated():
+        with _translated(ca_bundle):
             yield
     except Refusal as refusal:
         raise refused(source, refusal) from None
@@ -203,7 +205,7 @@ def _asking(source: str) -> Iterator[None]:
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _translated(ca_bundle: str | None) -> Iterator[None]:
     """Raise our errors for boto3's. Theirs can quote URLs and secrets, so none is chained."""
     try:
         yield
@@ -218,7 +220,7 @@ def _translated() -> Iterator[None]:
         raise Transient("no answer", stalled=True) from None
     except exceptions.SSLError as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            raise tls.untrusted(_address(error)) from None
+            raise tls.untrusted(_address(error), ca_bundle) from None
         raise Transient("TLS failed") from None
     except exceptions.EndpointConnectionError as error:
         raise Transient(f"can't connect to {_address(error)}") from None
@@ -235,12 +237,6 @@ def _translated() -> Iterator[None]:
     except (exceptions.CredentialRetrievalError, exceptions.MetadataRetrievalError) as error:
         source = _SOURCES.get(str(error.kwargs.get("provider")), "their source")
         raise CredentialsUnavailable(f"{source} failed") from None
-    except exceptions.NoCredentialsError:
-        raise StoreError(
-            "found no AWS credentials. Set aws_profile to a profile that has some, or else set "
-            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. To read a public bucket, give --store "
-            "its https:// address."
-        ) from None
     except exceptions.ProfileNotFound as error:
         raise StoreError(
             f"there is no AWS profile {error.kwargs['profile']!r} in {' or '.join(files())}. "
@@ -251,7 +247,8 @@ def _translated() -> Iterator[None]:
             f"can't parse {error.kwargs['path']}. It must be an INI file in UTF-8 with no BOM."
         ) from None
     except exceptions.BotoCoreError as error:
-        raise StoreError(f"the AWS settings don't work: {error}. Correct them.") from None
+        cause = str(error).rstrip(".")
+        raise StoreError(f"the AWS settings don't work: {cause}. Correct them.") from None
     except (ValueError, OSError, RuntimeError) as error:
         # A bad endpoint, a missing credential program, credentials that are renewed already stale.
         raise StoreError(

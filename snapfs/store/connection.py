@@ -84,7 +84,8 @@ class Pool:
             reused = connection.socket is not None
             try:
                 if not reused:
-                    connection.open(self._context() if origin.tls else None, patience)
+                    tls = self._context() if origin.tls else None
+                    connection.open(tls, self.ca_bundle, patience)
                 response = connection.get(target, headers, patience)
             except Transient as failure:
                 # Servers close idle connections when they like: that is no failure.
@@ -161,7 +162,7 @@ class _Connection:
         self._patience = 0.0
         self._receiver: _Receiver | None = None
 
-    def open(self, tls: "ssl.SSLContext | None", patience: float) -> None:
+    def open(self, tls: "ssl.SSLContext | None", ca_bundle: str | None, patience: float) -> None:
         proxy, proxy_headers = _proxy(self.origin)
         peer = proxy or self.origin
         try:
@@ -179,7 +180,7 @@ class _Connection:
                 self.socket.settimeout(None)
         except (OSError, UnicodeError) as error:
             if reason := getattr(error, "verify_message", None):
-                raise untrusted(self.origin, reason) from None
+                raise untrusted(self.origin, ca_bundle, reason) from None
             raise _transient(
                 f"can't connect to {'the proxy ' if proxy else ''}{peer}", error
             ) from None

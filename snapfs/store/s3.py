@@ -49,7 +49,7 @@ class S3Store(RemoteStore, Store):
         super().__init__("/".join([f"s3://{bucket}", *folders]), retry_deadline)
         self._bucket, self._prefix = bucket, "".join(f"{folder}/" for folder in folders)
         self._profile = profile
-        self._access = Access(bucket, profile=profile)
+        self._access = Access(bucket, None, profile, retry_deadline)
         self._renewing = threading.Lock()
         self._accepted = False  # Whether any credentials have worked yet.
         self._checks_crc32 = True
@@ -200,6 +200,7 @@ class S3Store(RemoteStore, Store):
     def _renew(self, stale: Access, region: str | None) -> Access:
         with self._renewing:
             if self._access is stale:
-                self._access = Access(self._bucket, region, self._profile)
+                deadline = self._policy.chosen_deadline
+                self._access = Access(self._bucket, region, self._profile, deadline)
                 stale.close()
             return self._access

@@ -5,11 +5,14 @@ import os
 import socket
 import subprocess
 import sys
+import termios
 import threading
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 
 import snapfs
@@ -18,6 +21,7 @@ from snapfs.errors import StoreError, UnavailableError, UsageError
 from snapfs.store import open_writable, writable_store_of
 from snapfs.store.aws import Access
 from snapfs.store.connection import split
+from tests.e2e.process.workloads import until
 from tools.servers import KEY, SECRET
 
 KEYS = f"aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
@@ -110,7 +114,7 @@ def test_a_profile_is_read_as_boto3_reads_it(config, credentials, home, monkeypa
     ("config", "message"),
     [
         ("", "there is no AWS profile 'own' in .*aws-config.*aws_profile"),
-        ("[profile own]\nregion = us-east-1\n", "found no AWS credentials"),
+        ("[profile own]\nregion = us-east-1\n", "found no AWS credentials in the profile 'own'"),
         ("[profile own\n", "can't parse .*aws-config"),
     ],
 )
@@ -221,3 +225,68 @@ def test_a_source_that_is_down_is_named(source, bucket, home, monkeypatch):
             with pytest.raises(UnavailableError, match=f"^can't get AWS credentials: {cause}") as e:
                 call(store)
             assert "hunter2" not in str(e.value)
+
+
+@pytest.mark.minio
+def test_a_role_needs_no_region(bucket, home, monkeypatch):
+    for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):
+        monkeypatch.delenv(name, raising=False)
+    (home / "aws-config").write_text(f"[profile own]\n{ROLE}[profile base]\n{KEYS}")
+    with closing(open_writable(bucket, profile="own")) as store:
+        store.put("a", [b"a"])
+        assert store.get("a", limit=1) == b"a"
+
+
+@pytest.mark.minio
+def test_a_wrong_secret_for_a_role_points_to_its_source(bucket, home):
+    wrong = f"aws_access_key_id = {KEY}\naws_secret_access_key = wrong\n"
+    (home / "aws-config").write_text(f"[profile own]\n{ROLE}[profile base]\n{wrong}")
+    with (
+        closing(open_writable(bucket, profile="own")) as store,
+        pytest.raises(StoreError, match=r"Check the keys .* source_profile"),
+    ):
+        store.get("a", limit=1)
+
+
+def has_ended(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@pytest.mark.parametrize("own", ["", f"{ROLE}[profile base]\n"], ids=["own", "a role's source"])
+def test_a_hung_program_is_killed_with_its_children(own, bucket, home, monkeypatch):
+    monkeypatch.setattr("snapfs.store.program.LEAST_SECONDS", 0)
+    monkeypatch.setattr("snapfs.store.program._terminal", lambda: nullcontext(False))
+    program = f"sh -c 'sleep 60 & echo $$ $! >> {home}/pids; wait'"
+    (home / "aws-config").write_text(f"[profile own]\n{own}credential_process = {program}\n")
+    with closing(open_writable(bucket, 0.5, "own")) as store, ThreadPoolExecutor() as pool:
+        for result in [pool.submit(call, store) for call in CALLS]:
+            with pytest.raises(UnavailableError, match=r"credential_process didn't finish in 0.5"):
+                result.result()
+    shell, sleep = map(int, (home / "pids").read_text().split())  # It ran once for all requests.
+    until(lambda: has_ended(shell) and has_ended(sleep))
+
+
+@pytest.mark.parametrize("answered", [True, False])
+def test_a_program_at_a_terminal_may_prompt_for_longer(answered, bucket, home):
+    keys = json.dumps({"Version": 1, "AccessKeyId": KEY, "SecretAccessKey": SECRET})
+    (home / "mfa").write_text(f"stty -echo; read code </dev/tty; stty echo; echo '{keys}'")
+    (home / "aws-config").write_text(f"[profile own]\ncredential_process = sh {home}/mfa\n")
+    script = (
+        "import os, snapfs, snapfs.store.program as program; os.login_tty(os.dup(0)); "
+        f"program.LEAST_SECONDS, program.TERMINAL_SECONDS = 0, {60 if answered else 1}; "
+        "import logging; logging.basicConfig(); snapfs.Client(aws_profile='own').ls()"
+    )
+    env = os.environ | {"SNAPFS_RETRY_DEADLINE": "0.5s"}
+    ours, theirs = os.openpty()
+    with (
+        open(ours, "rb") as screen,
+        open(theirs, "rb") as terminal,
+        subprocess.Popen([sys.executable, "-c", script], stdin=terminal, env=env) as child,
+    ):
+        assert b"still waiting for the AWS profile's credential_process" in screen.readline()
+        if answered:
+            os.write(ours, b"123456\n")
+        assert child.wait() == (0 if answered else 1)
+        assert termios.tcgetattr(ours)[3] & termios.ECHO

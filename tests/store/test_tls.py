@@ -73,3 +73,36 @@ def test_nothing_else_is_trusted(call, authority, bucket, monkeypatch):
     endpoint = os.environ["AWS_ENDPOINT_URL"]
     monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint.replace("127.0.0.1", "localhost"))
     fails(StoreError, r"certificate of localhost:\d+ is not trusted")
+
+
+@pytest.mark.parametrize("own", [KEYS, ROLE], ids=["keys", "role"])
+@pytest.mark.parametrize(
+    ("settings", "trusted"),
+    [
+        ({}, "the system's authorities"),
+        ({"SSL_CERT_FILE": "nope"}, r"SSL_CERT_FILE \(\S+/nope, which does not exist\)"),
+        (
+            {"SSL_CERT_FILE": "trusted/cert.pem", "REQUESTS_CA_BUNDLE": "empty"},
+            r"REQUESTS_CA_BUNDLE \(\S+/empty\), which overrides SSL_CERT_FILE",
+        ),
+        ({"AWS_CA_BUNDLE": "empty"}, r"AWS_CA_BUNDLE \(\S+/empty\)\. "),
+        (
+            {"AWS_CA_BUNDLE": "trusted", "ca_bundle": "empty"},
+            r"the profile's ca_bundle \(\S+/empty\), which overrides AWS_CA_BUNDLE",
+        ),
+    ],
+)
+def test_the_error_names_the_bundle_in_force(
+    settings, trusted, own, authority, home, bucket, tmp_path, monkeypatch
+):
+    (tmp_path / "empty").mkdir()
+    for setting, name in settings.items():
+        if setting == "ca_bundle":
+            own += f"ca_bundle = {tmp_path / name}\n"
+        else:
+            monkeypatch.setenv(setting, str(tmp_path / name))
+    (home / "aws-config").write_text(f"[profile own]\n{own}[profile base]\n{KEYS}")
+    with closing(open_writable(bucket, profile="own")) as store:
+        for call in CALLS:
+            with pytest.raises(StoreError, match=f"checked against {trusted}"):
+                call(store)
