@@ -182,8 +182,14 @@ def _blocks(full: bytes, seen: os.stat_result) -> Iterator[bytes | int]:
                         raise _changed(full)
                     yield block
                 at = end
+            has_unread_data = not seen.st_size and os.read(fd, 1)
             if _version(os.fstat(fd)) != _version(seen):
                 raise _changed(full)
+            if has_unread_data:
+                raise SnapfsError(
+                    f"{printable(full)} has data although its size is 0, as files in /proc do, so "
+                    "nothing was published. Put a copy that `cp` has made in its place."
+                )
         finally:
             os.close(fd)
 

@@ -117,6 +117,15 @@ def test_hard_links_stay_and_a_copy_is_not_one_of_them(tree, tmp_path):
     assert totals == {published["bytes"]}
 
 
+def test_a_file_with_data_but_no_size_fails_by_name(tree):
+    (tree / "empty").touch()
+    publish(tree, dereference=True)
+    link(tree, {"version": "/proc/version"})
+    for path in (tree, "/proc/version"):
+        with pytest.raises(snapfs.SnapfsError, match=r"^/proc/version has data although its size"):
+            publish(path, dereference=True)
+
+
 def test_the_next_publish_notices_a_changed_target(model, tmp_path):
     publish(model, dereference=True)
     blob = (model / "config.json").resolve()
