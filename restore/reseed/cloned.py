@@ -38,6 +38,16 @@ KINDS = {
         "kernel's generator.",
         b"JNI_CreateJavaVM\0",
     ),
+    "python": Kind(
+        "Python's random and numpy.random give the same values in every replica.",
+        "Import snapfs.app in each process to reseed them. secrets and uuid4() are safe.",
+        b"PYTHONHASHSEED\0",
+    ),
+    "redis": Kind(
+        "The ACL GENPASS of Redis or Valkey gives the same passwords in every replica.",
+        "Make passwords outside it, for example with `openssl rand -hex 32`.",
+        b"ACL GENPASS argument must be",
+    ),
     "gnutls": Kind(
         "GnuTLS makes the same keys in every replica, if it was used before the snapshot.",
         f"{_LATER}, or call gnutls_rnd_refresh() on each thread after the restore.",

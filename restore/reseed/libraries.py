@@ -4,7 +4,7 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -33,18 +33,31 @@ class _Code(NamedTuple):
 
 
 def survey(
-    processes: Iterable[Process], generators: Mapping[int, Sequence[openssl.Generator]]
+    processes: Iterable[Process],
+    generators: Mapping[int, Sequence[openssl.Generator]],
+    python_repeats: Callable[[Process], bool],
 ) -> list[Cloned]:
-    """Return each kind of generator once. `generators` are the marked ones, by own pid."""
+    """Return each kind of generator once. `generators` are the marked ones, by own pid.
+
+    Python is named only for a process for which `python_repeats` holds.
+    """
+    python = None
     files: dict[tuple[bytes, bytes], tuple[str, set[str]]] = {}
     for process in processes:
         pointers = {at for found in generators.get(process.own, ()) for at in found.pointers}
+        interpreter = None
         for code in _mapped_code(process.host):
             if code.file not in files:
                 files[code.file] = code.path, _kinds_in(process.host, code.addresses)
             if any(pointer in code.addresses for pointer in pointers):
                 files[code.file][1].discard("new-openssl")  # Its layout was recognized.
-    paths = {name: path for path, names in sorted(files.values()) for name in names}
+            if "python" in files[code.file][1]:
+                interpreter = interpreter or code.path
+        if interpreter and not python and python_repeats(process):
+            python = interpreter
+    paths = {name: path for path, names in sorted(files.values()) for name in names - {"python"}}
+    if python:
+        paths["python"] = python
     return [Cloned(name=name, file=path) for name, path in sorted(paths.items())]
 
 

@@ -4,6 +4,7 @@ The work is done at the checkpoint. This module loads for every start, so it imp
 """
 
 import logging
+from functools import partial
 from typing import cast
 
 from snapfs.restore.dump import Dump
@@ -23,14 +24,15 @@ class ReseedStep(Step):
             replica.source = cast(Source, MarkingSource(replica.source))
 
     def describe(self, dump: Dump) -> None:
-        from snapfs.restore.reseed import libraries, marking
+        from snapfs.restore.reseed import libraries, marking, python
         from snapfs.restore.reseed.cloned import State
 
         if dump.description["runtime"] == "runsc":
             state = State(marked=0, cloned=[{"name": "gvisor", "file": None}])
         else:
             generators = marking.mark(dump)
-            cloned = libraries.survey(dump.processes(), generators)
+            python_repeats = partial(python.repeats, dump.images)
+            cloned = libraries.survey(dump.processes(), generators, python_repeats)
             state = State(marked=sum(map(len, generators.values())), cloned=cloned)
         dump.description["random"] = state
 

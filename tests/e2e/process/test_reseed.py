@@ -6,6 +6,7 @@ import shutil
 import socket
 import ssl
 import subprocess
+import sys
 import sysconfig
 from contextlib import suppress
 from pathlib import Path
@@ -78,7 +79,8 @@ def test_every_generator_of_every_thread_and_process_is_reseeded(client, drawer,
     server.child.wait(PATIENCE)
     seen = [of_a_replica(client, "app", draw, eager=eager) for eager in (False, False, True, True)]
     assert len(set().union(*seen)) == 4 * 32
-    assert client.inspect("app")["cloned_generators"] == ([] if marked else None)
+    named = client.inspect("app")["cloned_generators"]
+    assert [each["name"] for each in named] == ["python"] if marked else named is None
 
 
 def test_a_snapshot_does_not_tell_what_its_original_draws_next(client, drawer):
@@ -173,6 +175,38 @@ def test_nodes_own_generators_are_named_and_the_advised_ones_are_fresh(cli, clie
     assert "warning: " + named["effect"] in done.stderr
     for text in (done.stderr, cli("inspect", "app").stdout):
         assert named["file"] in text and named["effect"] in text and named["fix"] in text
+
+
+@pytest.mark.parametrize(
+    ("python", "modules", "names"),
+    [
+        (sys.executable, "random", ["python"]),
+        (sys.executable, "numpy.random", ["python"]),
+        (sys.executable, "random, snapfs.app", []),
+        # Debian links `_random` into the interpreter, whether or not a program loads it.
+        ("/usr/bin/python3", "random", ["python"]),
+        ("/usr/bin/python3", "json", []),
+    ],
+)
+def test_python_is_named_if_it_has_loaded_random_and_nothing_reseeds_it(
+    cli, spawn, tmp_path, python, modules, names
+):
+    program = f"import time, {modules}; open('loaded', 'w').close(); time.sleep(600)"
+    child = spawn(python, "-c", program, cwd=tmp_path)
+    until((tmp_path / "loaded").exists)
+    stderr = cli("checkpoint", "app", "--pid", child.pid).stderr
+    assert ("Import snapfs.app" in stderr) == bool(names)
+    assert [each["name"] for each in cli.json("inspect", "app")["cloned_generators"]] == names
+
+
+@pytest.mark.skipif(not shutil.which("redis-server"), reason="needs Redis")
+def test_a_checkpoint_warns_of_the_passwords_of_redis(cli, spawn, tmp_path):
+    child = spawn(
+        "redis-server", "--bind", "127.0.0.1", "--port", port := free_port(), cwd=tmp_path
+    )
+    until(lambda: socket.create_connection(("127.0.0.1", port)).close() is None, OSError)
+    assert "ACL GENPASS" in cli("checkpoint", "app", "--pid", child.pid).stderr
+    assert "redis" in [each["name"] for each in cli.json("inspect", "app")["cloned_generators"]]
 
 
 def test_a_checkpoint_warns_of_gnutls(cli, spawn):

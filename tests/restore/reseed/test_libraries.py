@@ -23,7 +23,8 @@ def survey(path, recognized=False):
     command = sys.executable, "-S", "-c", MAPS_IT, path
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         generator = Generator(0, (int(child.stdout.readline()),))
-        return libraries.survey(processes.tree(child.pid), {child.pid: [generator] * recognized})
+        generators = {child.pid: [generator] * recognized}
+        return libraries.survey(processes.tree(child.pid), generators, lambda _: False)
 
 
 def library(folder, constant):
