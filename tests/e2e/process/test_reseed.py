@@ -199,7 +199,6 @@ def test_python_is_named_if_it_has_loaded_random_and_nothing_reseeds_it(
     assert [each["name"] for each in cli.json("inspect", "app")["cloned_generators"]] == names
 
 
-@pytest.mark.skipif(not shutil.which("redis-server"), reason="needs Redis")
 def test_a_checkpoint_warns_of_the_passwords_of_redis(cli, spawn, tmp_path):
     child = spawn(
         "redis-server", "--bind", "127.0.0.1", "--port", port := free_port(), cwd=tmp_path

@@ -211,6 +211,7 @@ time.sleep(600)
 """
     child = spawn(sys.executable, "-c", script, stdout=subprocess.PIPE)
     child.stdout.read(1)
+    monkeypatch.setenv("SNAPFS_CRIU", criu.find())
     monkeypatch.setenv("PATH", "/usr/bin:/bin")  # iptables is in sbin.
     client.checkpoint("job", pid=child.pid)
     assert psutil.Process(client.restore("job")["pid"]).is_running()
