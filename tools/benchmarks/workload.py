@@ -2,9 +2,10 @@
 
 import http.client
 import os
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -66,7 +67,11 @@ class Workload:
             if process.returncode is not None:
                 raise RuntimeError(f"{self._command[len(_SILENT) :]} ended. Run it to see why.")
             self.right = {route: self.ask(route) for route in routes}
-            yield process.pid
+            try:
+                yield process.pid
+            finally:
+                with suppress(ProcessLookupError):  # It may have forked workers.
+                    os.killpg(process.pid, signal.SIGKILL)
 
     def dump(self, pid: int, name: str) -> Path:
         """Dump it with stock CRIU, and let it run on."""
