@@ -47,6 +47,7 @@ class Space:
         self._settled = threading.Event()  # Clear during a round, while the map is out of date.
         self._settled.set()
         self._events: list[Event] = []  # Those of this round.
+        self._unheld: dict[Event, list[list[mappings.Mapping]]] = {}  # As it was before each.
         self._inheritance: Inheritance | None = None
         self._placing = 0  # The threads that have bytes to copy.
         self._has_copied = True  # Since the last round.
@@ -113,7 +114,9 @@ class Space:
             waited = time.monotonic() - progress
             if linux.readable([self.fd], 0 if waited < BRIEF_CALL else BRIEF_CALL):
                 hold.extend()
+                known = len(self._events)
                 faults += self._read()
+                self._unheld |= dict.fromkeys(self._events[known:], hold.unheld)
                 progress = time.monotonic()
             elif waited < EVENT_TIMEOUT:
                 time.sleep(PAUSE)
@@ -123,6 +126,7 @@ class Space:
                     "no page can be placed meanwhile. Restore this workload with --eager."
                 )
         self._events.clear()
+        self._unheld.clear()
         self._settled.set()
         return faults, forks
 
@@ -273,19 +277,25 @@ class Space:
         self._change(effect)
         try:
             if forks and forks[0].missing_bytes:
-                self._withhold(forks, forkers, hold, has_changed=bool(made))
+                self._withhold(events, forks, forkers, hold)
         except LostPagesError:
             if not all(userfaultfd.is_gone(fork.fd) for fork in forks):
                 raise
         return forks
 
     def _withhold(
-        self, forks: list["Space"], forkers: list[tuple[int, int]], hold: Hold, has_changed: bool
+        self,
+        events: Sequence[Event],
+        forks: list["Space"],
+        forkers: list[tuple[int, int]],
+        hold: Hold,
     ) -> None:
         """Take from new children the pages that the parent's flags keep from them."""
-        views = [*map(mappings.registered, hold.pids), *hold.before_forks]
-        if hold.is_alone and hold.before_forks:  # It wasn't held, and may have changed them since.
-            views = hold.before_forks
+        earlier = [view for e in events if e.kind == FORK for view in self._unheld.get(e, ())]
+        views = [*map(mappings.registered, hold.pids), *earlier]
+        has_changed = len(events) > len(forks)
+        if hold.is_alone and earlier:  # It wasn't held, and may have changed them since.
+            views = earlier
         elif userfaultfd.is_gone(self.fd):  # It was killed, but its children have the flags too.
             views = list(filter(None, map(mappings.registered, self.owner.child().candidates())))
         children = children_among_threads(forkers)

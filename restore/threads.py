@@ -97,8 +97,8 @@ class Hold:
         self._has_event = False
         self.is_complete = True  # Whether every event has come from a thread that was held.
         self.is_alone = True  # Whether there was only ever one thread.
-        # The mappings of each process in which a thread that can't be held may be forking.
-        self.before_forks: list[list[mappings.Mapping]] = []
+        # The mappings of each process in which the last look saw an unheld thread that may fork.
+        self.unheld: list[list[mappings.Mapping]] = []
 
     def during(self, job: Callable[[], T]) -> T:
         """Run a job on a new thread, and return once the kernel has let go of all it held."""
@@ -133,6 +133,7 @@ class Hold:
         threads = [(p, int(t)) for p in self.pids for t in processes.listing(f"/proc/{p}/task")]
         self.is_alone &= len(threads) == 1
         self._blocked.clear()
+        self.unheld = []
         for pid, tid in threads:
             if tid in self._held:
                 self._blocked.add(pid)
@@ -143,7 +144,7 @@ class Hold:
                 elif _state(pid, tid) in (_BLOCKED, _RUNNING):  # Such as under a debugger.
                     self.is_complete = False
                     if (call := _call(pid, tid)) is None or call.is_fork():
-                        self.before_forks.append(mappings.registered(pid))
+                        self.unheld.append(mappings.registered(pid))
 
     def note_event(self) -> None:
         """Call this after reading each event that is no fault."""
