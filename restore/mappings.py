@@ -19,8 +19,7 @@ class Mapping(NamedTuple):
 def registered(pid: int) -> list[Mapping]:
     """Return the mappings whose faults go to a userfaultfd. A process that is gone has none."""
     # A process's first thread shows no mappings once it has ended, so the others are asked too.
-    paths = (f"/proc/{pid}/task/{tid}/smaps" for tid in processes.listing(f"/proc/{pid}/task"))
-    text = next(filter(None, map(processes.read, paths)), b"")
+    text = next(filter(None, processes.of_threads(pid, "smaps")), b"")
     return [
         Mapping(int(start, 16), int(end, 16) - int(start, 16), flags.split())
         for start, end, flags in _MAPPING.findall(text)

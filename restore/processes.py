@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -35,14 +36,7 @@ def pids(pid: int | str) -> list[int]:
 
 
 def children(pid: int) -> list[int]:
-    found: list[int] = []
-    for thread in listing(f"/proc/{pid}/task"):
-        try:
-            with open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
-                found += map(int, file.read().split())
-        except (FileNotFoundError, ProcessLookupError):
-            continue
-    return found
+    return [int(child) for text in of_threads(pid, "children") for child in text.split()]
 
 
 def tree(pid: int, depth: int = 0) -> list[Process]:
@@ -123,6 +117,11 @@ def read(path: str) -> bytes:
             return file.read()
     except (FileNotFoundError, ProcessLookupError):
         return b""
+
+
+def of_threads(pid: int, name: str) -> Iterator[bytes]:
+    """Read the file of this name for each of a process's threads."""
+    return (read(f"/proc/{pid}/task/{tid}/{name}") for tid in listing(f"/proc/{pid}/task"))
 
 
 def _stat(pid: int) -> list[bytes]:

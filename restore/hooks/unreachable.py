@@ -6,7 +6,6 @@ thread takes nothing: a process that has a thread of this name must also have a 
 
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 
 from snapfs.restore import processes
 from snapfs.restore.hooks import HookError, workload
@@ -31,11 +30,5 @@ def refuse(pids: Iterable[int]) -> None:
 
 
 def _has_thread(pid: int) -> bool:
-    if processes.started(pid) is None:  # A zombie keeps its name.
-        return False
-    for thread in processes.listing(f"/proc/{pid}/task"):
-        path = f"/proc/{pid}/task/{thread}/comm"
-        with suppress(FileNotFoundError, ProcessLookupError), open(path, "rb") as name:
-            if name.read() == THREAD:
-                return True
-    return False
+    is_alive = processes.started(pid) is not None  # A zombie keeps its name.
+    return is_alive and THREAD in processes.of_threads(pid, "comm")

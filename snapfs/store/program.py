@@ -11,10 +11,10 @@ import termios
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from snapfs.errors import UnavailableError
+from snapfs.restore import processes
 from snapfs.store.retry import DEADLINE
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,6 @@ def _kill_tree(pid: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, signal.SIGSTOP)  # It must start no child while its children are killed.
         with suppress(OSError):
-            for children in Path(f"/proc/{pid}/task").glob("*/children"):
-                for child in children.read_bytes().split():
-                    _kill_tree(int(child))
+            for child in processes.children(pid):
+                _kill_tree(child)
         os.kill(pid, signal.SIGKILL)
