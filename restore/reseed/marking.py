@@ -19,19 +19,14 @@ BLOCK = 1 << 20
 THREADS = 4
 
 
-def mark(dump: Dump) -> dict[int, list[Generator]]:
+def mark(dump: Dump, memory: DumpedMemory) -> dict[int, list[Generator]]:
     """Return the generators of each process, by its own pid. The workload must be frozen."""
     path = partial(os.path.join, dump.images)
 
-    def read(name: str, offset: int, size: int) -> bytes:
-        with open(path(name), "rb", buffering=0) as file:
-            return os.pread(file.fileno(), size, offset)
-
     def search(block: tuple[str, int]) -> None:
-        for generator in memory.generators(*block, read(*block, BLOCK)):
+        for generator in memory.generators(*block, memory.read(*block, BLOCK)):
             hits.append((block[0], generator))
 
-    memory = DumpedMemory(os.listdir(dump.images), read)
     hits: list[tuple[str, Generator]] = []
     sizes = {name: os.path.getsize(path(name)) for name in memory.owners}
     blocks = ((name, at) for name, size in sizes.items() for at in range(0, size, BLOCK))

@@ -1,5 +1,6 @@
 """The memory in a set of CRIU images, as far as the search for OpenSSL's generators needs it."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
@@ -18,7 +19,7 @@ _HEAD_SIZE = 64
 class DumpedMemory:
     def __init__(self, names: Iterable[str], read: Callable[[str, int, int], bytes]) -> None:
         """`names` are those of the images, and `read(name, offset, size)` gives a part of one."""
-        self._names, self._read = names, read
+        self._names, self.read = names, read
         self._mappings: dict[int, list[range]] = {}
 
     @cached_property
@@ -35,7 +36,7 @@ class DumpedMemory:
         """Return the generators whose fork id lies in this part of a pages file."""
         if (pid := self.owners.get(name)) is None:
             return []
-        read, is_mapped = partial(self._read, name), partial(self._is_mapped, pid)
+        read, is_mapped = partial(self.read, name), partial(self._is_mapped, pid)
         return list(openssl.find(data, offset, pid, read, is_mapped))
 
     def addresses(self, pid: int, offsets: Iterable[int]) -> Iterator[int]:
@@ -61,6 +62,14 @@ class DumpedMemory:
     def _entries(self, kind: str, pid: int, size: int = images.MAX_IMAGE_SIZE) -> Iterator[Message]:
         name = f"{kind}-{pid}.img"
         try:
-            yield from images.entries(kind, self._read(name, 0, size))
+            yield from images.entries(kind, self.read(name, 0, size))
         except ImageError as error:
             raise images.unusable(name, str(error)) from None
+
+
+def in_folder(folder: str) -> DumpedMemory:
+    def read(name: str, offset: int, size: int) -> bytes:
+        with open(os.path.join(folder, name), "rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, offset)
+
+    return DumpedMemory(os.listdir(folder), read)

@@ -12,19 +12,14 @@ from snapfs.restore.reseed.memory import DumpedMemory
 _NAME_IN_RANDOM = b"SG_MAGICCONST\0"
 
 
-def repeats(images: str, process: Process) -> bool:
+def repeats(images: str, memory: DumpedMemory, process: Process) -> bool:
     """Tell whether a dumped process has loaded `random`, and has no `snapfs.app` to reseed it."""
-
-    def read(name: str, offset: int, size: int) -> bytes:
-        with open(os.path.join(images, name), "rb", buffering=0) as file:
-            return os.pread(file.fileno(), size, offset)
-
     if workload.find([process.host]):
         return False
     # Early imports lie at high addresses, so a search from the end skips most of a large process.
     return any(
-        _NAME_IN_RANDOM in read(name, offset, BLOCK + len(_NAME_IN_RANDOM))
-        for name, owner in DumpedMemory(os.listdir(images), read).owners.items()
+        _NAME_IN_RANDOM in memory.read(name, offset, BLOCK + len(_NAME_IN_RANDOM))
+        for name, owner in memory.owners.items()
         if owner == process.own
         for offset in reversed(range(0, os.path.getsize(os.path.join(images, name)), BLOCK))
     )

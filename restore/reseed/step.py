@@ -26,12 +26,14 @@ class ReseedStep(Step):
     def describe(self, dump: Dump) -> None:
         from snapfs.restore.reseed import libraries, marking, python
         from snapfs.restore.reseed.cloned import State
+        from snapfs.restore.reseed.memory import in_folder
 
         if dump.description["runtime"] == "runsc":
             state = State(marked=0, cloned=[{"name": "gvisor", "file": None}])
         else:
-            generators = marking.mark(dump)
-            python_repeats = partial(python.repeats, dump.images)
+            memory = in_folder(dump.images)
+            generators = marking.mark(dump, memory)
+            python_repeats = partial(python.repeats, dump.images, memory)
             cloned = libraries.survey(dump.processes(), generators, python_repeats)
             state = State(marked=sum(map(len, generators.values())), cloned=cloned)
         dump.description["random"] = state
