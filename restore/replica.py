@@ -69,8 +69,7 @@ class Replica:
 
     def processes(self) -> list[Process]:
         """Return the workload's living processes, parents first, and then its daemons."""
-        daemons = strays.daemons(self.record) if self.record["runtime"] == "criu" else []
-        roots = self.record["pid"], *daemons
+        roots = self.record["pid"], *strays.daemons(self.record)
         return [process for root in roots for process in processes.tree(root, self.inside.depth)]
 
     def wait(self, child: "subprocess.Popen[bytes]", name: str) -> int:

@@ -30,7 +30,9 @@ KEEP_IN_TREE = (
 
 
 def daemons(record: Record) -> list[int]:
-    """Return the orphans of a replica that is no container."""
+    """Return a replica's orphans. A container has none, since its workload is the init."""
+    if record["runtime"] != "criu":
+        return []
     orphans = processes.children(record["guard"][0])
     return [pid for pid in orphans if pid != record["pid"] and processes.started(pid) is not None]
 

@@ -116,7 +116,7 @@ class Supervisor:
     def end(self) -> None:
         replica, record = self.replica, self.replica.record
         replica.oom.close()
-        if record["status"] == 0 and record["runtime"] == "criu" and not replica.signalled:
+        if record["status"] == 0 and not replica.signalled:
             replica.left_behind = strays.left_behind(record)
         replica.guard.kill()
         if replica.pager:
