@@ -292,23 +292,29 @@ class Space:
     ) -> None:
         """Take from new children the pages that the parent's flags keep from them."""
         earlier = [view for e in events if e.kind == FORK for view in self._unheld.get(e, ())]
-        views = [*map(mappings.registered, hold.pids), *earlier]
-        has_changed = len(events) > len(forks)
-        if hold.is_alone and earlier:  # It wasn't held, and may have changed them since.
-            views = earlier
-        elif userfaultfd.is_gone(self.fd):  # It was killed, but its children have the flags too.
-            views = list(filter(None, map(mappings.registered, self.owner.child().candidates())))
-        children = children_among_threads(forkers)
-        kept, dropped = self._absent(), AddressMap(forks[0]._missing if has_changed else ())
-        for part in kept if has_changed else ():
-            dropped.remove_stored(part.offset, part.size)
-        # What other threads have dropped in this round may still be the children's.
-        for pages in (kept, dropped):
+        views, children = self._views(hold, earlier), children_among_threads(forkers)
+        maps = [kept := self._absent()]
+        if len(events) > len(forks):  # What other threads have dropped may still be the children's.
+            maps.append(dropped := AddressMap(forks[0]._missing))
+            for part in kept:
+                dropped.remove_stored(part.offset, part.size)
+        for pages in maps:
             parts = withheld(views, pages)
             for child in children:
                 require_agreement(child, pages, parts)
             for part, fork in product(parts, forks):
                 fork.skip(part.offset, part.size)
+
+    def _views(
+        self, hold: Hold, earlier: list[list[mappings.Mapping]]
+    ) -> list[list[mappings.Mapping]]:
+        """Return lists of mappings, of which one has the flags as they were at the fork."""
+        if hold.is_alone and earlier:  # It wasn't held, and may have changed them since.
+            return earlier
+        views = [*map(mappings.registered, hold.pids), *earlier]
+        if userfaultfd.is_gone(self.fd):  # It was killed, but its children have the flags too.
+            return list(filter(None, map(mappings.registered, self.owner.child().candidates())))
+        return views
 
     def _absent(self) -> AddressMap:
         return AddressMap([*self._missing, *self._lent]) if self._lent.size else self._missing
