@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import snapfs
-from tests.e2e.process.workloads import Server, free_port, get, until
+from tests.e2e.process.workloads import HEAP, Server, free_port, get, until
 
 
 @pytest.fixture
@@ -65,3 +65,11 @@ def serve(spawn):
         return Server(child, port)
 
     return start
+
+
+@pytest.fixture
+def stored(client, serve):
+    server = serve(HEAP, 2)
+    client.checkpoint("heap", pid=server.pid)
+    server.child.wait()
+    return server

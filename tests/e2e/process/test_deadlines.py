@@ -20,14 +20,6 @@ def _short_deadline(home, monkeypatch):
 
 
 @pytest.fixture
-def stored(client, serve):
-    server = serve(HEAP, 1)
-    client.checkpoint("heap", pid=server.pid)
-    server.child.wait()
-    return server
-
-
-@pytest.fixture
 def stopping_criu(tmp_path, monkeypatch):
     """Makes CRIU stop itself when it is called with a certain verb."""
 

@@ -22,14 +22,6 @@ from tests.e2e.process.workloads import HEAP, gone, until
 PATIENT = {"SNAPFS_RETRY_DEADLINE": "1h"}
 
 
-@pytest.fixture
-def stored(client, serve):
-    server = serve(HEAP, 2)
-    client.checkpoint("heap", pid=server.pid)
-    server.child.wait()
-    return server
-
-
 def nothing_left(home):
     return not list((home / "state").glob("replicas/*")) + list(home.glob("state/checkpoints/*"))
 
