@@ -5,8 +5,10 @@ import os
 import shutil
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +16,21 @@ import snapfs
 from snapfs.restore import control, images, pagemaps, records
 from snapfs.restore.protobuf import encode
 from tests.e2e.process.workloads import HEAP, SHUFFLER, filled, gone, restore_unfilled, until
+
+# It has one thread and no timer, so it touches no memory while it waits. An idle server
+# sometimes does, and an outage then rightly ends it.
+SLEEPER = """
+import os, signal, sys
+heap = os.urandom(8 << 20)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+signal.sigwait([signal.SIGUSR1])
+zeros = heap.count(0)
+print(zeros, file=open(sys.argv[1], "w"))
+"""
+
+
+def waits_for_a_signal(pid):
+    return "sigtimedwait" in Path(f"/proc/{pid}/wchan").read_text()
 
 
 def userfaultfds(pid):
@@ -102,21 +119,23 @@ def test_a_killed_pager_ends_the_workload_before_it_sees_zeros(client, serve, li
     assert client.ps() == []
 
 
-def test_an_outage_ends_a_replica_only_once_it_needs_a_page(client, serve, link, monkeypatch):
-    server = serve(HEAP, 8)
-    client.checkpoint("heap", pid=server.pid)
+def test_an_outage_ends_a_replica_only_once_it_needs_a_page(
+    client, spawn, link, monkeypatch, tmp_path
+):
+    sleeper = spawn(sys.executable, "-Sc", SLEEPER, tmp_path / "answer")
+    until(lambda: waits_for_a_signal(sleeper.pid))
+    client.checkpoint("heap", pid=sleeper.pid)
     monkeypatch.setenv("SNAPFS_RETRY_DEADLINE", "3s")
-    _, record = restore_unfilled("heap")
-    for _ in range(3):  # Until the idle server has all that it needs.
-        server.get("/ping")
+    started, record = restore_unfilled("heap")
+    until(lambda: waits_for_a_signal(started["pid"]))
     link.inject("reset", None, method="GET", path="/packs/")
     control.ask(record, "record")
     until(lambda: b"the fill will try again" in b"".join(client.logs("heap")))
     assert not filled(client)
-    with pytest.raises(ConnectionError):
-        server.get("/check")
+    os.kill(started["pid"], signal.SIGUSR1)
     until(lambda: client.ps()[0]["state"] == "failed")
     assert "its memory can't be restored: the store" in client.ps()[0]["reason"]
+    assert not (tmp_path / "answer").exists()  # Any answer would come from zeros.
 
 
 def test_a_short_outage_only_delays(client, serve, link):
