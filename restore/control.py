@@ -1,15 +1,14 @@
 """Requests to a running supervisor: a line of JSON each way, on a socket in its private folder."""
 
 import json
-import os
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from snapfs.restore import deadlines
 from snapfs.restore.errors import RestoreError
+from snapfs.restore.linux import deadlines, sockets
 from snapfs.restore.records import Record
 
 _SOCKET = "control"
@@ -21,7 +20,10 @@ def ask(record: Record, request: str, *, timeout: float | None = None, **argumen
     Without a `timeout`, that may take as long as the supervisor shows signs of life.
     """
     try:
-        with socket.socket(socket.AF_UNIX) as channel, _address(record["folder"], _SOCKET) as path:
+        with (
+            socket.socket(socket.AF_UNIX) as channel,
+            sockets.address(record["folder"], _SOCKET) as path,
+        ):
             channel.settimeout(timeout or deadlines.stall_seconds())
             channel.connect(path)
             send(channel, {"request": request, "arguments": arguments})
@@ -45,7 +47,7 @@ def watchdog(record: Record) -> deadlines.Watchdog:
 
 def serve(folder: str, handlers: Mapping[str, Callable[..., None]]) -> None:
     """Answer requests from now on, each on a thread of its own."""
-    listener = listen(folder, _SOCKET)
+    listener = sockets.listen(folder, _SOCKET)
 
     def answer(channel: socket.socket) -> None:
         with suppress(OSError, ValueError), channel, channel.makefile("rb") as lines:
@@ -67,21 +69,3 @@ def serve(folder: str, handlers: Mapping[str, Callable[..., None]]) -> None:
 
 def send(channel: socket.socket, message: Mapping[str, object]) -> None:
     channel.sendall(json.dumps(message).encode() + b"\n")
-
-
-def listen(folder: str, name: str) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    with _address(folder, name) as path:
-        listener.bind(path)
-    listener.listen()
-    return listener
-
-
-@contextmanager
-def _address(folder: str, name: str) -> Iterator[str]:
-    """Name a socket in a way that fits the 108 bytes of an address, however deep its folder is."""
-    fd = os.open(folder, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{fd}/{name}"
-    finally:
-        os.close(fd)

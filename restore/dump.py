@@ -4,9 +4,9 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
-from snapfs.restore import processes
-from snapfs.restore.namespaces import Namespaces
-from snapfs.restore.processes import Process
+from snapfs.restore.linux import processes
+from snapfs.restore.linux.namespaces import Namespaces
+from snapfs.restore.linux.processes import Process
 from snapfs.restore.records import Record
 
 

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from snapfs.restore import linux
+from snapfs.restore.linux import syscalls
 
 # The log and one older part are kept, so a talkative replica can't fill the disk.
 MAX_LOG_SIZE = 32 << 20
@@ -102,7 +102,7 @@ class Output:
 
     def _pump_input(self, terminal: Terminal) -> None:
         with suppress(OSError):
-            while linux.readable([terminal.stdin]):
+            while syscalls.readable([terminal.stdin]):
                 if os.isatty(terminal.stdin) and _in_background(terminal.pid):
                     time.sleep(0.1)  # What is typed now is meant for the shell.
                 elif data := os.read(terminal.stdin, _PIPE_SIZE):

@@ -14,9 +14,9 @@ from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
-from snapfs.restore import deadlines, linux
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.namespaces import Namespaces
+from snapfs.restore.linux import deadlines, syscalls
+from snapfs.restore.linux.namespaces import Namespaces
 
 # The pause between tries is a twentieth of the wait so far, so it adds little to any start.
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 0.25
@@ -110,7 +110,7 @@ def _get(connection: socket.socket, request: bytes, timeout: float) -> str | Non
 
 
 def _run(command: Sequence[str], inside: Namespaces, timeout: float) -> str | None:
-    with open(linux.memfd_create("check"), "rb", buffering=0) as output:
+    with open(syscalls.memfd_create("check"), "rb", buffering=0) as output:
         child = inside.spawn(command, stdout=output, stderr=output)
         try:
             status = child.wait(timeout)

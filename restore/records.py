@@ -10,10 +10,10 @@ import time
 from contextlib import suppress
 from typing import Any, Literal, NotRequired, TypedDict
 
-from snapfs.restore import oom, processes
+from snapfs.restore.linux import oom, processes
+from snapfs.restore.linux.processes import Identity, identify, still_runs
 
 State = Literal["starting", "running", "exited", "failed"]
-Identity = tuple[int, int | None]  # A pid and its start time.
 
 SUPERVISOR_KILLED = "its supervisor was killed"
 
@@ -141,16 +141,6 @@ def remove_folder(path: str) -> None:
     import shutil  # Slow to load, and never needed before a start is over.
 
     shutil.rmtree(path, ignore_errors=True)
-
-
-def identify(pid: int) -> Identity:
-    return pid, processes.started(pid)
-
-
-def still_runs(who: Identity) -> bool:
-    """For a process that was identified since this boot. One from a record needs `alive`."""
-    pid, started = who
-    return started is not None and processes.started(pid) == started
 
 
 def alive(record: Record, who: Identity) -> bool:

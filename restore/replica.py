@@ -9,14 +9,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from snapfs.restore import deadlines, images, oom, processes, records, staging, strays
-from snapfs.restore.guard import Guard, Keeper
-from snapfs.restore.namespaces import Namespaces
+from snapfs.restore import records
+from snapfs.restore.criu import images, staging
+from snapfs.restore.linux import deadlines, oom, processes
+from snapfs.restore.linux.guard import Guard, Keeper
+from snapfs.restore.linux.namespaces import Namespaces
+from snapfs.restore.linux.processes import Process
 from snapfs.restore.output import Output
-from snapfs.restore.pager import Pager, Span
+from snapfs.restore.pager.pager import Pager, Span
 from snapfs.restore.plan import Plan
-from snapfs.restore.processes import Process
 from snapfs.restore.records import Record
+from snapfs.restore.runtimes import strays
 from snapfs.restore.source import Source
 
 

@@ -11,12 +11,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from snapfs.restore import guard, linux, oom, processes, records, strays
+from snapfs.restore import records
 from snapfs.restore.errors import RestoreError, StalledError
+from snapfs.restore.linux import guard, oom, processes, syscalls
 from snapfs.restore.plan import STOP_GRACE
 from snapfs.restore.records import Record
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtime import Runtime
+from snapfs.restore.runtimes import strays
 from snapfs.restore.step import Step
 
 log = logging.getLogger(__name__)
@@ -55,7 +57,7 @@ class Supervisor:
         record["pid"] = runtime.restore(replica) if replica.restoring else runtime.start(replica)
         self._has_pid.set()
         if replica.child:
-            self._exit = linux.pidfd_open(replica.child.pid)
+            self._exit = syscalls.pidfd_open(replica.child.pid)
         self._inner_pid = replica.inside.inner_pid(record["pid"])
         replica.oom.add(self._inner_pid)
         replica.guard.watch(0 if replica.child else self._inner_pid)
@@ -153,7 +155,7 @@ class Supervisor:
     def _ended(self, timeout: float) -> bool:
         replica, record = self.replica, self.replica.record
         code = None
-        if linux.readable([self._exit], timeout):
+        if syscalls.readable([self._exit], timeout):
             code = replica.child.wait() if replica.child else replica.guard.status()
         elif not replica.child and processes.started(record["pid"]) is None:
             try:

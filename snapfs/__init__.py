@@ -18,8 +18,7 @@ if TYPE_CHECKING:
         UnsupportedError,
         UsageError,
     )
-
-__version__ = "0.1.0"
+    from snapfs.version import __version__ as __version__
 
 __all__ = [
     "Client",
@@ -32,10 +31,10 @@ __all__ = [
     "UsageError",
 ]
 
+_MODULES = dict.fromkeys(__all__, "errors") | {"Client": "api.client", "__version__": "version"}
+
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module 'snapfs' has no attribute {name!r}")
-    return getattr(
-        import_module("snapfs.api.client" if name == "Client" else "snapfs.errors"), name
-    )
+    return getattr(import_module(f"snapfs.{_MODULES[name]}"), name)

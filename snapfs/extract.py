@@ -14,12 +14,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from snapfs.api.base import Progress
 from snapfs.errors import SnapfsError
 from snapfs.format import record
 from snapfs.format.entry import Entry
 from snapfs.reader.snapshot import Snapshot
 from snapfs.reader.whole import read_all
+from snapfs.results import Progress
 from snapfs.text import printable
 
 log = logging.getLogger(__name__)

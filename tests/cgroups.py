@@ -5,8 +5,7 @@ import os
 from contextlib import contextmanager
 from pathlib import Path
 
-from snapfs.restore import memory
-from snapfs.restore.container import cgroups
+from snapfs.restore.linux import cgroups, memory
 
 
 @contextmanager

@@ -18,16 +18,17 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from snapfs import Client, settings, trace
+from snapfs import Client, settings
 from snapfs.format.ref import Ref
 from snapfs.reader import Reader
+from snapfs.telemetry import trace
 
 PRELOADED = [
     "snapfs.chunker.floats",
     "snapfs.maintenance.collect",
     "snapfs.maintenance.copy",
     "snapfs.maintenance.verify",
-    "snapfs.publish.image",
+    "snapfs.oci",
 ]
 FILES_IN_FOLDER = 1000
 # Ten times the work may cost this much more: sorting and B-trees add a logarithm, and runs vary.

@@ -5,14 +5,10 @@ or the mount's libraries to load.
 """
 
 import os
-from collections.abc import Callable
 
 from snapfs import settings
 
 StrPath = str | os.PathLike[str]
-
-# Called now and then with the bytes done so far, and the total where it is known.
-Progress = Callable[[int, int | None], None]
 
 
 class Verbs:

@@ -1,21 +1,21 @@
 """The one class of the public API."""
 
 from snapfs.api.base import Verbs
+from snapfs.api.inspection import Inspecting
+from snapfs.api.maintenance import Maintenance
 from snapfs.api.mounts import Mounts
-from snapfs.api.questions import Questions
 from snapfs.api.replicas import Replicas
 from snapfs.api.trees import Trees
-from snapfs.api.upkeep import Upkeep
 from snapfs.api.warm import Warm
 
 
 class Client(
     Trees,
-    Upkeep,
+    Maintenance,
     Mounts,
     Replicas,
     Warm,
-    Questions,
+    Inspecting,
     Verbs,
 ):
     """A store and a cache, with a method for each command.

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypedDict
 
-from snapfs.api.base import Progress, StrPath, Verbs
-from snapfs.api.results import Published, Started
+from snapfs.api.base import StrPath, Verbs
 from snapfs.errors import UsageError
 from snapfs.restore.plan import READY_TIMEOUT, STOP_GRACE, Plan
+from snapfs.results import Progress, Published, Started
 
 if TYPE_CHECKING:
     from snapfs.restore.records import Record
@@ -148,7 +148,7 @@ def container_options(volumes: Sequence[str], gpus: str | None) -> dict[str, obj
     """Return the options of a plan that only a container takes."""
     if not volumes and gpus is None:
         return {}
-    from snapfs.restore.container.volumes import parse
+    from snapfs.restore.runtimes.container.volumes import parse
 
     try:
         return {"container": {"volumes": list(map(parse, volumes)), "gpus": gpus}}
@@ -157,7 +157,7 @@ def container_options(volumes: Sequence[str], gpus: str | None) -> dict[str, obj
 
 
 def _status(record: "Record") -> ReplicaStatus:
-    from snapfs.restore import oom
+    from snapfs.restore.linux import oom
 
     tally = record.get("oom")
     return ReplicaStatus(

@@ -6,10 +6,11 @@ import time
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from snapfs import text, trace
-from snapfs.api.base import Progress, StrPath, Verbs
-from snapfs.api.results import Published
+from snapfs import text
+from snapfs.api.base import StrPath, Verbs
 from snapfs.errors import CorruptError, NotFoundError, SnapfsError, UnsupportedError, UsageError
+from snapfs.results import Progress, Published
+from snapfs.telemetry import trace
 
 if TYPE_CHECKING:
     from snapfs.format.head import Head
@@ -67,7 +68,8 @@ class Trees(Verbs):
                 "--dereference doesn't apply to --rootfs, whose links resolve inside the "
                 "container. Leave it out."
             )
-        from snapfs.publish import image, tree
+        from snapfs import oci
+        from snapfs.publish import tree
         from snapfs.publish.writer import Writer
 
         own = self._settings.store, self._settings.cache
@@ -88,7 +90,7 @@ class Trees(Verbs):
             if dump:
                 parts[b"memory"], description["runtime"] = tree.private(dump), "criu"
             if rootfs is not None:
-                parts[b"rootfs"], description["image"] = image.load_rootfs(
+                parts[b"rootfs"], description["image"] = oci.load_rootfs(
                     os.fspath(rootfs), writer, own
                 )
             done = tree.publish_tree(writer, name, tree.merge(parts), description)

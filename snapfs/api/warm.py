@@ -7,9 +7,9 @@ from typing import Any, cast
 
 from snapfs.api.base import StrPath, Verbs
 from snapfs.api.replicas import container_options
-from snapfs.api.results import Running
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
 from snapfs.restore.plan import READY_TIMEOUT
+from snapfs.results import Running
 
 # Room for a batch of images as base64, and little enough that a few at once fit in memory.
 MAX_BODY = 32 << 20

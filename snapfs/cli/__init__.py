@@ -9,10 +9,11 @@ import sys
 from collections.abc import Sequence
 
 import snapfs
-from snapfs import logs, settings, tuning
-from snapfs.cli import completion, mounts, output, questions, replicas, trees, upkeep, warm
+from snapfs import settings, tuning
+from snapfs.cli import completion, inspection, maintenance, mounts, output, replicas, trees, warm
 from snapfs.cli.command import Commands, formatter, overrides
 from snapfs.errors import SnapfsError
+from snapfs.telemetry import logs
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,8 @@ GROUPS = [
     mounts,
     replicas,
     warm,
-    questions,
-    upkeep,
+    inspection,
+    maintenance,
     completion,
 ]
 

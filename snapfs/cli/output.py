@@ -6,8 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from snapfs.api.base import Progress
-from snapfs.api.results import Published
+from snapfs.results import Progress, Published
 from snapfs.text import printable, size
 
 

@@ -6,14 +6,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from snapfs import text, trace
+from snapfs import text
 from snapfs.api.replicas import ReplicaStatus
-from snapfs.api.results import Started
 from snapfs.cli import output, systemd
 from snapfs.cli.command import Commands, client
 from snapfs.errors import SnapfsError, UsageError
 from snapfs.quantities import parse_duration
 from snapfs.restore.plan import READY_TIMEOUT, STOP_GRACE
+from snapfs.results import Started
+from snapfs.telemetry import trace
 
 # As with `docker run`: any other status may be the workload's own.
 OWN_FAILURE = 125

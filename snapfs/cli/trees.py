@@ -2,9 +2,10 @@
 
 import argparse
 
-from snapfs import text, trace
+from snapfs import text
 from snapfs.cli import output
 from snapfs.cli.command import Commands, client
+from snapfs.telemetry import trace
 
 
 def register(commands: Commands) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict
 
-from snapfs import logs
+from snapfs.telemetry import logs
 
 # "absent" is an optional part that isn't there, or a figure that could not be measured.
 Status = Literal["ok", "absent", "warning", "problem"]

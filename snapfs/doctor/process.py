@@ -14,7 +14,8 @@ from snapfs.doctor.worker import free_space
 from snapfs.errors import NotFoundError, SnapfsError
 from snapfs.gpu import footprint
 from snapfs.replicas import roster
-from snapfs.restore import processes, sessions, strays
+from snapfs.restore.linux import processes
+from snapfs.restore.runtimes import sessions, strays
 from snapfs.settings import Settings
 
 # Kinds of descriptor with no file behind them that CRIU can dump.

@@ -18,10 +18,10 @@ from snapfs.doctor.finding import Finding, finding
 from snapfs.errors import SnapfsError
 from snapfs.gpu import checkpoint, devices
 from snapfs.mount.connection import Connection, load_libfuse
-from snapfs.restore import criu
-from snapfs.restore.container import oci
+from snapfs.restore.criu import program as criu
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.linux import libc
+from snapfs.restore.linux.syscalls import libc
+from snapfs.restore.runtimes.container import oci
 from snapfs.settings import Settings
 
 _SYS_USERFAULTFD = {"x86_64": 323, "ppc64le": 364, "s390x": 355}.get(os.uname().machine, 282)

@@ -9,9 +9,7 @@ from collections import defaultdict
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, suppress
 
-from snapfs import pins, records, trace
-from snapfs.api.base import Progress
-from snapfs.api.results import Published
+from snapfs import pins, records
 from snapfs.errors import CorruptError, NotFoundError, UnsupportedError
 from snapfs.format import keys
 from snapfs.format.head import Head
@@ -22,8 +20,10 @@ from snapfs.publish import tree, workset
 from snapfs.publish.writer import Writer
 from snapfs.reader import Reader, Snapshot
 from snapfs.reader.snapshot import Touch
+from snapfs.results import Progress, Published
 from snapfs.settings import Settings
 from snapfs.store.base import Store
+from snapfs.telemetry import trace
 
 log = logging.getLogger(__name__)
 

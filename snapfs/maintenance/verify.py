@@ -12,7 +12,6 @@ from concurrent.futures import Executor
 from typing import NamedTuple
 
 from snapfs import records, refs
-from snapfs.api.base import Progress
 from snapfs.errors import CorruptError, NotFoundError, StoreError
 from snapfs.format import keys, record
 from snapfs.format.head import Head
@@ -23,6 +22,7 @@ from snapfs.maintenance.mark import names_below, own
 from snapfs.maintenance.pages import Walk
 from snapfs.maintenance.usage import Usage
 from snapfs.publish.pipeline import in_order
+from snapfs.results import Progress
 from snapfs.store.base import ReadableStore, Store
 
 log = logging.getLogger(__name__)

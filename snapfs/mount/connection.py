@@ -16,8 +16,8 @@ from contextlib import suppress
 
 from snapfs.errors import SnapfsError
 from snapfs.mount import mountinfo
-from snapfs.restore import deadlines
 from snapfs.restore.errors import RestoreError
+from snapfs.restore.linux import deadlines
 
 _IN_HEADER = struct.Struct("=IIQ24x")  # Length, opcode, request number.
 _OUT_HEADER = struct.Struct("=IiQ")  # Length, error or kind of notice, request number.

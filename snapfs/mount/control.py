@@ -17,8 +17,8 @@ from snapfs.forking import may_fork
 from snapfs.mount import mountinfo
 from snapfs.mount.plan import Plan
 from snapfs.mount.status import Status, location
-from snapfs.restore import deadlines
 from snapfs.restore.errors import RestoreError, StalledError
+from snapfs.restore.linux import deadlines
 
 log = logging.getLogger(__name__)
 

@@ -20,13 +20,13 @@ import pyfuse3
 import trio
 from pyfuse3 import EntryAttributes, FUSEError, ReaddirToken, RequestContext
 
-from snapfs import trace
 from snapfs.errors import CorruptError, SnapfsError
 from snapfs.format import limits
 from snapfs.format.head import Head
 from snapfs.mount.nearby import Nearby
 from snapfs.reader import File, Node, NotReady, Reader, Snapshot
 from snapfs.reader.ahead import ReadAhead
+from snapfs.telemetry import trace
 from snapfs.text import printable
 
 log = logging.getLogger(__name__)

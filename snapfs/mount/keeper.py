@@ -18,14 +18,14 @@ import time
 from contextlib import closing
 from typing import NoReturn
 
-from snapfs import logs
 from snapfs.errors import SnapfsError
 from snapfs.mount.connection import Connection
 from snapfs.mount.journal import Journal
 from snapfs.mount.plan import Plan
 from snapfs.mount.status import KEEPER, SERVER, Status
-from snapfs.restore import deadlines, linux
 from snapfs.restore.errors import StalledError
+from snapfs.restore.linux import deadlines, syscalls
+from snapfs.telemetry import logs
 
 log = logging.getLogger("snapfs.mount.keeper")
 
@@ -41,7 +41,7 @@ class Keeper:
     def __init__(self, plan: Plan, status: Status) -> None:
         self._plan = plan
         self._status = status
-        self._journal = linux.memfd_create("journal")
+        self._journal = syscalls.memfd_create("journal")
         self._stopping = False
         self._signalled, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._watched = [self._signalled, _CALLER]

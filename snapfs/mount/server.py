@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from snapfs import metrics, pins, refs, trace, tuning
+from snapfs import pins, refs, tuning
 from snapfs.errors import NotFoundError, ReadOnlyError
 from snapfs.format.ref import Ref
 from snapfs.mount.connection import Connection, load_libfuse
@@ -15,6 +15,7 @@ from snapfs.mount.journal import Journal
 from snapfs.mount.plan import Plan
 from snapfs.mount.status import Status
 from snapfs.reader import Reader, Snapshot
+from snapfs.telemetry import metrics, trace
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from snapfs import trace
 from snapfs.chunker import codec
 from snapfs.chunker.ids import Bytes, chunk_id
 from snapfs.format import keys, segment
@@ -24,6 +23,7 @@ from snapfs.publish.reuse import Reuse
 from snapfs.reader import Reader
 from snapfs.reader.queue import AHEAD
 from snapfs.store.base import Store
+from snapfs.telemetry import trace
 
 # A batch makes the hand-over between threads cheap beside the work itself.
 BATCH_BYTES = 4 << 20

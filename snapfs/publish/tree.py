@@ -5,13 +5,13 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from snapfs import trace
-from snapfs.api.results import Published
 from snapfs.format.entry import Entry, order
 from snapfs.format.ref import Ref
 from snapfs.publish.scan import Load, Scan
 from snapfs.publish.writer import Content, Writer
 from snapfs.reader.snapshot import Node, Snapshot
+from snapfs.results import Published
+from snapfs.telemetry import trace
 
 __all__ = ["Load", "Scan", "Tree", "add_tree", "merge", "private", "publish_tree", "subtree"]
 

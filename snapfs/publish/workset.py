@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import chain
 
-from snapfs import pins, trace
+from snapfs import pins
 from snapfs.chunker import codec
 from snapfs.format import keys
 from snapfs.format.pack import Chunk
@@ -15,6 +15,7 @@ from snapfs.reader.queue import AHEAD, HOT, REQUEST_BYTES, neighbours
 from snapfs.reader.snapshot import Snapshot, Touch
 from snapfs.settings import Settings
 from snapfs.store import writable_store_of
+from snapfs.telemetry import trace
 
 # A range that fills most of a request streams as fast where it lies as from a hot pack. Leaving
 # such ranges alone keeps a model's weights from being stored twice.

@@ -6,9 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
-from snapfs import refs, trace
-from snapfs.api.base import Progress
-from snapfs.api.results import Published
+from snapfs import refs
 from snapfs.chunker.boundaries import cut
 from snapfs.errors import SnapfsError
 from snapfs.format import head, limits
@@ -20,8 +18,10 @@ from snapfs.format.ref import Ref
 from snapfs.format.table import EntryTable, ItemTable
 from snapfs.publish.chunks import ChunkSink, Slot
 from snapfs.reader.snapshot import File
+from snapfs.results import Progress, Published
 from snapfs.settings import Settings
 from snapfs.store import writable_store_of
+from snapfs.telemetry import trace
 from snapfs.text import printable
 
 # Entries wait for their chunks' places. Past this many, the pipeline is emptied for them.

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Self
 
-from snapfs import records, refs, trace
+from snapfs import records, refs
 from snapfs.cache.disk import DiskCache, object_key
 from snapfs.cache.memory import MemoryCache
 from snapfs.chunker.ids import Bytes
@@ -23,6 +23,7 @@ from snapfs.reader.fetcher import Fetcher, NotReady
 from snapfs.reader.snapshot import File, Node, Snapshot
 from snapfs.settings import Settings
 from snapfs.store import store_of
+from snapfs.telemetry import trace
 
 __all__ = ["File", "Node", "NotReady", "Reader", "Snapshot"]
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 
-from snapfs import records, trace
+from snapfs import records
 from snapfs.cache.disk import DiskCache
 from snapfs.cache.memory import MemoryCache
 from snapfs.chunker.ids import Bytes
@@ -21,6 +21,7 @@ from snapfs.format.pack import Chunk
 from snapfs.reader.queue import DEMAND, FILL, HOT, Queue, Request, Want
 from snapfs.reader.stragglers import LOOK_EVERY, Stragglers
 from snapfs.store.base import ReadableStore, Stream
+from snapfs.telemetry import trace
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from snapfs import trace
 from snapfs.chunker.ids import Bytes
 from snapfs.errors import NotFoundError
 from snapfs.format import record
@@ -15,6 +14,7 @@ from snapfs.format.pack import Chunk
 from snapfs.format.page import Page
 from snapfs.format.workset import WorkingSet
 from snapfs.reader.queue import AHEAD, DEMAND, GPU, HOT, RANKS
+from snapfs.telemetry import trace
 from snapfs.text import printable
 
 if TYPE_CHECKING:

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 
-from snapfs.api.base import Progress
 from snapfs.cache.disk import object_key
 from snapfs.chunker.ids import Bytes
 from snapfs.errors import CorruptError
@@ -12,6 +11,7 @@ from snapfs.format import keys
 from snapfs.format.entry import Entry
 from snapfs.reader.queue import AHEAD, HOT
 from snapfs.reader.snapshot import Extent, Snapshot
+from snapfs.results import Progress
 
 # Fetching runs this many batches ahead, which keeps a dozen connections busy.
 BATCH_BYTES = 8 << 20

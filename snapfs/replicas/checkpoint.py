@@ -13,9 +13,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
-from snapfs import trace
-from snapfs.api.base import Progress
-from snapfs.api.results import Published
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
 from snapfs.format import keys
 from snapfs.format.ref import Ref
@@ -23,13 +20,16 @@ from snapfs.publish import tree
 from snapfs.publish.writer import Writer
 from snapfs.replicas import parts, roster
 from snapfs.replicas.failures import explained, require_root
-from snapfs.restore import control, deadlines, processes, records
+from snapfs.restore import control, records
 from snapfs.restore.dump import Dump
-from snapfs.restore.namespaces import Namespaces
+from snapfs.restore.linux import deadlines, processes
+from snapfs.restore.linux.namespaces import Namespaces
 from snapfs.restore.records import Record
 from snapfs.restore.runtime import Runtime
 from snapfs.restore.step import Step
+from snapfs.results import Progress, Published
 from snapfs.settings import Settings
+from snapfs.telemetry import trace
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ def _take(
             with trace.span("phase", "prepare", step=type(step).__name__):
                 step.before_dump(dump)
         with runtime.dump(dump):
-            dumped = [records.identify(process.host) for process in dump.processes()]
+            dumped = [processes.identify(process.host) for process in dump.processes()]
             for step in steps:
                 step.describe(dump)
             if dump.hold_for_upload:
@@ -124,9 +124,9 @@ def _take(
         return done or _store(dump, steps, writer, ref)
 
 
-def _end_survivors(dumped: list[records.Identity]) -> None:
+def _end_survivors(dumped: list[processes.Identity]) -> None:
     """A CRIU that is killed during the upload lets them go, hooks run and GPU state locked."""
-    for pid, _ in filter(records.still_runs, dumped):
+    for pid, _ in filter(processes.still_runs, dumped):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
 

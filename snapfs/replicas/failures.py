@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from snapfs.errors import SnapfsError
 from snapfs.gpu.errors import GpuError
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.hooks import HookError
+from snapfs.restore.steps.hooks import HookError
 
 
 @contextmanager

@@ -18,14 +18,15 @@ from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from snapfs import errors
-from snapfs.api.results import Started
 from snapfs.errors import SnapfsError, UsageError
 from snapfs.forking import may_fork
 from snapfs.replicas.failures import explained, require_root
-from snapfs.restore import deadlines, linux, oom, records
+from snapfs.restore import records
 from snapfs.restore.errors import RestoreError, StalledError
+from snapfs.restore.linux import deadlines, oom, syscalls
 from snapfs.restore.plan import Plan
 from snapfs.restore.records import Record
+from snapfs.results import Started
 from snapfs.settings import Settings
 
 KEEP = 0
@@ -197,7 +198,7 @@ def _spawn(arguments: tuple[Any, ...], fds: list[int]) -> None:
     import pickle
     import subprocess
 
-    with open(linux.memfd_create("plan"), "w+b") as file:
+    with open(syscalls.memfd_create("plan"), "w+b") as file:
         pickle.dump((sys.path, pickle.dumps(arguments)), file)
         file.seek(0)
         child = subprocess.Popen(

@@ -9,21 +9,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from snapfs import metrics, pins, trace
-from snapfs.api.results import Started
+from snapfs import pins
 from snapfs.errors import SnapfsError
 from snapfs.replicas import parts
 from snapfs.replicas.caller import Caller
 from snapfs.replicas.failures import explained
-from snapfs.restore import control, linux, oom
-from snapfs.restore.guard import Guard
+from snapfs.restore import control
+from snapfs.restore.linux import oom, syscalls
+from snapfs.restore.linux.guard import Guard
 from snapfs.restore.output import Output, Terminal
 from snapfs.restore.plan import STOP_GRACE, Plan
 from snapfs.restore.records import Record
 from snapfs.restore.replica import Replica
 from snapfs.restore.supervisor import TICK, Supervisor
+from snapfs.results import Started
 from snapfs.settings import Settings
 from snapfs.store import retry
+from snapfs.telemetry import metrics, trace
 
 if TYPE_CHECKING:
     from snapfs.format.head import Head
@@ -172,7 +174,7 @@ class Life:
                 end_trace()
         if self._snapshot:
             self._snapshot.reader.fetcher.trim()
-        linux.trim_heap()
+        syscalls.trim_heap()
 
     def _store_working_set(self) -> None:
         """End the recording, if there is one, and let the fill begin."""

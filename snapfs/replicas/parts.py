@@ -2,18 +2,18 @@
 
 from snapfs.errors import UnsupportedError
 from snapfs.replicas.exposure import ExposureStep
-from snapfs.restore.cuda.step import GpuStep
-from snapfs.restore.hooks.step import HookStep
-from snapfs.restore.host import HostStep
-from snapfs.restore.reseed.step import ReseedStep
 from snapfs.restore.runtime import Runtime
 from snapfs.restore.step import Step
+from snapfs.restore.steps.cuda.step import GpuStep
+from snapfs.restore.steps.hooks.step import HookStep
+from snapfs.restore.steps.host import HostStep
+from snapfs.restore.steps.reseed.step import ReseedStep
 from snapfs.settings import Settings
 
 
 def runtime(name: str, settings: Settings) -> Runtime:
     if name == "criu":
-        from snapfs.restore.plain import Plain
+        from snapfs.restore.runtimes.process import Plain
 
         return Plain()
     if name in ("runc", "runsc"):

@@ -23,10 +23,10 @@ MAX_SYMLINKS = 40
 def runtime(name: str, settings: Settings) -> Runtime:
     """Return the runtime "runc" or "runsc"."""
     if name == "runsc":
-        from snapfs.restore.container.runsc import Runsc
+        from snapfs.restore.runtimes.runsc import Runsc
 
         return Runsc(SnapshotRootfs(settings))
-    from snapfs.restore.container.runc import Runc
+    from snapfs.restore.runtimes.runc import Runc
 
     return Runc(SnapshotRootfs(settings))
 
@@ -60,7 +60,7 @@ class SnapshotRootfs:
     @contextmanager
     def overlaid(self, record: Record, upper: str) -> Iterator["Tree"]:
         from snapfs.format.ref import Ref
-        from snapfs.publish.image.upper import overlaid
+        from snapfs.oci.upper import overlaid
 
         # By its id and in its own store: the name may have moved, and this checkpoint may go to
         # another store.
@@ -71,6 +71,6 @@ class SnapshotRootfs:
     def scanned(
         self, root: str, changing: Collection[int], stored: Callable[[], str | None]
     ) -> AbstractContextManager["Tree"]:
-        from snapfs.publish.image.rescan import rescanned
+        from snapfs.oci.rescan import rescanned
 
         return rescanned(self._settings, root, ROOTFS, changing, stored)

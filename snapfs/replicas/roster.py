@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
-from snapfs.restore import control, linux, output, processes, records
+from snapfs.restore import control, output, records
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.records import Identity, Record
+from snapfs.restore.linux import processes, syscalls
+from snapfs.restore.linux.processes import Identity
+from snapfs.restore.records import Record
 from snapfs.settings import Settings
 
 # What a supervisor gets for its clean-up, hooks aside. Freeing much memory takes seconds.
@@ -108,7 +110,7 @@ def _kill(record: Record, who: Identity) -> None:
 
 def _ended(record: Record, who: Identity, timeout: float, send: int = 0) -> bool:
     try:
-        pidfd = linux.pidfd_open(who[0])
+        pidfd = syscalls.pidfd_open(who[0])
     except OSError:  # It is gone, or the number now belongs to a thread.
         return not records.alive(record, who)
     try:
@@ -116,7 +118,7 @@ def _ended(record: Record, who: Identity, timeout: float, send: int = 0) -> bool
         if not records.alive(record, who):
             return True
         with suppress(ProcessLookupError):
-            linux.pidfd_send_signal(pidfd, send)
-        return bool(linux.readable([pidfd], min(timeout, 86_400)))
+            syscalls.pidfd_send_signal(pidfd, send)
+        return bool(syscalls.readable([pidfd], min(timeout, 86_400)))
     finally:
         os.close(pidfd)

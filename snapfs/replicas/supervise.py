@@ -12,15 +12,17 @@ import sys
 from contextlib import ExitStack, closing, suppress
 from typing import NoReturn
 
-from snapfs import logs, trace, tuning
+from snapfs import tuning
 from snapfs.errors import SnapfsError
 from snapfs.replicas.caller import Caller
 from snapfs.replicas.failures import explained
-from snapfs.restore import deadlines, oom, records
-from snapfs.restore.guard import Guard
+from snapfs.restore import records
+from snapfs.restore.linux import deadlines, oom, processes
+from snapfs.restore.linux.guard import Guard
 from snapfs.restore.output import Output, Terminal
 from snapfs.restore.plan import Plan
 from snapfs.settings import Settings
+from snapfs.telemetry import logs, trace
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ def _run(
             _log_to(settings, output, caller)
             with trace.span("phase", "namespaces"):
                 guard = Guard(settings.state, record["folder"], plan.netns, output.log)
-            record["guard"] = records.identify(guard.pid)
+            record["guard"] = processes.identify(guard.pid)
             with closing(guard):
                 opening = None
                 if plan.source:

@@ -16,11 +16,11 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from snapfs import __version__
 from snapfs.errors import StoreError, UsageError
 from snapfs.store.response import Response
 from snapfs.store.retry import Transient
 from snapfs.store.tls import context, untrusted
+from snapfs.version import __version__
 
 if TYPE_CHECKING:
     import ssl

@@ -12,10 +12,10 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from snapfs import trace
 from snapfs.errors import CorruptError, NotFoundError, ReadOnlyError, StoreError, UsageError
 from snapfs.format import keys
 from snapfs.store.base import Listed, Store, Stream, ends_early, too_large
+from snapfs.telemetry import trace
 
 UNFINISHED = "unfinished/"
 

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from snapfs.errors import UnavailableError
-from snapfs.restore import processes
+from snapfs.restore.linux import processes
 from snapfs.store.retry import DEADLINE
 
 log = logging.getLogger(__name__)

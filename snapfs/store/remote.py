@@ -8,12 +8,12 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from snapfs import trace
 from snapfs.errors import StoreError
 from snapfs.store.base import ReadableStore, Stream, ends_early, too_large
 from snapfs.store.connection import Origin, Pool
 from snapfs.store.response import SKIP_BLOCK, Response, number
 from snapfs.store.retry import Policy, Transient, Tries
+from snapfs.telemetry import trace
 
 # The statuses that answer a GET for an object that exists. 416: it ends before the range.
 FOUND = (200, 206, 416)

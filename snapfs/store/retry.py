@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from snapfs import trace
 from snapfs.errors import UnavailableError
+from snapfs.telemetry import trace
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

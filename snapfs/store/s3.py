@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from snapfs import trace
 from snapfs.errors import NotFoundError, StoreError, UsageError
 from snapfs.store.aws import Access
 from snapfs.store.base import Listed, Store
@@ -19,6 +18,7 @@ from snapfs.store.refusal import EXPIRED, REJECTED, Refusal
 from snapfs.store.remote import FOUND, MAX_ERROR_BODY, RemoteStore, retry_after
 from snapfs.store.response import Response
 from snapfs.store.retry import Transient
+from snapfs.telemetry import trace
 
 T = TypeVar("T")
 

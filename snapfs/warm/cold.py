@@ -8,15 +8,17 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from snapfs.errors import SnapfsError
-from snapfs.fingerprint import loaded, opens
-from snapfs.fingerprint.volumes import Volumes
-from snapfs.restore import criu, oom, processes, ready, records
+from snapfs.restore import ready, records
+from snapfs.restore.criu import program as criu
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.hooks import workload
+from snapfs.restore.linux import oom, processes
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtime import Runtime
+from snapfs.restore.steps.hooks import workload
 from snapfs.settings import Settings
 from snapfs.warm.find import Found
+from snapfs.warm.fingerprint import loaded, opens
+from snapfs.warm.fingerprint.volumes import Volumes
 from snapfs.warm.recipe import APP, Recipe
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,6 @@ from snapfs.errors import (
     UnsupportedError,
     UsageError,
 )
-from snapfs.fingerprint.code import Code, Listing, identify
 from snapfs.format import keys
 from snapfs.format.ref import Ref
 from snapfs.reader import Reader, Snapshot
@@ -21,6 +20,7 @@ from snapfs.replicas.opening import warning_of_plain_http
 from snapfs.settings import Settings
 from snapfs.store.base import Store
 from snapfs.warm import names
+from snapfs.warm.fingerprint.code import Code, Listing, identify
 from snapfs.warm.recipe import Recipe
 
 
@@ -49,9 +49,9 @@ def code_note(settings: Settings, key: str) -> str:
 def find(settings: Settings, recipe: Recipe) -> Found:
     origin = None
     if recipe.rootfs:
-        from snapfs.publish import image
+        from snapfs import oci
 
-        origin = image.identify(recipe.rootfs, _own_folders(settings))
+        origin = oci.identify(recipe.rootfs, _own_folders(settings))
     with Reader(settings) as reader:
         finder = _Finder(reader, recipe, origin)
         try:
@@ -256,13 +256,14 @@ class _Finder:
         return Found(self._recipe.key(rootfs), self._settings.store, rootfs, None)
 
     def _publish_to(self, settings: Settings) -> str:
-        from snapfs.publish import image, tree
+        from snapfs import oci
+        from snapfs.publish import tree
         from snapfs.publish.writer import Writer
 
         assert self._recipe.rootfs
         with Writer(settings) as writer:
             own = _own_folders(self._settings)
-            files, config = image.load_rootfs(self._recipe.rootfs, writer, own)
+            files, config = oci.load_rootfs(self._recipe.rootfs, writer, own)
             name = self._ref._replace(id=None)
             whole = tree.merge({b"rootfs": files})
             return tree.publish_tree(writer, name, whole, {"image": config})["id"]

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from snapfs.errors import NotFoundError, SnapfsError
-from snapfs.fingerprint.code import identify
 from snapfs.format.ref import Ref
-from snapfs.restore.host import worker_class
 from snapfs.restore.plan import READY_TIMEOUT, inherited_variables
+from snapfs.restore.steps.host import worker_class
+from snapfs.warm.fingerprint.code import identify
 
 APP = "app"  # As a ready check: the workload calls `app.ready()`.
 

@@ -13,23 +13,23 @@ from contextlib import closing, contextmanager, suppress
 
 from snapfs import records
 from snapfs.errors import NotFoundError, SnapfsError
-from snapfs.fingerprint import loaded
-from snapfs.fingerprint.code import Code, identify
 from snapfs.format.ref import Ref
 from snapfs.maintenance.verify import Verification
 from snapfs.replicas import parts
 from snapfs.replicas.checkpoint import checkpoint
 from snapfs.restore.dump import Dump
-from snapfs.restore.hooks import HookError
-from snapfs.restore.hooks.step import HookStep, warn_if_unheard
-from snapfs.restore.hooks.workload import Hooks
-from snapfs.restore.processes import Process
+from snapfs.restore.linux.processes import Process
 from snapfs.restore.replica import Replica
 from snapfs.restore.step import Step
+from snapfs.restore.steps.hooks import HookError
+from snapfs.restore.steps.hooks.step import HookStep, warn_if_unheard
+from snapfs.restore.steps.hooks.workload import Hooks
 from snapfs.settings import Settings
 from snapfs.store import writable_store_of
 from snapfs.warm import names
 from snapfs.warm.find import Found, code_note
+from snapfs.warm.fingerprint import loaded
+from snapfs.warm.fingerprint.code import Code, identify
 from snapfs.warm.recipe import Recipe
 
 log = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from snapfs.api.results import Running
 from snapfs.errors import SnapfsError, UsageError
 from snapfs.replicas.failures import explained, require_root
 from snapfs.replicas.launch import Launched, launch
 from snapfs.replicas.opening import require_trust
 from snapfs.restore.plan import Plan
+from snapfs.results import Running
 from snapfs.settings import Settings
 from snapfs.warm.find import Found, find
 from snapfs.warm.recipe import APP, Recipe

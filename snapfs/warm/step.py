@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from snapfs.errors import SnapfsError
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.hooks import workload
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtime import Runtime
 from snapfs.restore.step import Step
+from snapfs.restore.steps.hooks import workload
 from snapfs.settings import Settings
 from snapfs.warm.find import Found
 from snapfs.warm.recipe import Recipe

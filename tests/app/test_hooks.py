@@ -11,9 +11,9 @@ import time
 
 import pytest
 
-from snapfs.restore import processes
-from snapfs.restore.hooks import HookError, unreachable
-from snapfs.restore.hooks.workload import Hooks, find
+from snapfs.restore.linux import processes
+from snapfs.restore.steps.hooks import HookError, unreachable
+from snapfs.restore.steps.hooks.workload import Hooks, find
 
 PRELUDE = "import asyncio, os, random, sys, threading, time\nfrom snapfs import app\nevents = []\n"
 ANSWER = "\nimport json\nfor line in sys.stdin: print(json.dumps(eval(line)), flush=True)\n"

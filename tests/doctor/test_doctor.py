@@ -9,7 +9,7 @@ import pytest
 
 import snapfs
 from snapfs.doctor import store, trial
-from snapfs.restore import criu
+from snapfs.restore.criu import program as criu
 
 
 def by_check(findings):

@@ -7,7 +7,7 @@ import signal
 import snapfs.chunker.floats
 import snapfs.maintenance.collect
 import snapfs.maintenance.copy
-import snapfs.publish.image
+import snapfs.oci
 from snapfs import Client
 
 

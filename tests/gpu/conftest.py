@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from snapfs.restore import processes
+from snapfs.restore.linux import processes
 
 HERE = Path(__file__).parent
 

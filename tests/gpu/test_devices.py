@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from snapfs.gpu import devices, footprint
 from snapfs.gpu.errors import GpuError
-from snapfs.restore.cuda import step
 from snapfs.restore.plan import Plan
+from snapfs.restore.steps.cuda import step
 
 DRIVER = "580.95.05"
 

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from snapfs import Client, CorruptError, StoreError, UsageError, settings, trace
+from snapfs import Client, CorruptError, StoreError, UsageError, settings
 from snapfs.format.ref import Ref
 from snapfs.publish import workset
+from snapfs.telemetry import trace
 from tests.snapshots import MIB, flip, noise, read, reader, write
 
 FILES = {"first": noise(2 * MIB, 1), "second": noise(2 * MIB, 2)}

@@ -3,9 +3,10 @@ import shutil
 
 import pytest
 
-from snapfs import CorruptError, NotFoundError, settings, trace
+from snapfs import CorruptError, NotFoundError, settings
 from snapfs.format.ref import Ref
 from snapfs.publish import workset
+from snapfs.telemetry import trace
 from tests.snapshots import MIB, flip, noise, read, reader, write
 
 FILES = {"first": noise(MIB, 1), "d/second": noise(MIB, 2), "third": noise(MIB, 3)}

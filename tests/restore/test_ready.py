@@ -4,7 +4,7 @@ import pytest
 
 from snapfs.restore import ready
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.namespaces import Namespaces
+from snapfs.restore.linux.namespaces import Namespaces
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from snapfs import trace
 from snapfs.errors import CorruptError, NotFoundError
 from snapfs.store import open_store, open_writable
+from snapfs.telemetry import trace
 from tools import servers
 from tools.link import Link
 

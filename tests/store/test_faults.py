@@ -7,9 +7,9 @@ from contextlib import closing
 
 import pytest
 
-from snapfs import trace
 from snapfs.errors import ReadOnlyError, StoreError, UnavailableError
 from snapfs.store import open_store, open_writable, retry
+from snapfs.telemetry import trace
 
 DATA = random.Random(0).randbytes(1_000_000)
 PASSING = ["throttle", "error", "expired", "reset", "lose_reply"]

@@ -7,8 +7,8 @@ import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from snapfs.restore import criu
-from snapfs.restore.container import spec
+from snapfs.restore.criu import program as criu
+from snapfs.restore.runtimes.container import spec
 from tools.benchmarks import peers
 from tools.benchmarks.lab import WORKLOADS, Comparison, Lab, Result, Target, Trial, expect
 from tools.benchmarks.restores import RECORDED

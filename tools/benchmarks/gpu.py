@@ -22,7 +22,7 @@ from pathlib import Path
 from snapfs.gpu import devices
 from snapfs.gpu.driver import Driver
 from snapfs.gpu.errors import GpuError
-from snapfs.restore import criu
+from snapfs.restore.criu import program as criu
 from tools.benchmarks import report
 from tools.benchmarks.lab import SNAPFS, Comparison, Result, Target, background, expect
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from snapfs.restore import criu
+from snapfs.restore.criu import program as criu
 from tools import servers
 from tools.benchmarks import peers
 from tools.benchmarks.lab import (

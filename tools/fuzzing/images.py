@@ -9,10 +9,10 @@ import tarfile
 import zstandard
 
 from snapfs.errors import SnapfsError
-from snapfs.publish.image import flatten, layer, manifest
-from snapfs.restore import images, pagemaps, ports
+from snapfs.oci import flatten, layer, manifest
+from snapfs.restore.criu import images, pagemaps, ports
+from snapfs.restore.criu.protobuf import encode
 from snapfs.restore.errors import ImageError
-from snapfs.restore.protobuf import encode
 from tools.fuzzing import Target
 from tools.fuzzing.stored import CUT
 

@@ -6,10 +6,11 @@ import os
 from snapfs import quantities, settings
 from snapfs.errors import UsageError
 from snapfs.format.ref import Ref
-from snapfs.restore import linux, ready
-from snapfs.restore.container import spec, volumes
+from snapfs.restore import ready
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.hooks import workload
+from snapfs.restore.linux import syscalls
+from snapfs.restore.runtimes.container import spec, volumes
+from snapfs.restore.steps.hooks import workload
 from snapfs.serving import methods
 from snapfs.store import open_store
 from tools.fuzzing import Target
@@ -17,7 +18,7 @@ from tools.fuzzing.stored import CUT
 
 
 def settings_file(data):
-    with open(linux.memfd_create("settings"), "wb", buffering=0) as file:
+    with open(syscalls.memfd_create("settings"), "wb", buffering=0) as file:
         file.write(data)
         settings.load(config=f"/proc/self/fd/{file.fileno()}")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from snapfs.restore import linux
+from snapfs.restore.linux import syscalls
 from tools import servers
 
 SNAPFS = [sys.executable, "-m", "snapfs"]
@@ -104,6 +104,6 @@ def ask(port, path):
 def footprint(pid):
     if pid == os.getpid():  # What has been freed is no leak.
         gc.collect()
-        linux.trim_heap()
+        syscalls.trim_heap()
     process = psutil.Process(pid)
     return {"descriptors": process.num_fds(), "MiB": round(process.memory_info().rss / 2**20)}

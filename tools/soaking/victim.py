@@ -10,7 +10,8 @@ import snapfs.maintenance.collect
 import snapfs.maintenance.copy
 import snapfs.store.boto
 import snapfs.store.session
-from snapfs import Client, trace
+from snapfs import Client
+from snapfs.telemetry import trace
 
 # Reading boto3's description of S3 takes longer than all the rest of a call, so it is done once.
 # Not through a client, which would look for credentials before the soak has set its own.

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from snapfs import SnapfsError
-from snapfs.restore import criu, strays
+from snapfs.restore.criu import program as criu
+from snapfs.restore.runtimes import strays
 from tests.e2e.process.workloads import gone, until
 
 # Leaves a daemon behind at SIGUSR1, or at once with "now". "setsid" and "exec" say what kind.

@@ -9,8 +9,10 @@ import psutil
 import pytest
 
 from snapfs import SnapfsError
-from snapfs.restore import criu, deadlines, records
+from snapfs.restore import records
+from snapfs.restore.criu import program as criu
 from snapfs.restore.errors import StalledError
+from snapfs.restore.linux import deadlines
 from tests.e2e.process.workloads import HEAP, gone, restore_unfilled, until
 
 

@@ -17,6 +17,7 @@ from snapfs import SnapfsError, UsageError
 from snapfs.format.ref import Ref
 from snapfs.replicas.opening import require_trust
 from snapfs.restore import records
+from snapfs.restore.linux import processes
 from tests.e2e.process.workloads import HEAP, gone, until
 
 PATIENT = {"SNAPFS_RETRY_DEADLINE": "1h"}
@@ -258,7 +259,7 @@ def test_after_a_reboot_ps_tells_the_truth_and_stop_spares_strangers(client, sto
     os.kill(started["supervisor_pid"], signal.SIGKILL)
     until(lambda: gone(started["pid"]) and gone(started["supervisor_pid"]))
     stranger = spawn("sleep", 600)
-    same = records.identify(stranger.pid)
+    same = processes.identify(stranger.pid)
     record.update(boot="an earlier one", supervisor=same, guard=same, pid=stranger.pid)
     Path(record["folder"], "record.json").write_text(json.dumps(record))
     (lost := home / "state/replicas/lost").mkdir()

@@ -7,7 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from snapfs.restore import control, criu
+from snapfs.restore import control
+from snapfs.restore.criu import program as criu
 from tests.e2e.process.workloads import filled, restore_unfilled, until
 
 HEAP = 32 << 20

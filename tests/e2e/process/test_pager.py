@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 
 import snapfs
-from snapfs.restore import control, images, pagemaps, records
-from snapfs.restore.protobuf import encode
+from snapfs.restore import control, records
+from snapfs.restore.criu import images, pagemaps
+from snapfs.restore.criu.protobuf import encode
 from tests.e2e.process.workloads import HEAP, SHUFFLER, filled, gone, restore_unfilled, until
 
 # It has one thread and no timer, so it touches no memory while it waits. An idle server

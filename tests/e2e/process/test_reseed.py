@@ -17,10 +17,10 @@ from snapfs import settings
 from snapfs.format.ref import Ref
 from snapfs.replicas import parts
 from snapfs.replicas.checkpoint import checkpoint
-from snapfs.restore.reseed.step import ReseedStep
 from snapfs.restore.step import Step
+from snapfs.restore.steps.reseed.step import ReseedStep
 from tests.e2e.process.workloads import PATIENCE, free_port, get, until
-from tests.restore.container.rootfs import make_rootfs
+from tests.restore.runtimes.rootfs import make_rootfs
 
 DRAWER, BUSY = map(Path(__file__).with_name, ("drawer.py", "busy.c"))
 LIBRARIES = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH"))

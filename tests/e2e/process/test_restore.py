@@ -13,7 +13,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from snapfs.restore import criu
+from snapfs.restore.criu import program as criu
 from tests.e2e.process.workloads import (
     FAMILY,
     HEAP,

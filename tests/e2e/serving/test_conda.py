@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import Cli
-from tests.restore.container.conftest import redis
-from tests.restore.container.rootfs import make_rootfs
+from tests.restore.runtimes.conftest import redis
+from tests.restore.runtimes.rootfs import make_rootfs
 
 ROOT = Path(__file__).resolve().parents[3]
 CONDA = ROOT / ".tools" / f"python{sysconfig.get_python_version()}" / "bin/python"

@@ -10,7 +10,7 @@ import snapfs
 from snapfs.errors import NotFoundError, SnapfsError, UnavailableError
 from snapfs.format.ref import Ref
 from snapfs.warm import recipe
-from tests.restore.container.rootfs import make_rootfs
+from tests.restore.runtimes.rootfs import make_rootfs
 
 MODEL = """
     from snapfs import app

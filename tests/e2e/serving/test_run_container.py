@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.restore.container.rootfs import make_rootfs
+from tests.restore.runtimes.rootfs import make_rootfs
 
 # The first word is its memory of the set-up, and the second is from the rootfs of that time.
 SCRIPT = """cat /code/plugin.py

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from snapfs.warm.recipe import CODE_VARIABLES
-from tests.restore.container.rootfs import make_rootfs
+from tests.restore.runtimes.rootfs import make_rootfs
 from tools.servers import KEY, SECRET
 
 WARNING = "holds snapfs's own credentials"

@@ -1,0 +1,1 @@
+"""CRIU: calling the program, and reading and editing its image files."""

@@ -1,0 +1,187 @@
+"""The CRIU program: where it is, how to hold a dump open, and what its log says went wrong."""
+
+import logging
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from snapfs.restore.errors import RestoreError, StalledError
+from snapfs.restore.linux import deadlines, syscalls
+from snapfs.restore.linux.namespaces import Namespaces
+
+logger = logging.getLogger(__name__)
+
+INSTALLED = "/usr/local/lib/snapfs/bin/criu"
+OLDEST = (4, 2)
+# Logs of failures are small, but a restore that fails in a loop must not fill the disk.
+KEPT_LOGS = 50
+
+COMMON_FLAGS = (
+    "--no-default-config",
+    "--libdir=/proc/sys",  # Holds no plugin. CRIU's own for CUDA would compete with the GPU step.
+    "--manage-cgroups=ignore",  # A replica belongs in its supervisor's cgroup.
+    "--shell-job",
+    "--file-locks",
+    "--ext-unix-sk",
+)
+
+_GET_CRIU = "Run tools/setup in snapfs's source to install CRIU 4.2, or point SNAPFS_CRIU at one."
+
+# CRIU runs this at each stage. Only the process that stores the snapshot writes to the FIFO
+# `verdict`. If that dies, `read` fails, and CRIU lets the workload run on. Each FIFO is first
+# opened both ways, which never waits for a peer.
+_HOLD_SCRIPT = """#!/bin/sh
+[ "$CRTOOLS_SCRIPT_ACTION" = post-dump ] || exit 0
+exec 3<>"$0.verdict" <"$0.verdict" 3>&-
+echo 1<>"$0.dumped" && read -r verdict && [ "$verdict" = stored ]
+"""
+
+# A process that can't be stopped gets only a warning, and the error after it misleads.
+_CAUSE = r"(?:Error \(\S+\): |Warn .*: (?=Unable to interrupt))(.*)"
+_HARMLESS = r"RLIMIT_NOFILE|criu/kerndat\.c|(Dumping|Restoring) FAILED"
+SAME_FILES = (
+    "The workload had this file open or mapped, and a process's snapshot doesn't hold such files. "
+    "Put the same file on this worker, or take the snapshot again."
+)
+_ADVICE = (
+    (r"No space left", "Free some space, or point SNAPFS_STATE at a larger disk."),
+    (r"killed by signal 9", "If nobody did that, the kernel may have, for lack of memory."),
+    (r"hsperfdata", "A JVM deletes that file when it ends. Start it with -XX:-UsePerfData."),
+    (r"Can't open file|has bad (size|mode|build-ID)|Can't open (cwd|root|dir)", SAME_FILES),
+    (r"userfaultfd|[Ll]azy pages", "This kernel may lack userfaultfd. Try --eager."),
+    (r"already in use", "Stop what holds the address, or give the replica its own --netns."),
+    (r"[Uu]nable to (interrupt|seize|attach)", "Detach any debugger or tracer from it first."),
+    (r"nvidia", "Close what holds the GPU's device files open, such as NVML, first."),
+    (r"Can't get rlimit", "Another user's process takes CAP_SYS_RESOURCE. Give snapfs that."),
+    (r"io_uring", "CRIU can't dump io_uring. Turn it off in the workload."),
+    (r"half of stream|[Ee]xternal socket", "Close its connections to other processes first."),
+    (r"Can't dump file|Unknown shit|Can't handle non-regular", "Close or unmap that file first."),
+    (r"pid namespace|Can't lookup mount", "For a container, use --container."),
+)
+
+
+def find() -> str:
+    if named := os.environ.get("SNAPFS_CRIU"):
+        if path := _program(named):
+            return os.path.abspath(path)
+        raise RestoreError(f"SNAPFS_CRIU names {named}, which is not a program. {_GET_CRIU}")
+    if path := _program(INSTALLED) or _program("criu"):
+        return os.path.abspath(path)
+    raise RestoreError(f"CRIU is not installed. {_GET_CRIU}")
+
+
+def check_version() -> str:
+    """Return CRIU's version, or refuse one that is too old. This runs it, so it takes a moment."""
+    path = find()
+    try:
+        text = deadlines.run([path, "--version"]).stdout
+    except OSError as error:
+        raise RestoreError(f"can't run {path}: {error}. {_GET_CRIU}") from error
+    if not (found := re.search(r"Version: ((\d+)\.(\d+)[\d.]*)", text)):
+        raise RestoreError(f"{path} doesn't tell its version as CRIU does. {_GET_CRIU}")
+    if (int(found[2]), int(found[3])) < OLDEST:
+        raise RestoreError(f"{path} is CRIU {found[1]}, which is too old. {_GET_CRIU}")
+    return found[1]
+
+
+def hold_script(folder: str) -> str:
+    """Write the action script that holds a dump open, and return its path."""
+    path = os.path.join(folder, "hold")
+    with open(path, "w", encoding="ascii") as file:
+        file.write(_HOLD_SCRIPT)
+    os.chmod(path, 0o700)
+    for fifo in ("dumped", "verdict"):
+        os.mkfifo(f"{path}.{fifo}", 0o600)
+    return path
+
+
+@contextmanager
+def holding(
+    inside: Namespaces, command: Sequence[str], log: str, name: str, workers: Sequence[int] = ()
+) -> Iterator[bool]:
+    """Run a dump whose hold script lies beside `log`, and yield whether it got to be held.
+
+    Only a clean exit from the block lets the dump succeed. Its output goes to `log`. `name` is the
+    program's, and `workers` are processes outside its tree that do its work.
+    """
+    script = os.path.join(os.path.dirname(log), "hold")
+    # Unwound from the inside out, so the workload is let go before anything else goes on.
+    with ExitStack() as waiting, ExitStack() as fifos:
+        dumped, verdict = (
+            fifos.enter_context(open(f"{script}.{fifo}", "r+b", buffering=0))
+            for fifo in ("dumped", "verdict")
+        )
+        with open(log, "wb") as errors:
+            child = inside.spawn(command, stdout=errors, stderr=errors)
+        waiting.callback(_await_release, child, name)
+        waiting.callback(os.close, ended := syscalls.pidfd_open(child.pid))
+        watchdog = deadlines.Watchdog(name, deadlines.trees(child.pid, *workers))
+        try:
+            held = dumped.fileno() in watchdog.readable(dumped.fileno(), ended)
+        except StalledError as error:
+            raise RestoreError(f"the dump was given up: {error}") from None
+        yield held
+        if held:
+            verdict.write(b"stored\n")
+
+
+def _await_release(child: "subprocess.Popen[bytes]", name: str) -> None:
+    """Wait for a dump to let go of the workload.
+
+    It is never killed: the workload may be running CRIU's code, which only CRIU can take out again.
+    """
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGCONT)
+    try:
+        deadlines.Watchdog(name, deadlines.trees(child.pid)).await_exit(child.pid)
+    except StalledError as error:
+        logger.warning("the workload stays frozen until %s has ended: %s", name, error)
+        deadlines.abandon(child)
+    else:
+        child.wait()
+
+
+def explanation(log: str) -> str:
+    """Return the line of a log that tells why CRIU failed: later errors only follow from it."""
+    try:
+        with open(log, encoding="utf-8", errors="replace") as file:
+            lines = [line.strip() for line in file if line.strip()]
+    except OSError:
+        lines = []
+    for line in lines:
+        if (found := re.search(_CAUSE, line)) and not re.search(_HARMLESS, line):
+            return found[1]
+    return lines[-1] if lines else "it ended without a word"
+
+
+def failure(what: str, log: str, keep_in: str) -> RestoreError:
+    """Return the error for "CRIU can't `what`", and move the log to where it is kept."""
+    try:
+        check_version()
+    except RestoreError as error:
+        return error
+    cause = explanation(log)
+    advice = next((f"\n{text}" for pattern, text in _ADVICE if re.search(pattern, cause)), "")
+    return RestoreError(f"CRIU can't {what}: {cause}{advice}{_keep(log, keep_in)}")
+
+
+def _program(name: str) -> str | None:
+    """Do as `shutil.which`, whose module takes longer to load than CRIU takes to start."""
+    paths = [name] if "/" in name else [os.path.join(at, name) for at in os.get_exec_path()]
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+
+
+def _keep(log: str, folder: str) -> str:
+    path = os.path.join(folder, f"criu-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log")
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        for old in sorted(n for n in os.listdir(folder) if n.startswith("criu-"))[:-KEPT_LOGS]:
+            os.unlink(os.path.join(folder, old))
+        os.replace(log, path)  # Not a copy: the disk may be full.
+    except OSError:
+        return ""
+    return f"\nIts log is {path}"

@@ -1,0 +1,107 @@
+"""Copying a snapshot's images to a local folder for CRIU, without the pages that can come later.
+
+A pages file has holes where the lazy pages would be, and lacks those that a child takes from its
+parent. Everything is asked for before anything is awaited, so for most snapshots this takes two
+round trips: pagemaps, then pages.
+"""
+
+import os
+from collections.abc import Sequence
+
+from snapfs.restore import parallel
+from snapfs.restore.addresses import Range, blocks, joined
+from snapfs.restore.criu import images, pagemaps, sharing
+from snapfs.restore.criu.images import Memory
+from snapfs.restore.source import Source, SourceFile
+
+# Large enough for a request to reach the link's rate. With the threads, it bounds the memory used.
+BLOCK = 8 << 20
+THREADS = 8
+# Up to this much is asked for at once. Past it, the threads' own reads keep the link busy.
+PREFETCH_LIMIT = 64 << 20
+# Runs this close together mostly share their chunks, so they are copied as one.
+JOIN_GAP = 32 << 10
+# Of one image, such as one process's pages. Planning its copy takes memory in proportion.
+MAX_FILE_SIZE = 8 << 40
+
+# What to copy of a file: (offset, size, how much earlier it lies in the copy).
+Spans = Sequence[tuple[int, int, int]]
+
+
+def stage(source: Source, folder: str, *, lazy: bool) -> dict[int, Memory]:
+    os.mkdir(folder, 0o700)
+    files = {
+        os.fsdecode(name): source.open(b"memory/" + name)
+        for name in source.names(b"memory")
+        if name.endswith((b".img", b".json"))  # Not CRIU's logs. runc adds a JSON file.
+    }
+    for name, file in files.items():
+        if file.size > MAX_FILE_SIZE:
+            raise images.unusable(name, f"it is over the limit of {MAX_FILE_SIZE >> 40} TiB")
+    pages = {name: files.pop(name) for name in list(files) if name.startswith("pages-")}
+    _copy_all(folder, files, {})
+    memories = pagemaps.memories(folder, rewrite=True)
+    for memory in memories.values():
+        if memory.name not in pages or pages[memory.name].size != memory.size:
+            raise images.unusable(memory.name, "it is missing, or not as long as its pagemap says")
+    wanted = {}
+    if lazy:
+        memories, borrowed = sharing.keep(folder, memories, pages)
+        wanted = {m.name: _read_by_criu(m, borrowed.get(pid, [])) for pid, m in memories.items()}
+    _copy_all(folder, pages, wanted)
+    return memories
+
+
+def copy(file: SourceFile, fd: int) -> None:
+    """Write a whole file to an empty one, leaving its holes as holes."""
+    os.ftruncate(fd, file.size)
+    parallel.each(
+        "stage", THREADS, blocks(0, file.size, BLOCK), lambda block: _write(file, fd, *block)
+    )
+
+
+def _read_by_criu(memory: Memory, borrowed: Sequence[Range]) -> Spans:
+    left_out = [(part.offset, part.size, 0) for part in memory.lazy]
+    left_out += [(part.offset, part.size, part.size) for part in borrowed]
+    spans: dict[int, list[tuple[int, int]]] = {}
+    at = shift = 0
+    for offset, size, cut in (*sorted(left_out), (memory.size, 0, 0)):
+        if at < offset:
+            spans.setdefault(shift, []).append((at, offset - at))
+        at, shift = offset + size, shift + cut
+    return [(*span, shift) for shift, each in spans.items() for span in joined(each, JOIN_GAP)]
+
+
+def _copy_all(folder: str, files: dict[str, SourceFile], wanted: dict[str, Spans]) -> None:
+    jobs = [
+        (name, *block, shift)
+        for name, file in files.items()
+        for offset, size, shift in wanted.get(name, [(0, file.size, 0)])
+        for block in blocks(offset, size, BLOCK)
+    ]
+    total = 0
+    for name, offset, size, _ in jobs:
+        total += size
+        if total <= PREFETCH_LIMIT:
+            files[name].prefetch(offset, size, "demand")
+    for name, file in files.items():
+        with open(os.path.join(folder, name), "xb", buffering=0) as target:
+            target.truncate(file.size)
+
+    def run(job: tuple[str, int, int, int]) -> None:
+        name, offset, size, shift = job
+        with open(os.path.join(folder, name), "r+b", buffering=0) as target:
+            _write(files[name], target.fileno(), offset, size, shift)
+
+    parallel.each("stage", min(THREADS, 1 + total // BLOCK), jobs, run)
+
+
+def _write(file: SourceFile, fd: int, offset: int, size: int, shift: int = 0) -> None:
+    stored = [extent for extent in file.extents(offset, size) if not extent.hole]
+    if not stored:
+        return
+    start = max(offset, stored[0].offset)
+    end = min(offset + size, stored[-1].offset + stored[-1].size)
+    data = memoryview(file.read(start, end - start))
+    while data:
+        data = data[os.pwrite(fd, data, end - len(data) - shift) :]

@@ -1,0 +1,1 @@
+"""Linux itself: system calls, processes, namespaces, cgroups and the guard process."""

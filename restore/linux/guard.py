@@ -1,0 +1,243 @@
+"""The guard: a tiny process that makes sure a workload never outlives its pager.
+
+When the last holder of a userfaultfd closes it, missing pages read as zeros. The guard shares the
+supervisor's descriptor table, so the supervisor's death closes nothing, and the guard then kills
+the workload before it exits. It is also the init of the replica's PID namespace, so if it dies
+itself, the kernel kills the workload while the supervisor still holds the descriptors.
+"""
+
+import fcntl
+import gc
+import logging
+import os
+import signal
+import socket
+import struct
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from snapfs.restore import records
+from snapfs.restore.errors import RestoreError, StalledError
+from snapfs.restore.linux import deadlines, processes, syscalls
+from snapfs.restore.linux.namespaces import Namespaces
+
+log = logging.getLogger(__name__)
+
+KILLED = "its guard was killed"
+
+_SKIP_PIDS, _WATCH = range(2)
+_ORDER = struct.Struct("=ii")
+_MAX_REPLY = 4096
+_FDS_PER_MESSAGE = 253  # The kernel's limit.
+
+_INTERFACE_FLAGS = struct.Struct("=16sh22x")
+_SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP = 0x8913, 0x8914, 1
+
+
+class Guard:
+    def __init__(self, state: str, folder: str, netns: str | None, log_fd: int) -> None:
+        """Give this process a mount namespace, and start the guard. No thread may exist yet.
+
+        The folder `state` stays visible inside, wherever it is. The guard's last words go to the
+        replica's `folder` and to `log_fd`.
+        """
+        self._ours, self._its = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._skipped = 0
+        self._is_closed = False
+        supervisor = syscalls.pidfd_open(os.getpid())
+        try:
+            syscalls.unshare(syscalls.CLONE_NEWNS)
+            # The host's mounts reach us and ours reach the replica, but none go the other way.
+            syscalls.mount("", "/", flags=syscalls.MS_REC | syscalls.MS_SLAVE)
+            syscalls.mount("", "/", flags=syscalls.MS_REC | syscalls.MS_SHARED)
+            self.pid = syscalls.clone(
+                syscalls.CLONE_FILES | syscalls.CLONE_NEWPID | syscalls.CLONE_NEWNS
+            )
+        except OSError as error:
+            raise RestoreError(
+                f"can't make namespaces for the replica: {error.strerror}. "
+                "Run as root, in a container only with --privileged, and not in a bare chroot."
+            ) from error
+        if self.pid == 0:
+            _run(self._its, supervisor, state, folder, netns, log_fd)
+        self._pidfd = syscalls.pidfd_open(self.pid)
+        self._await_reply()
+
+    def fileno(self) -> int:
+        """Readable once the watched process has ended."""
+        return self._ours.fileno()
+
+    @property
+    def alive(self) -> bool:
+        # An init loses its namespaces first, and only turns into a zombie after all the others.
+        return processes.namespace(self.pid, "mnt") is not None
+
+    def skip_pids(self, last: int) -> None:
+        """Give new processes inside pids above `last`: restored ones need their old pids."""
+        if last > self._skipped:
+            self._skipped = last
+            self._ours.send(_ORDER.pack(_SKIP_PIDS, last))
+            self._await_reply()
+
+    def watch(self, inner_pid: int) -> None:
+        """Name the workload. No orphan is reaped before this, so even a brief one can be found."""
+        self._ours.send(_ORDER.pack(_WATCH, inner_pid))
+
+    def status(self) -> int | None:
+        """Return the watched process's exit code as `Popen` would, once, if it has ended."""
+        try:
+            return int(self._ours.recv(_MAX_REPLY, socket.MSG_DONTWAIT))
+        except BlockingIOError:
+            return None
+
+    def kill(self) -> None:
+        """Kill every process inside."""
+        with suppress(ProcessLookupError):
+            syscalls.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+
+    def close(self) -> None:
+        """Return once every process inside is gone. Our own children there must be reaped first."""
+        self.kill()
+        if self._is_closed:
+            return
+        self._is_closed = True
+        try:
+            deadlines.Watchdog("the killed replica", deadlines.trees(self.pid)).readable(
+                self._pidfd
+            )
+        except StalledError as error:  # With SIGKILL pending, nothing inside can run again.
+            log.warning("while cleaning up: %s", error)
+            return
+        with suppress(ChildProcessError):
+            os.waitid(syscalls.P_PIDFD, self._pidfd, os.WEXITED)
+
+    def await_message(self) -> None:
+        """Return once the guard has said something, or has died."""
+        watchdog = deadlines.Watchdog("its guard", lambda: [self.pid])
+        while (
+            not syscalls.readable([self.fileno(), self._pidfd], deadlines.INTERVAL) and self.alive
+        ):
+            watchdog.check()
+
+    def _await_reply(self) -> None:
+        self.await_message()
+        if not syscalls.readable([self.fileno()], 0):
+            raise RestoreError(KILLED)
+        if (reply := self._ours.recv(_MAX_REPLY)) != b"ok":
+            raise RestoreError(os.fsdecode(reply))
+
+
+class Keeper:
+    """Covers the case that the supervisor and the guard are killed at the same moment.
+
+    An init's descriptors close just before the kernel kills its namespace. So copies of the
+    userfaultfds wait, unread, in the socket of a process that dies only with the workload.
+    """
+
+    def __init__(self, inside: Namespaces) -> None:
+        self._sender, self._receiver = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._messages = 0
+        self._sleeper = inside.spawn(
+            ["sleep", "2147483647"],
+            stdin=self._receiver,
+            stderr=subprocess.DEVNULL,
+            env={"PATH": os.defpath},
+        )
+
+    def hold(self, fds: Sequence[int]) -> None:
+        """Hold these in place of the last ones. Holding none is the end."""
+        stale, self._messages = self._messages, 0
+        for at in range(0, len(fds), _FDS_PER_MESSAGE):
+            socket.send_fds(self._sender, [b"."], fds[at : at + _FDS_PER_MESSAGE])
+            self._messages += 1
+        for _ in range(stale):
+            self._receiver.recv(1)  # Descriptors that nobody takes are closed.
+        if not fds:
+            self._sleeper.kill()
+            deadlines.abandon(self._sleeper)
+
+
+def _run(
+    channel: socket.socket, supervisor: int, state: str, folder: str, netns: str | None, log_fd: int
+) -> NoReturn:
+    try:
+        gc.disable()  # Collecting an object here could close a descriptor of the supervisor's.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+        try:
+            if netns:  # First, since it may be named through the host's /proc.
+                _join_network(netns)
+            _mount_own(state)
+        except (OSError, RestoreError) as error:
+            channel.send(os.fsencode(f"can't set up the replica's namespaces: {error}"))
+        else:
+            _serve(channel, supervisor)
+            _kill_all()
+            reason = records.note_lost_supervisor(folder)
+            os.write(log_fd, f"snapfs: the replica was ended: {reason}\n".encode())
+    finally:
+        _kill_all()
+        os._exit(1)
+
+
+def _kill_all() -> None:
+    if os.getpid() == 1:  # For an init, "all" is its own namespace and no more.
+        with suppress(ProcessLookupError):
+            os.kill(-1, signal.SIGKILL)
+
+
+def _serve(channel: socket.socket, supervisor: int) -> None:
+    """Take orders and reap orphans, until the supervisor is gone."""
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    channel.send(b"ok")
+    watched = None
+    while supervisor not in (ready := syscalls.readable([supervisor, channel.fileno(), woken])):
+        if woken in ready:
+            os.read(woken, 4096)
+        if channel.fileno() in ready:
+            order, pid = _ORDER.unpack(channel.recv(_ORDER.size))
+            if order == _WATCH:
+                watched = pid
+            else:
+                # If this fails, CRIU's own message names the pid that it couldn't get.
+                with suppress(OSError), open("/proc/sys/kernel/ns_last_pid", "wb", 0) as file:
+                    file.write(b"%d" % pid)
+                channel.send(b"ok")
+        with suppress(ChildProcessError):
+            while watched is not None and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == watched:
+                    channel.send(b"%d" % os.waitstatus_to_exitcode(ended[1]))
+
+
+def _mount_own(state: str) -> None:
+    private = syscalls.MS_NOSUID | syscalls.MS_NODEV
+    syscalls.mount("", "/", flags=syscalls.MS_REC | syscalls.MS_SLAVE)
+    syscalls.mount("proc", "/proc", "proc", private | syscalls.MS_NOEXEC)
+    state = os.path.realpath(state)
+    folder = os.open(state, os.O_PATH)
+    syscalls.mount("shm", "/dev/shm", "tmpfs", private, "mode=1777")
+    if not os.path.exists(state):
+        os.makedirs(state)
+        syscalls.mount(f"/proc/self/fd/{folder}", state, flags=syscalls.MS_BIND | syscalls.MS_REC)
+    os.close(folder)
+
+
+def _join_network(path: str) -> None:
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        syscalls.setns(fd, syscalls.CLONE_NEWNET)
+    except OSError as error:
+        raise RestoreError(
+            f"{path} is not a network namespace ({error.strerror}). "
+            "Make one with `ip netns add NAME`, and give --netns /run/netns/NAME."
+        ) from error
+    os.close(fd)
+    # CRIU fails while the loopback interface is down, as it is in a new namespace.
+    with socket.socket(type=socket.SOCK_DGRAM) as any_socket:
+        current = fcntl.ioctl(any_socket, _SIOCGIFFLAGS, _INTERFACE_FLAGS.pack(b"lo", 0))
+        flags = _INTERFACE_FLAGS.unpack(current)[1] | _IFF_UP
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, _INTERFACE_FLAGS.pack(b"lo", flags))

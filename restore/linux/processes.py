@@ -1,0 +1,142 @@
+"""Processes as /proc shows them: trees, the pids they go by, and whether one is still itself."""
+
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# A pid and its start time, which tells it from a later process with the same pid.
+Identity = tuple[int, int | None]
+
+
+class Process(NamedTuple):
+    host: int  # As we see it.
+    inside: int  # As a child started in the replica's namespaces sees it.
+    own: int  # As it sees itself, and as CRIU's images and the pager name it.
+
+
+class Job(NamedTuple):
+    session: int  # Its leader's pid. 0 if it never had one, or none in our PID namespace.
+    stopped: bool
+
+
+class Origin(NamedTuple):
+    parent: int
+    group: int
+    session: int
+    started: int
+    layout: tuple[int, int] | None  # Where its code and its stack start. A fork keeps both.
+
+
+def pids(pid: int | str) -> list[int]:
+    """Return a process's pid in each PID namespace, from ours inwards. Empty if it is gone."""
+    try:
+        with open(f"/proc/{pid}/status", "rb") as file:
+            fields = dict(line.split(b":", 1) for line in file)
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+    return [int(word) for word in fields.get(b"NSpid", fields[b"Pid"]).split()]
+
+
+def children(pid: int) -> list[int]:
+    return [int(child) for text in of_threads(pid, "children") for child in text.split()]
+
+
+def tree(pid: int, depth: int = 0) -> list[Process]:
+    """Return a process and its living descendants, parents first.
+
+    `depth` is how many PID namespaces below ours "inside" lies.
+    """
+    found, queue = [], [pid]
+    for host in queue:
+        if started(host) is not None and (names := pids(host)):
+            found.append(Process(host, names[depth], names[-1]))
+            queue += children(host)
+    return found
+
+
+def started(pid: int) -> int | None:
+    """Return when a living process started, in ticks since boot. That tells a reused pid apart."""
+    if not (fields := _stat(pid)):
+        return None
+    # The first thread shows as a zombie while others are still running, or still exiting.
+    gone = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
+    return None if gone else int(fields[19])
+
+
+def job(pid: int) -> Job | None:
+    fields = _stat(pid)
+    return Job(int(fields[3]), fields[0] == b"T") if fields else None
+
+
+def origin(pid: int) -> Origin | None:
+    if (start := started(pid)) is None or not (fields := _stat(pid)):
+        return None
+    layout = int(fields[23]), int(fields[25])
+    parent, group, session = map(int, fields[1:4])
+    return Origin(parent, group, session, start, layout if all(layout) else None)
+
+
+def name(pid: int) -> str:
+    try:
+        with open(f"/proc/{pid}/comm", encoding="ascii", errors="replace") as file:
+            return "".join(filter(str.isprintable, file.read()))
+    except (FileNotFoundError, ProcessLookupError):
+        return "ended"
+
+
+def cpu_time(pid: int) -> int | None:
+    """Return the nanoseconds for which a process's threads have run, or None if it is gone."""
+    try:
+        return time.clock_gettime_ns(~pid << 3 | 2)  # The clock that clock_getcpuclockid(3) gives.
+    except OSError:
+        return None
+
+
+def namespace(pid: int | str, kind: str) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}/ns/{kind}").st_ino
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
+        return file.read().strip()
+
+
+def listing(folder: str) -> list[str]:
+    """List a folder that may vanish at any time."""
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def read(path: str) -> bytes:
+    """Read a file under /proc/PID. It is empty if the process is gone."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except (FileNotFoundError, ProcessLookupError):
+        return b""
+
+
+def of_threads(pid: int, name: str) -> Iterator[bytes]:
+    """Read the file of this name for each of a process's threads."""
+    return (read(f"/proc/{pid}/task/{tid}/{name}") for tid in listing(f"/proc/{pid}/task"))
+
+
+def _stat(pid: int) -> list[bytes]:
+    """Return the fields of /proc/PID/stat from the state on. Empty if the process is gone."""
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def identify(pid: int) -> Identity:
+    return pid, started(pid)
+
+
+def still_runs(who: Identity) -> bool:
+    """Tell whether a process that was identified since this boot is still alive."""
+    pid, start_time = who
+    return start_time is not None and started(pid) == start_time

@@ -1,0 +1,1 @@
+"""The implementations of `Runtime`: plain processes, runc and gVisor."""

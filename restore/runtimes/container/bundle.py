@@ -1,0 +1,192 @@
+"""What an OCI runtime is given: a root filesystem and a configuration, in the replica's folder.
+
+    changes/upper/       what the container writes
+    run/                 a tmpfs, so that variables never reach a disk
+    run/snapshot/        the lazy mount of the snapshot
+    run/rootfs/          the overlay of the two
+
+All of it is mounted in the replica's own mount namespace, and can't outlive it.
+"""
+
+import copy
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from snapfs.restore.dump import Dump
+from snapfs.restore.errors import RestoreError
+from snapfs.restore.linux import deadlines, syscalls
+from snapfs.restore.records import Record
+from snapfs.restore.replica import Replica
+from snapfs.restore.runtimes.container import spec, volumes
+from snapfs.restore.runtimes.container.spec import Json
+
+# With these off, the upper folder holds each change whole and under its own name, which is what a
+# checkpoint reads. "volatile" skips syncs: the folder is gone after a crash in any case.
+OVERLAY_OPTIONS = "redirect_dir=off,metacopy=off,index=off,volatile"
+MNT_DETACH = 2
+
+
+class Rootfs(Protocol):
+    """What containers need from a snapshot beyond `Source`."""
+
+    def mount(self, source: Any, path: str) -> AbstractContextManager[None]:
+        """Show the whole snapshot at `path`, for other processes."""
+
+    def attributes(self, source: Any) -> tuple[int, int, int] | None:
+        """Return the mode, owner and group of `rootfs/`, or None if there is none."""
+
+    def read(self, source: Any, path: str) -> bytes:
+        """Return a small file of `rootfs/`, or nothing if it is missing."""
+
+    def overlaid(self, record: Record, upper: str) -> AbstractContextManager[Any]:
+        """Return a tree for `Dump.trees`: the replica's `rootfs/` with these changes."""
+
+    def scanned(
+        self, root: str, changing: Collection[int], stored: Callable[[], str | None]
+    ) -> AbstractContextManager[Any]:
+        """Return a tree of a folder, which reads only what changed since its last checkpoint.
+
+        The inodes in `changing` are always read. After the block, `stored` gives the new id.
+        """
+
+
+class Bundle:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.path = os.path.join(folder, "run")
+        self.snapshot = os.path.join(self.path, "snapshot")
+        self.root = os.path.join(self.path, "rootfs")
+        self.state = os.path.join(self.path, "state")  # The runtime's own.
+        self.config: Json = {}
+
+    def configure(self, replica: Replica, rootfs: Rootfs) -> None:
+        """Decide the configuration, and note in the record what a checkpoint must keep of it."""
+        if rootfs.attributes(replica.source) is None:
+            raise RestoreError(
+                f"{replica.plan.ref} has no root filesystem. Publish one with --rootfs."
+            )
+        options = replica.plan.options.get("container", {})
+        given = options.get("volumes", [])
+        if replica.restoring:
+            kept = dict(replica.description["container"])
+            kept["spec"] = spec.portable(kept["spec"])  # So no snapshot brings a host's hook.
+            kept["volumes"] = volumes.moved(kept["volumes"], given)
+            if options.get("gpus") and not kept.get("gpus"):
+                raise RestoreError(
+                    "the snapshot was taken without GPUs, and a restore can't add any. "
+                    "Leave out --gpus, or start it with `snapfs run --gpus`."
+                )
+        else:
+            base = spec.from_image(
+                replica.description.get("image", {}),
+                replica.plan.command or (),
+                lambda path: rootfs.read(replica.source, path),
+            )
+            by_target = {volume["target"]: volume for volume in given}
+            kept = {"spec": base, "volumes": list(by_target.values()), "host_names": True}
+        self.config = config = copy.deepcopy(kept["spec"])
+        config["root"]["path"] = self.root
+        config["linux"]["resources"] = {"devices": [{"allow": False, "access": "rwm"}]}
+        if not replica.restoring:
+            process = config["process"]
+            process["env"] = spec.with_variables(process["env"], replica.environment)
+
+        os.mkdir(self.path, 0o700)
+        syscalls.mount(
+            "snapfs", self.path, "tmpfs", syscalls.MS_NOSUID | syscalls.MS_NODEV, "mode=700"
+        )
+        # With all below it, so that removing the replica's folder can never reach into a volume.
+        replica.cleanup.callback(syscalls.libc.umount2, os.fsencode(self.path), MNT_DETACH)
+        mounts = volumes.mounts(kept["volumes"])
+        if kept.get("host_names"):
+            taken = {mount["destination"] for mount in mounts}
+            config["mounts"] += [m for m in self._name_files() if m["destination"] not in taken]
+        config["mounts"] += mounts
+        if wanted := options.get("gpus") or kept.get("gpus"):
+            self._add_gpus(kept, wanted)
+        replica.record["notes"]["container"] = kept
+
+    def mount(self, replica: Replica, rootfs: Rootfs) -> None:
+        attributes = rootfs.attributes(replica.source)
+        assert attributes is not None
+        for path in (self.snapshot, self.root):
+            os.mkdir(path)
+        replica.cleanup.callback(shutil.rmtree, f"{self.folder}/changes", ignore_errors=True)
+        replica.cleanup.enter_context(rootfs.mount(replica.source, self.snapshot))
+        # An upper folder can't lie on an overlay or on NFS, as a state folder may. Memory will do.
+        for place in ("changes", "run/changes"):
+            upper = os.path.join(self.folder, place, "upper")
+            os.makedirs(upper)
+            os.mkdir(os.path.join(self.folder, place, "work"))
+            os.chown(upper, *attributes[1:])
+            os.chmod(upper, attributes[0])
+            # By a child, since this process serves the lower folder. Relative paths need no quotes.
+            layers = f"lowerdir=run/snapshot/rootfs,upperdir={place}/upper,workdir={place}/work"
+            options = f"nodev,{layers},{OVERLAY_OPTIONS}"
+            command = ["mount", "-n", "-t", "overlay", "-o", options, "snapfs", "run/rootfs"]
+            done = deadlines.run(command, cwd=self.folder, wait=replica.wait)
+            if done.returncode == 0:
+                replica.record["notes"]["upper"] = upper
+                return
+        cause = done.stderr.strip().partition("\n")[0]
+        raise RestoreError(
+            f"can't mount the overlay ({cause}). It needs Linux 5.10 with overlayfs."
+        )
+
+    def write(self) -> None:
+        with open(os.path.join(self.path, "config.json"), "w", encoding="ascii") as file:
+            json.dump(self.config, file)
+
+    def _name_files(self) -> list[Json]:
+        """A container on the worker's network resolves names as the worker does."""
+        own = {"hosts": f"\n127.0.0.1 localhost {spec.HOSTNAME}\n".encode(), "resolv.conf": b""}
+        for name, more in own.items():
+            with open(os.path.join(self.path, name), "wb") as file:
+                os.fchmod(file.fileno(), 0o644)
+                if os.path.isfile(f"/etc/{name}"):
+                    with open(f"/etc/{name}", "rb") as original:
+                        file.write(original.read())
+                file.write(more)
+        return [spec.bind(os.path.join(self.path, name), f"/etc/{name}") for name in own]
+
+    def _add_gpus(self, kept: Json, wanted: str) -> None:
+        from snapfs.restore.runtimes.container import gpus
+
+        before = len(self.config["mounts"])
+        gpus.add(self.config, wanted)
+        files = [mount["destination"] for mount in self.config["mounts"][before:]]
+        if missing := [
+            path for path in kept.setdefault("driver_files", files) if path not in files
+        ]:
+            raise RestoreError(
+                f"the snapshot uses the GPU driver's {missing[0]}, which this worker doesn't "
+                "provide. Restore it on a worker with the same driver, installed in the same way."
+            )
+        kept["gpus"] = wanted
+
+
+def add_rootfs(dump: Dump, rootfs: Rootfs) -> None:
+    """Put a replica's root filesystem and settings into its checkpoint. It must be frozen."""
+    record = dump.record
+    assert record is not None
+    dump.description["image"] = record["description"].get("image", {})
+    dump.description["container"] = record["notes"]["container"]
+    upper = record["notes"]["upper"]
+    in_memory = upper.startswith(Bundle(record["folder"]).path)
+    if in_memory or dump.leave_running:
+        # A copy lets the container run on during the upload. It needs a filesystem that could hold
+        # the original.
+        kept = tempfile.mkdtemp(prefix="snapfs-", dir="/dev/shm" if in_memory else dump.folder)
+        dump.cleanup.callback(shutil.rmtree, kept, ignore_errors=True)
+        source = f"/proc/{dump.inside.guard}/root{upper}/."
+        command = ["cp", "--archive", "--preserve=xattr", "--reflink=auto", source, upper := kept]
+        done = deadlines.run(command)
+        if done.returncode:
+            cause = done.stderr.strip().partition("\n")[0]
+            raise RestoreError(f"can't copy what the container wrote: {cause}")
+    dump.trees[b"rootfs"] = dump.cleanup.enter_context(rootfs.overlaid(record, upper))

@@ -1,0 +1,123 @@
+"""The runtime for plain processes: CRIU alone, on the worker's own filesystem."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from snapfs.restore.criu import images, ports, streams
+from snapfs.restore.criu import program as criu
+from snapfs.restore.dump import Dump
+from snapfs.restore.errors import RestoreError
+from snapfs.restore.plan import inherited_variables
+from snapfs.restore.replica import Replica
+from snapfs.restore.runtime import Runtime
+from snapfs.restore.runtimes import hostfiles, sessions, shm, strays
+
+_DUMP_FLAGS = (
+    "--skip-in-flight",  # Connections that were never accepted.
+    "--network-lock=skip",  # No connection is ever restored, so none needs a firewall rule.
+    "--link-remap",  # Named semaphores need it.
+    "--ghost-limit=4095M",  # A deleted file that is still open lives only in the dump.
+)
+
+
+class Plain(Runtime):
+    name = "criu"
+
+    def start(self, replica: Replica) -> int:
+        command, output = replica.plan.command, replica.output
+        if not command:
+            raise RestoreError("there is no command to run. Give one after --.")
+        # `--env TOKEN` takes its value from this environment, which a snapshot would then hold.
+        variables = inherited_variables(replica.plan.clean_env)
+        inherited = {k: v for k, v in variables if replica.plan.env.get(k) != v}
+        try:
+            child = replica.inside.spawn(
+                command,
+                env=inherited | replica.environment,
+                stdin=output.stdin,
+                stdout=output.stdout,
+                stderr=output.stderr,
+            )
+        except OSError as error:
+            raise RestoreError(f"can't run {command[0]}: {error.strerror}.") from error
+        return replica.adopt(child)
+
+    def restore(self, replica: Replica) -> int:
+        if any(replica.plan.options.get("container", {}).values()):
+            raise RestoreError("this snapshot is no container. Leave out --volume and --gpus.")
+        program = criu.find()
+        process = replica.description.get("process", {})
+        hostfiles.check_mapped(process.get("mapped", ()))
+        replica.stage()
+        log, pidfile = (os.path.join(replica.work, name) for name in ("restore.log", "pid"))
+        pipes = replica.output.stdin, replica.output.stdout, replica.output.stderr
+        command = [
+            *(program, "restore", *criu.COMMON_FLAGS, "--tcp-close", "--restore-detached"),
+            *("--images-dir", replica.images, "--work-dir", replica.work, "--pidfile", pidfile),
+            *(
+                f"--inherit-fd=fd[{fd}]:{name}"
+                for fd, name in zip(pipes, streams.NAMES, strict=True)
+            ),
+            *(["--lazy-pages"] if replica.pager else []),
+        ]
+        with replica.phase("images"):
+            files = images.files(replica.images)
+            streams.redirect(replica.images, images.tree(replica.images).pids[0], files)
+            shm.restore(replica, process.get("nodes", ()), process.get("shared", ()))
+        with (
+            replica.phase("criu"),
+            ports.reserved(replica.images, replica.inside, files),
+            open(log, "ab") as errors,
+        ):
+            child = replica.inside.spawn(command, stdout=errors, stderr=errors, pass_fds=pipes)
+            if replica.wait(child, "CRIU"):
+                raise criu.failure("restore the workload", log, replica.logs)
+        with open(pidfile, "rb") as file:
+            return replica.inside.host_pid(int(file.read()))
+
+    @contextmanager
+    def dump(self, dump: Dump) -> Iterator[None]:
+        version = criu.check_version()
+        for cause, fix in sessions.obstacles(dump.pid):
+            raise RestoreError(f"{cause}. {fix}")
+        sessions.warn_if_stopped(dump.pid)
+        strays.check_process(dump, frozen=False)
+        log = os.path.join(dump.folder, "dump.log")
+        command = [
+            *(criu.find(), "dump", *criu.COMMON_FLAGS, *_DUMP_FLAGS, *_outside_sockets(dump.pid)),
+            *("--tree", str(dump.inside.inner_pid(dump.pid))),
+            *("--images-dir", dump.images, "--work-dir", dump.folder),
+            *("--action-script", criu.hold_script(dump.folder)),
+            *(["--leave-running"] if dump.leave_running else []),
+        ]
+        # A dump made with --tcp-close restores only with it, so it is left out where it can be.
+        for flags in ([], ["--tcp-close"]):
+            with criu.holding(dump.inside, [*command, *flags], log, "CRIU") as held:
+                if held:
+                    paths = hostfiles.used_paths(dump)
+                    dump.description["process"] = {
+                        "criu": version,
+                        "last_pid": images.tree(dump.images).last_pid,
+                        "shared": shm.save(dump, paths),
+                        "nodes": shm.note_nodes(dump, paths),
+                        "mapped": hostfiles.note_mapped(dump),
+                    }
+                    hostfiles.refuse_strangers(dump, paths)
+                    strays.check_process(dump, frozen=True)
+                    yield
+                    return
+            if "Connected TCP socket" not in criu.explanation(log):
+                break
+            for name in os.listdir(dump.images):
+                os.unlink(os.path.join(dump.images, name))
+        raise criu.failure(f"dump process {dump.pid}", log, dump.logs)
+
+
+def _outside_sockets(pid: int) -> Iterator[str]:
+    """Let CRIU dump standard streams that are sockets, as systemd's journal gives them."""
+    for fd in range(3):
+        with suppress(OSError):
+            if found := re.fullmatch(r"socket:(\[\d+\])", os.readlink(f"/proc/{pid}/fd/{fd}")):
+                yield f"--external=unix{found[1]}"

@@ -1,0 +1,176 @@
+"""runc as a runtime: CRIU restores the container, and our pager gives it its memory.
+
+runc has flags for only a few of CRIU's options. It finds CRIU on its PATH, so a two-line script
+stands there and adds the rest. That works too for a container whose bundle is not ours.
+"""
+
+import json
+import os
+import re
+import shlex
+import signal
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from snapfs.restore.criu import images, ports, streams
+from snapfs.restore.criu import program as criu
+from snapfs.restore.dump import Dump
+from snapfs.restore.errors import RestoreError
+from snapfs.restore.linux import cgroups, memory
+from snapfs.restore.records import Record
+from snapfs.restore.replica import Replica
+from snapfs.restore.runtimes import strays
+from snapfs.restore.runtimes.container import foreign
+from snapfs.restore.runtimes.container.bundle import Bundle, add_rootfs
+from snapfs.restore.runtimes.container.oci import OciRuntime
+
+_CRIU_FLAGS = (
+    *criu.COMMON_FLAGS,
+    "--tcp-close",  # A connection can't move to a clone.
+    "--network-lock=skip",  # So there is none to protect, and no firewall rule to leave behind.
+)
+_CRIU_DUMP_FLAGS = ("--skip-in-flight", "--link-remap", "--ghost-limit=4095M")
+_RUNC_FLAGS = ("--file-locks", "--ext-unix-sk")
+# runc's request outranks CRIU's command line, and only this file outranks the request.
+_CRIU_CONFIG = "manage-cgroups=ignore\n"
+_FATAL_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+
+
+class Runc(OciRuntime):
+    name = "runc"
+    how_to_install = "Install it (`apt install runc`)"
+
+    def start(self, replica: Replica) -> int:
+        bundle = self._bundle(replica)
+        with replica.phase("rootfs"):
+            bundle.mount(replica, self.rootfs)
+        with replica.phase("runc"):
+            return self.launch(replica, bundle, ["run"])
+
+    def restore(self, replica: Replica) -> int:
+        bundle = self._bundle(replica)
+        inherited = [f"--inherit-fd=fd[{fd}]:{name}" for fd, name in enumerate(streams.NAMES)]
+        environment = os.environ | {"PATH": _with_criu(bundle.path, inherited)}
+        # Loading FUSE takes a core, and fetching the images takes round trips.
+        with ThreadPoolExecutor(1, "rootfs") as pool:
+            mounting = pool.submit(bundle.mount, replica, self.rootfs)
+            replica.stage()
+            with replica.phase("images"):
+                files = images.files(replica.images)
+                streams.redirect(replica.images, images.tree(replica.images).pids[0], files)
+                _write(replica.images, "descriptors.json", json.dumps(streams.NAMES))
+            with replica.phase("rootfs"):
+                mounting.result()
+        arguments = [
+            *("restore", *_RUNC_FLAGS, "--image-path", replica.images, "--work-path", replica.work),
+            *(["--lazy-pages"] if replica.pager else []),
+        ]
+        log = os.path.join(replica.work, "restore.log")
+        with replica.phase("criu"), ports.reserved(replica.images, replica.inside, files):
+            try:
+                pid = self.launch(replica, bundle, arguments, env=environment)
+            except RestoreError:
+                if os.path.exists(log):  # runc's own message says nothing.
+                    raise criu.failure("restore the container", log, replica.logs) from None
+                criu.check_version()
+                raise
+        # As runc does at a cold start, so that any user can open /dev/stdout.
+        for fd in (replica.output.stdin, replica.output.stdout, replica.output.stderr):
+            os.fchown(fd, bundle.config["process"].get("user", {}).get("uid", 0), -1)
+        if bundle.config["linux"].get("devices"):
+            from snapfs.restore.runtimes.container import gpus
+
+            gpus.renew_devices(bundle.config, pid)
+        return pid
+
+    @contextmanager
+    def dump(self, dump: Dump) -> Iterator[None]:
+        dump.description["process"] = {"criu": criu.check_version()}
+        if dump.record:
+            state, name, outside = Bundle(dump.record["folder"]).state, dump.record["replica"], []
+        else:
+            assert dump.container
+            state, name = foreign.state_folder(), dump.container
+            container = foreign.inspect(self.command(state), name)
+            outside = container.outside()
+        strays.check_container(dump, frozen=False)
+        flags = [*_CRIU_DUMP_FLAGS, *outside, "--action-script", criu.hold_script(dump.folder)]
+        command = [
+            *("env", "-C", dump.folder, f"PATH={_with_criu(dump.folder, flags)}"),
+            *(*self.command(state), "checkpoint", *_RUNC_FLAGS),
+            *("--image-path", dump.images, "--work-path", dump.folder),
+            *(["--leave-running"] if dump.leave_running else []),
+            *("--", name),
+        ]
+        errors, log = (os.path.join(dump.folder, file) for file in ("runc.log", "dump.log"))
+        with criu.holding(dump.inside, command, errors, self.name) as held:
+            if held:
+                strays.check_container(dump, frozen=True)
+                if dump.record:
+                    add_rootfs(dump, self.rootfs)
+                else:
+                    container.add_rootfs(dump, self.rootfs)
+                yield
+                return
+        raise criu.failure(
+            f"dump container {name}", log if os.path.exists(log) else errors, dump.logs
+        )
+
+    def find(self, container: str) -> int:
+        return foreign.inspect(self.command(foreign.state_folder()), container).pid
+
+    def signal(self, replica: Replica, number: int) -> None:
+        # The kernel drops a signal that a namespace's first process doesn't handle. Carry out its
+        # default, so that Ctrl-C and `stop` end the programs that they end outside a container.
+        if number in _FATAL_SIGNALS and _has_default_action(replica.record["pid"], number):
+            replica.killed_for, number = number, signal.SIGKILL
+        super().signal(replica, number)
+
+    def clean(self, record: Record) -> None:
+        cgroups.remove(record["notes"].get("cgroups", []))
+
+    def _bundle(self, replica: Replica) -> Bundle:
+        self.program()
+        bundle = Bundle(replica.folder)
+        bundle.configure(replica, self.rootfs)
+        config, name = bundle.config, f"snapfs-{replica.id}"
+        config["annotations"] = {"org.criu.config": _write(bundle.path, "criu.conf", _CRIU_CONFIG)}
+        config["linux"]["cgroupsPath"] = name
+        if replica.record["notes"]["container"].get("own_network"):
+            # The images ask for a network namespace. They get the replica's.
+            config["linux"]["namespaces"].append({"type": "network", "path": "/proc/self/ns/net"})
+        replica.record["notes"]["cgroups"] = cgroups.candidates(name)
+        # runc puts the container's cgroup below or beside ours.
+        replica.oom.cgroups = [os.path.join(at, name) for at in memory.own_cgroup().folders[:2]]
+        replica.save()
+        return bundle
+
+
+def _has_default_action(pid: int, number: int) -> bool:
+    def read(name: str) -> bytes:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+
+    try:
+        # An init such as tini blocks its signals, but shows them unblocked while it waits for one.
+        before, status, after = read("wchan"), read("status"), read("wchan")
+    except FileNotFoundError:
+        return False
+    masks = re.findall(rb"^Sig(?:Blk|Ign|Cgt):\s*(\w+)", status, re.MULTILINE)
+    handled = any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+    return not handled and b"sigtimedwait" not in before + after
+
+
+def _with_criu(folder: str, flags: Sequence[str]) -> str:
+    """Return a PATH on which `criu` is our CRIU with these flags, for runc working in `folder`."""
+    os.mkdir(programs := os.path.join(folder, "bin"))
+    command = shlex.join([criu.find(), *_CRIU_FLAGS, *flags])
+    os.chmod(_write(programs, "criu", f'#!/bin/sh\nexec {command} "$@"\n'), 0o700)
+    return f"/proc/self/cwd/bin:{os.environ.get('PATH', os.defpath)}"  # `folder` may hold a colon.
+
+
+def _write(folder: str, name: str, text: str) -> str:
+    with open(path := os.path.join(folder, name), "wb") as file:
+        file.write(os.fsencode(text))
+    return path

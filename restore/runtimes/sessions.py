@@ -1,0 +1,41 @@
+"""The sessions that a process tree can't be taken out of, with the way out of each."""
+
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from snapfs.restore.linux import processes
+
+log = logging.getLogger(__name__)
+
+
+class Obstacle(NamedTuple):
+    cause: str
+    fix: str
+
+
+def warn_if_stopped(pid: int) -> None:
+    if (job := processes.job(pid)) and job.stopped:
+        log.warning(
+            "process %d is stopped, so each replica starts stopped too, and answers only after a "
+            "SIGCONT. To avoid that, let it run and take the snapshot again.",
+            pid,
+        )
+
+
+def obstacles(pid: int) -> Iterator[Obstacle]:
+    tree = {process.host: processes.job(process.host) for process in processes.tree(pid)}
+    for member, job in tree.items():
+        # All that descends from a bare init, `nsenter` or `unshare --pid`, as on some CI runners.
+        if job and job.session == 0:
+            yield Obstacle(
+                f"process {member} belongs to no session here, and CRIU can't dump it without one",
+                "Start it with `setsid`, or with `snapfs run`.",
+            )
+            return
+        if job and job.stopped and job.session not in tree:
+            yield Obstacle(
+                f"process {member} is stopped, and without its shell the kernel would hang up on "
+                "the replica",
+                f"Let it run first, with `bg` or `kill -CONT {member}`.",
+            )

@@ -1,0 +1,138 @@
+"""Processes that belong to a workload, but have left the tree that CRIU dumps.
+
+CRIU takes one process with its descendants. A helper that daemonizes becomes the child of its PID
+namespace's init, and no call can move it back. Making the workload a subreaper would keep it in the
+tree, but the workload's `wait()` would then block on it. So a snapshot that would lack such a
+process is refused. In a container the workload is the init, and its daemons stay in the tree.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from snapfs.restore.dump import Dump
+from snapfs.restore.errors import RestoreError
+from snapfs.restore.linux import processes
+from snapfs.restore.records import Record
+
+log = logging.getLogger(__name__)
+
+# A health check or a brief background job ends within this time, and is no reason to refuse.
+GRACE = 2.0
+# Helpers that notice their parent's end, such as Python's resource tracker, are gone by then.
+EXIT_GRACE = 0.3
+MAX_NAMED = 3
+
+KEEP_IN_TREE = (
+    "Keep helpers in the foreground, as children of the workload, or run it as a container with "
+    "`snapfs run --rootfs`, whose snapshot holds daemons too."
+)
+
+
+def daemons(record: Record) -> list[int]:
+    """Return a replica's orphans. A container has none, since its workload is the init."""
+    if record["runtime"] != "criu":
+        return []
+    orphans = processes.children(record["guard"][0])
+    return [pid for pid in orphans if pid != record["pid"] and processes.started(pid) is not None]
+
+
+def check_process(dump: Dump, *, frozen: bool) -> None:
+    """Refuse to leave out a replica's daemon. For any other tree, warn of what seems left out.
+
+    Only the check of the frozen workload is conclusive. An earlier one saves a useless dump.
+    """
+    if (record := dump.record) and dump.pid == record["pid"]:
+        if found := _lasting(lambda: daemons(record), 0 if frozen else GRACE):
+            raise RestoreError(f"{describe_daemons(found)}. {KEEP_IN_TREE}")
+    elif frozen and (found := suspects(dump.pid)):
+        log.warning("%s. %s", describe_suspects(found), KEEP_IN_TREE)
+
+
+def check_container(dump: Dump, *, frozen: bool) -> None:
+    """Refuse to leave out a process that was started in the container from outside."""
+    if found := _lasting(lambda: _visitors(dump), 0 if frozen else GRACE):
+        raise RestoreError(
+            f"the snapshot would lack {_named(found)}, which entered the container from outside, "
+            "as with `runc exec`. End that first, or have the container's own command start it."
+        )
+
+
+def left_behind(record: Record) -> str | None:
+    """Tell what a workload has left running when its first process has ended."""
+    if not (found := _lasting(lambda: daemons(record), EXIT_GRACE)):
+        return None
+    return (
+        f"the workload's first process has exited and left {_named(found)} behind, which is ended "
+        "with it. If the program daemonizes, keep it in the foreground, as with nginx's "
+        "`daemon off`."
+    )
+
+
+def suspects(pid: int) -> list[int]:
+    """Return the orphans that seem to have come from a process's tree.
+
+    The kernel keeps no record of an orphan's first parent. What may remain is a session or a
+    process group that a member of the tree leads, or the address space layout of a fork.
+    """
+    members = {process.host: processes.origin(process.host) for process in processes.tree(pid)}
+    ancestors = dict(_ancestors(pid))
+    if not (root := members.get(pid)):
+        return []
+    layouts = {member.layout for member in members.values() if member}
+    layouts -= {None, *(ancestor.layout for ancestor in ancestors.values())}
+    found = []
+    for other in (child for ancestor in ancestors for child in processes.children(ancestor)):
+        origin = processes.origin(other)
+        if other in members or not origin or origin.started < root.started:
+            continue
+        # The commands of a shell's pipeline share a process group, and are all its children.
+        in_group = origin.group in members and origin.parent != root.parent
+        if origin.session in members or in_group or origin.layout in layouts:
+            found.append(other)
+    return found
+
+
+def describe_daemons(found: Sequence[int]) -> str:
+    return f"the snapshot would lack {_named(found)}, which left the workload's tree as a daemon"
+
+
+def describe_suspects(found: Sequence[int]) -> str:
+    return f"the snapshot leaves out {_named(found)}, which may have left the tree as a daemon"
+
+
+def _named(pids: Sequence[int]) -> str:
+    names = ", ".join(f"process {pid} ({processes.name(pid)})" for pid in pids[:MAX_NAMED])
+    return names + (f" and {len(pids) - MAX_NAMED} more" if len(pids) > MAX_NAMED else "")
+
+
+def _lasting(find: Callable[[], list[int]], seconds: float) -> list[int]:
+    deadline = time.monotonic() + seconds
+    while (found := find()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return found
+
+
+def _visitors(dump: Dump) -> list[int]:
+    """Return the processes in a container's PID namespace whose parent is outside it."""
+    namespace = processes.namespace(dump.pid, "pid")
+    # A replica's supervisor runs its `exec:` checks this way, and those are no part of it.
+    own = processes.tree(dump.record["supervisor"][0]) if dump.record else []
+    known = {process.host for process in (*dump.processes(), *own)}
+    inside = set()
+    for pid in {int(name) for name in processes.listing("/proc") if name.isdigit()} - known:
+        try:
+            if namespace and processes.namespace(pid, "pid") == namespace:
+                inside.add(pid)
+        except PermissionError:  # It has privileges that we lack, and so is not in the container.
+            continue
+    # A child that was forked since the tree was listed has its parent among those that are known.
+    origins = {pid: processes.origin(pid) for pid in sorted(inside)}
+    family = inside | known
+    return [pid for pid, origin in origins.items() if origin and origin.parent not in family]
+
+
+def _ancestors(pid: int) -> Iterator[tuple[int, processes.Origin]]:
+    origin = processes.origin(pid)
+    while origin and (pid := origin.parent) and (origin := processes.origin(pid)):
+        yield pid, origin

@@ -1,0 +1,1 @@
+"""The implementations of `Step`: host checks, reseeding, hooks and the GPU."""

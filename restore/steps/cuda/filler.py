@@ -1,0 +1,122 @@
+"""A filler: a process that fetches its share of the GPU state, and copies it into the replica.
+
+One process pays for the imports, and forks a filler for each socket that it was given. The state is
+dealt out in pieces, round and round, so it arrives from start to end, as the driver reads it.
+"""
+
+import ctypes
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from snapfs.restore import parallel
+from snapfs.restore.addresses import AddressMap, blocks
+from snapfs.restore.linux import deadlines
+from snapfs.restore.pager import userfaultfd
+from snapfs.restore.source import Source
+
+# One request's worth. The chunk across each boundary is read twice, which at this size costs 3%.
+PIECE = 8 << 20
+# While one thread copies a piece, the others wait for theirs. With 16 fillers that is 48 requests.
+THREADS = 3
+# CRIU, the pager and the driver each have one thread that everything else waits for.
+NICENESS = 10
+MAX_LOANS = 253  # The descriptors that one message can carry.
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+Piece = tuple[bytes, int, int]  # A path, an offset and a size.
+
+
+class Filler:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._loans: list[tuple[int, bytes, AddressMap]] = []
+        self._lent = threading.Event()
+        self._seconds = {"reading": 0.0, "copying": 0.0}  # Summed over the threads.
+
+    def run(self, reopen: Callable[[], Source], pieces: Sequence[Piece]) -> NoReturn:
+        threading.Thread(target=self._listen, daemon=True).start()
+        deadlines.start_heartbeat()  # The store may be silent for as long as the retry deadline.
+        error, usage, began = None, {}, time.monotonic()
+        try:
+            source = reopen()
+            parallel.each("filler", THREADS, pieces, lambda piece: self._fill(source, *piece))
+            usage = dict(source.usage())
+        except Exception as failure:
+            error = str(failure) or repr(failure)
+        with suppress(ConnectionError):
+            details = {"began": began, "ended": time.monotonic(), **self._seconds}
+            self._channel.sendall(pickle.dumps((error, details, usage)))
+        os._exit(0)
+
+    def _listen(self) -> NoReturn:
+        try:
+            with suppress(EOFError, ConnectionError):
+                _, fds, _, _ = socket.recv_fds(self._channel, 1, MAX_LOANS)
+                with self._channel.makefile("rb") as stream:
+                    for fd, (path, ranges) in zip(fds, pickle.load(stream), strict=True):
+                        self._loans.append((fd, path, AddressMap(ranges)))
+                    self._lent.set()
+                    stream.read()
+        finally:
+            os._exit(1)  # The supervisor is gone.
+
+    def _fill(self, source: Source, path: bytes, offset: int, size: int) -> None:
+        file = source.open(path)
+        start = time.monotonic()
+        empty = all(extent.hole for extent in file.extents(offset, size))
+        data = None if empty else memoryview(file.read(offset, size, "gpu"))
+        self._seconds["reading"] += time.monotonic() - start
+        self._lent.wait()
+        start = time.monotonic()
+        for fd, address, length, at in self._places(path, offset, size):
+            if data is None:
+                _zero_all(fd, address, length)
+            else:
+                userfaultfd.copy_all(fd, address, data[at - offset :][:length])
+        self._seconds["copying"] += time.monotonic() - start
+
+    def _places(self, path: bytes, offset: int, size: int) -> Iterator[tuple[int, int, int, int]]:
+        for fd, lent, missing in self._loans:
+            if lent == path:
+                yield from ((fd, *part) for part in missing.stored_at(offset, size))
+
+
+def _zero_all(fd: int, address: int, size: int) -> None:
+    done = max(userfaultfd.zero(fd, address, size), 0)
+    if done < size:  # Something is in the way, and copying knows every case.
+        userfaultfd.copy_all(fd, address + done, bytes(size - done))
+
+
+def main(fds: list[int]) -> None:
+    import numpy  # noqa: F401 - the float codec's, which each filler would otherwise load alone
+
+    try:
+        reopen, ranges = pickle.load(sys.stdin.buffer)
+    except EOFError:
+        return  # The supervisor is gone.
+    pieces = [(path, *block) for path, at, size in ranges for block in blocks(at, size, PIECE)]
+    # Otherwise malloc hands each piece's buffers back to the kernel, and faults them in again.
+    with suppress(AttributeError):
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 4 * PIECE)
+    for index, fd in enumerate(fds):
+        if os.fork() == 0:
+            for later in fds[index + 1 :]:
+                os.close(later)
+            os.nice(NICENESS)
+            Filler(socket.socket(fileno=fd)).run(reopen, pieces[index :: len(fds)])
+        os.close(fd)
+    for _ in fds:
+        os.wait()
+
+
+if __name__ == "__main__":
+    main([int(fd) for fd in sys.argv[1:]])

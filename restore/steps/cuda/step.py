@@ -1,0 +1,176 @@
+"""The GPU's part in a checkpoint and in a restore, for any runtime that is built on CRIU.
+
+The driver moves video memory into the process's own, where CRIU dumps it with the rest. A restore
+does three things at once: CRIU rebuilds the process, the driver starts, and the state is fetched.
+The driver is then called while the state is still arriving, and waits wherever it gets ahead.
+
+This module loads for every workload, so all that it imports for a GPU is imported late.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, TypedDict
+
+from snapfs.gpu.errors import EndedError, GpuError
+from snapfs.restore.addresses import AddressMap, joined
+from snapfs.restore.criu import images, pagemaps
+from snapfs.restore.dump import Dump
+from snapfs.restore.errors import RestoreError
+from snapfs.restore.replica import Replica
+from snapfs.restore.step import Step
+
+if TYPE_CHECKING:
+    from snapfs.gpu.checkpoint import Suspended
+    from snapfs.gpu.devices import Need
+    from snapfs.gpu.driver import Driver
+    from snapfs.restore.steps.cuda.fill import Fill
+
+
+class ProcessState(TypedDict):
+    pid: int  # As the process sees itself.
+    mappings: list[tuple[int, int]]  # Where its video memory lies: start and end.
+    path: str  # The file in the snapshot that holds its pages.
+    ranges: list[tuple[int, int]]  # Where its video memory lies in that file: offset and size.
+
+
+class State(TypedDict):
+    """A description's "gpu"."""
+
+    driver: str
+    devices: list["Need"]
+    processes: list[ProcessState]
+
+
+class GpuStep(Step):
+    def __init__(self, deadline: float, fillers: int = 0) -> None:
+        self._deadline = deadline
+        self._fillers = fillers
+        self._driver: Driver | None = None
+        self._suspended: Suspended | None = None
+        self._fill: Fill | None = None
+        self._moves: dict[str, str] = {}
+
+    def check(self, replica: Replica) -> None:
+        if not replica.restoring or "gpu" not in replica.description:
+            return
+        from snapfs.gpu import devices
+        from snapfs.gpu.driver import Driver
+        from snapfs.restore.steps.cuda.fill import Fill
+
+        state: State = replica.description["gpu"]
+        span = partial(replica.span, "gpu")
+        self._driver = replica.cleanup.enter_context(Driver(self._deadline, span))
+        try:
+            # All that is slow to start starts now, side by side. None of it downloads yet.
+            with Driver(self._deadline, span) as driver:
+                driver.prepare()
+                self._driver.prepare(cuda=True)
+                if not replica.plan.eager:
+                    self._fill = Fill(replica, state["processes"], self._fillers)
+                    replica.cleanup.callback(self._fill.close)
+                worker = driver.inventory()
+        except GpuError as error:
+            needs = f"{devices.models(state['devices'])} with driver {state['driver']}"
+            raise RestoreError(f"the snapshot needs {needs}, and {error}") from error
+        allowed = devices.select(worker["devices"], _chosen(replica))
+        self._moves = devices.pair(state["driver"], state["devices"], worker, allowed)
+
+    def begin(self, replica: Replica) -> None:
+        if self._driver:
+            from snapfs.restore.steps.cuda import sockets
+
+            replica.on_staged.append(lambda: sockets.rename(replica.images, replica.guard.pid))
+            replica.source.stream_working_set()
+        if self._fill:
+            self._fill.start()
+
+    def started(self, replica: Replica) -> None:
+        if not self._driver:
+            return
+        from snapfs.gpu import checkpoint
+
+        hosts = {process.own: process.host for process in replica.processes()}
+        wanted = [process["pid"] for process in replica.description["gpu"]["processes"]]
+        if missing := [pid for pid in wanted if pid not in hosts]:
+            raise RestoreError(f"process {missing[0]} ended before its GPU state was restored.")
+        pids = [hosts[pid] for pid in wanted]
+        with replica.phase("gpu"), self._driver as driver:
+            waits = (self._fill.arriving, self._fill.wait) if self._fill else ()
+            checkpoint.resume(driver, pids, self._moves, *waits)
+
+    def before_dump(self, dump: Dump) -> None:
+        from snapfs.gpu import footprint
+
+        pids = [process.host for process in dump.processes() if footprint.involved(process.host)]
+        if pids:
+            from snapfs.gpu import checkpoint
+            from snapfs.gpu.driver import Driver
+
+            self._driver = Driver(self._deadline)
+            with _undisturbed():
+                self._suspended = checkpoint.suspend(self._driver, pids)
+
+    def describe(self, dump: Dump) -> None:
+        if not self._suspended:
+            return
+        driver, needs, state = self._suspended
+        memories = pagemaps.memories(dump.images)
+        processes: list[ProcessState] = []
+        for process in dump.processes():
+            if (mappings := state.get(process.host)) is not None:
+                memory = memories[process.own]
+                ranges = _in_file(mappings, memory)
+                path = os.fsdecode(memory.path)
+                processes.append(
+                    {"pid": process.own, "mappings": mappings, "path": path, "ranges": ranges}
+                )
+        dump.description["gpu"] = State(driver=driver, devices=needs, processes=processes)
+
+    def resume(self, dump: Dump) -> None:
+        if not (self._driver and self._driver.watched):
+            return
+        from snapfs.gpu import checkpoint
+
+        processes = dump.processes()
+        with _undisturbed():
+            try:
+                checkpoint.resume(self._driver, self._driver.watched)
+            except EndedError:
+                # Half a workload is of use to nobody.
+                checkpoint.kill(process.host for process in processes)
+                raise
+
+    def finish(self, dump: Dump) -> None:
+        if self._driver:
+            self._driver.close()
+
+
+def _chosen(replica: Replica) -> str | None:
+    """Return the GPUs that a replica may use, as CUDA_VISIBLE_DEVICES would name them."""
+    given = replica.plan.options.get("container", {}).get("gpus")
+    wanted: str = given or replica.description.get("container", {}).get("gpus") or "all"
+    return os.environ.get("CUDA_VISIBLE_DEVICES") if "all" in wanted else wanted
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Put off signals that end us. A driver's call that is cut short may leave no way back."""
+    arrived: list[int] = []
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                before = signal.signal(number, lambda number, _: arrived.append(number))
+                stack.callback(signal.signal, number, before)
+        yield
+    for deferred in arrived:  # Not after a failure, whose message matters more.
+        signal.raise_signal(deferred)
+
+
+def _in_file(mappings: list[tuple[int, int]], memory: images.Memory) -> list[tuple[int, int]]:
+    lazy = AddressMap(memory.lazy)
+    parts = (part for start, end in mappings for part in lazy.at(start, end - start))
+    return joined((part.offset, part.size) for part in parts)

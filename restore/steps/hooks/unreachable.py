@@ -1,0 +1,34 @@
+"""Finds processes that have imported `snapfs.app`, but through which no hook could run.
+
+A notice takes a descriptor, so a process that can't open one can't say so there. The name of a
+thread takes nothing: a process that has a thread of this name must also have a notice.
+"""
+
+import time
+from collections.abc import Iterable
+
+from snapfs.restore.linux import processes
+from snapfs.restore.steps.hooks import HookError, workload
+
+THREAD = b"snapfs-app\n"
+# A program that has closed all of its descriptors gets a new notice within three seconds.
+REOPEN_SECONDS = 5.0
+LOOK_INTERVAL = 0.05
+
+
+def refuse(pids: Iterable[int]) -> None:
+    """Raise if a snapshot of these processes would skip hooks or reseeding in one of them."""
+    deadline = time.monotonic() + REOPEN_SECONDS
+    waiting = list(pids)
+    while waiting := [pid for pid in waiting if not workload.find([pid]) and _has_thread(pid)]:
+        if time.monotonic() > deadline:
+            raise HookError(
+                f"process {waiting[0]} imported snapfs.app, but could not set up its hooks. "
+                "Its stderr has the cause. It needs memfd_create, five descriptors and one thread."
+            )
+        time.sleep(LOOK_INTERVAL)
+
+
+def _has_thread(pid: int) -> bool:
+    is_alive = processes.started(pid) is not None  # A zombie keeps its name.
+    return is_alive and THREAD in processes.of_threads(pid, "comm")

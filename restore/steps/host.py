@@ -1,0 +1,136 @@
+"""What a snapshot needs of a worker's CPU and memory, checked before anything is downloaded.
+
+Libraries choose their code by the CPU once, at start. A replica on a CPU that lacks one of those
+instructions would run until it met one, and then die of SIGILL with no word of why.
+"""
+
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NotRequired, TypedDict
+
+from snapfs.gpu import devices
+from snapfs.restore.dump import Dump
+from snapfs.restore.errors import RestoreError
+from snapfs.restore.linux import memory
+from snapfs.restore.replica import Replica
+from snapfs.restore.source import Source
+from snapfs.restore.step import Step
+
+# The x86 flags that name instructions a program can use. The rest concern the kernel or the
+# hypervisor, and differ between workers that run each other's code well.
+INSTRUCTIONS = re.compile(
+    r"(s?sse|avx|amx|apx|bmi|fma|sha|sm[34]|xsave(opt|c)?$|movdir).*|pni|popcnt|abm|adx|f16c|movbe"
+    r"|v?aes|v?pclmulqdq|gfni|rdrand|rdseed|rdtscp|rdpid|cx16|lahf_lm|rtm|xop|clflushopt|clwb"
+    r"|fsgsbase|waitpkg|serialize|pku"
+)
+# These add registers. glibc measures once how much stack it takes to save them all, so a process
+# that meets more of them than it was started with overwrites its own stack.
+REGISTERS = {"avx", "avx512f", "apx", "sve"}
+
+
+class Host(TypedDict):
+    machine: str
+    cpu: str
+    features: list[str]
+    memory: int  # The size of the images, which hold a shared page once for each process.
+    resident: NotRequired[int]  # The bytes that the workload takes, once all of them have arrived.
+
+
+class HostStep(Step):
+    def __init__(self, memory_check: bool) -> None:
+        self._memory_check = memory_check
+
+    def check(self, replica: Replica) -> None:
+        if replica.restoring and (needed := replica.description.get("host")):
+            check_cpu(needed, describe())
+            if self._memory_check:
+                room = memory.room()
+                if needed["memory"] > room.bytes:
+                    check_memory(needed.get("resident") or _largest_image(replica.source), room)
+
+    def describe(self, dump: Dump) -> None:
+        with os.scandir(dump.images) as images:
+            sizes = [image.stat().st_size for image in images]
+        dump.description["host"] = host = describe(sum(sizes))
+        host["resident"] = host["memory"]
+        if len(family := dump.processes()) > 1:
+            # A page that is also shared with a process outside the tree counts only in part.
+            shares = sum(memory.share(process.host) for process in family)
+            host["resident"] = min(max([shares, *sizes]), host["memory"])
+
+
+def describe(size: int = 0, cpuinfo: str = "/proc/cpuinfo") -> Host:
+    fields = _fields(cpuinfo)
+    flags = filter(INSTRUCTIONS.fullmatch, fields.get("flags", "").split())
+    return {
+        "machine": os.uname().machine,
+        "cpu": fields.get("model name", "this CPU"),
+        "features": sorted([*flags, *fields.get("Features", "").split()]),  # The latter on Arm.
+        "memory": size,
+    }
+
+
+def worker_class() -> str:
+    """Return a name that workers share if their CPU features, GPUs and driver are the same."""
+    host = describe()
+    name = f"{host['machine']}-{zlib.crc32(' '.join(host['features']).encode()):08x}"
+    if gpus := devices.installed():
+        driver, models = gpus
+        name += f", {', '.join(models)}, driver {driver}"
+    return name
+
+
+def check_cpu(needed: Mapping[str, Any], worker: Host) -> None:
+    way_out = "Restore on a worker with such a CPU, or make a new snapshot on this one."
+    if needed["machine"] != worker["machine"]:
+        raise RestoreError(
+            f"the snapshot needs an {needed['machine']} CPU, and this worker has an "
+            f"{worker['machine']} one. {way_out}"
+        )
+    had, has = set(needed["features"]), set(worker["features"])
+    if missing := had - has:
+        raise RestoreError(
+            f"the snapshot needs CPU features of {needed['cpu']} that this worker's "
+            f"{worker['cpu']} lacks: {', '.join(sorted(missing))}. {way_out}"
+        )
+    if extra := (has - had) & REGISTERS:
+        raise RestoreError(
+            f"the snapshot needs a CPU with the registers of {needed['cpu']}, and this worker's "
+            f"{worker['cpu']} adds those of {', '.join(sorted(extra))}. {way_out}"
+        )
+
+
+def check_memory(needed: int, room: memory.Room) -> None:
+    if needed <= room.bytes:
+        return
+    needs, left = f"the snapshot needs {needed >> 20} MiB of memory", f"{room.bytes >> 20} MiB"
+    if room.cgroup:
+        raise RestoreError(
+            f"{needs}, and the limit of the cgroup {room.cgroup} leaves {left}. Raise that limit, "
+            "free some memory in the cgroup, or set SNAPFS_MEMORY_CHECK=off to try anyway."
+        )
+    raise RestoreError(
+        f"{needs}, and this worker has {left} available. Free some, or set "
+        "SNAPFS_MEMORY_CHECK=off if this worker's memory grows on demand."
+    )
+
+
+def _largest_image(source: Source) -> int:
+    """Return the least that a snapshot takes if it doesn't say how much its processes share."""
+    names = source.names(b"memory")
+    return max((source.open(b"memory/" + name).size for name in names), default=0)
+
+
+def _fields(path: str) -> dict[str, str]:
+    """Read "name: value" lines up to the first empty one. Each further CPU would take time."""
+    fields = {}
+    with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as file:
+        for line in file:
+            name, colon, value = line.partition(":")
+            if not colon:
+                break
+            fields[name.strip()] = value.strip()
+    return fields

@@ -1,0 +1,106 @@
+"""Finds the generators that snapfs can't reseed, by the constants in a workload's mapped code."""
+
+import os
+import re
+import stat
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from snapfs.restore.linux.processes import Process
+from snapfs.restore.steps.reseed import openssl
+from snapfs.restore.steps.reseed.cloned import KINDS, Cloned
+
+# Node has 45 MiB. What has more is a library of GPU kernels or tables, which a container's mount
+# would have to download.
+MAX_CONSTANTS = 96 << 20
+MAX_SECTION_NAMES = 1 << 20
+
+_ELF_64 = b"\x7fELF\x02"
+_HEADER = struct.Struct("=40xQ12xHH")  # Where the sections are, how many, and which has names.
+_SECTION = struct.Struct("=I20xQQ24x")  # Its name, offset and size.
+_LIBRESSL = re.compile(rb"LibreSSL \d+\.\d+\.\d+\0")
+_VERSION = re.compile(
+    rb"OpenSSL (\d{1,3})\.(\d{1,3})\.(\d{1,3})([a-z]{0,2})\S{0,20} [ \w]{0,9}\d \w{3} \d{4}\0"
+)
+
+
+class _Code(NamedTuple):
+    addresses: range
+    file: tuple[bytes, bytes]  # Its device and inode.
+    path: str
+
+
+def survey(
+    processes: Iterable[Process],
+    generators: Mapping[int, Sequence[openssl.Generator]],
+    python_repeats: Callable[[Process], bool],
+) -> list[Cloned]:
+    """Return each kind of generator once. `generators` are the marked ones, by own pid.
+
+    Python is named only for a process for which `python_repeats` holds.
+    """
+    python = None
+    files: dict[tuple[bytes, bytes], tuple[str, set[str]]] = {}
+    for process in processes:
+        pointers = {at for found in generators.get(process.own, ()) for at in found.pointers}
+        interpreter = None
+        for code in _mapped_code(process.host):
+            if code.file not in files:
+                files[code.file] = code.path, _kinds_in(process.host, code.addresses)
+            if any(pointer in code.addresses for pointer in pointers):
+                files[code.file][1].discard("new-openssl")  # Its layout was recognized.
+            if "python" in files[code.file][1]:
+                interpreter = interpreter or code.path
+        if interpreter and not python and python_repeats(process):
+            python = interpreter
+    paths = {name: path for path, names in sorted(files.values()) for name in names - {"python"}}
+    if python:
+        paths["python"] = python
+    return [Cloned(name=name, file=path) for name, path in sorted(paths.items())]
+
+
+def _mapped_code(pid: int) -> Iterator[_Code]:
+    with suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/maps", "rb") as maps:
+        for line in maps:
+            span, mode, _, device, inode, *path = line.rstrip(b"\n").split(maxsplit=5)
+            if b"x" in mode and inode != b"0":
+                start, end = (int(address, 16) for address in span.split(b"-"))
+                shown = b"".join(path).decode(errors="replace")
+                yield _Code(range(start, end), (device, inode), shown)
+
+
+def _kinds_in(pid: int, addresses: range) -> set[str]:
+    path = f"/proc/{pid}/map_files/{addresses.start:x}-{addresses.stop:x}"
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return set()
+        with open(path, "rb", buffering=0) as file:
+            constants = _constants(file.fileno())
+    except OSError:
+        return {"unreadable"}
+    names = {name for name, kind in KINDS.items() if kind.marker and kind.marker in constants}
+    if _LIBRESSL.search(constants):
+        names.add("libressl")
+    for *numbers, letters in _VERSION.findall(constants):
+        major, minor, patch = map(int, numbers)
+        if (major, minor, patch, letters.decode()) < openssl.OLDEST_VERSION:
+            names.add("old-openssl")
+        elif (major, minor) > openssl.NEWEST_VERSION:
+            names.add("new-openssl")
+    return names
+
+
+def _constants(fd: int) -> bytes:
+    """Return an ELF file's section .rodata, and nothing for any other or a malformed file."""
+    with suppress(struct.error, IndexError, OverflowError):
+        if (header := os.pread(fd, _HEADER.size, 0)).startswith(_ELF_64):
+            table, count, index = _HEADER.unpack(header)
+            sections = list(_SECTION.iter_unpack(os.pread(fd, count * _SECTION.size, table)))
+            _, offset, size = sections[index]
+            names = os.pread(fd, min(size, MAX_SECTION_NAMES), offset)
+            for name, offset, size in sections:
+                if names.startswith(b".rodata\0", name) and size <= MAX_CONSTANTS:
+                    return os.pread(fd, size, offset)
+    return b""

@@ -1,0 +1,46 @@
+"""Keeps replicas from sharing random numbers, and warns where it can't.
+
+The work is done at the checkpoint. This module loads for every start, so it imports the rest late.
+"""
+
+import logging
+from functools import partial
+from typing import cast
+
+from snapfs.restore.dump import Dump
+from snapfs.restore.replica import Replica
+from snapfs.restore.source import Source
+from snapfs.restore.step import Step
+
+log = logging.getLogger(__name__)
+
+
+class ReseedStep(Step):
+    def begin(self, replica: Replica) -> None:
+        description = replica.description
+        if replica.restoring and "random" not in description and description["runtime"] != "runsc":
+            from snapfs.restore.steps.reseed.source import MarkingSource
+
+            replica.source = cast(Source, MarkingSource(replica.source))
+
+    def describe(self, dump: Dump) -> None:
+        from snapfs.restore.steps.reseed import libraries, marking, python
+        from snapfs.restore.steps.reseed.cloned import State
+        from snapfs.restore.steps.reseed.memory import in_folder
+
+        if dump.description["runtime"] == "runsc":
+            state = State(marked=0, cloned=[{"name": "gvisor", "file": None}])
+        else:
+            memory = in_folder(dump.images)
+            generators = marking.mark(dump, memory)
+            python_repeats = partial(python.repeats, dump.images, memory)
+            cloned = libraries.survey(dump.processes(), generators, python_repeats)
+            state = State(marked=sum(map(len, generators.values())), cloned=cloned)
+        dump.description["random"] = state
+
+    def stored(self, dump: Dump) -> None:
+        from snapfs.restore.steps.reseed.cloned import KINDS
+
+        for cloned in dump.description["random"]["cloned"]:
+            kind, file = KINDS[cloned["name"]], cloned["file"]
+            log.warning("%s%s\n%s", kind.effect, f" It is in {file}." if file else "", kind.fix)

@@ -1,0 +1,51 @@
+"""Verbs that only look: inspect, diff and doctor."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from snapfs.api.base import Verbs
+from snapfs.errors import CorruptError, NotFoundError
+
+if TYPE_CHECKING:
+    from snapfs.doctor.finding import Finding
+    from snapfs.maintenance.results import Difference, Inspection
+
+
+class Inspecting(Verbs):
+    def inspect(self, ref: str) -> "Inspection":
+        """Say how large a snapshot is, what it shares, what is hot and what it needs."""
+        from snapfs import records
+        from snapfs.format.ref import Ref
+        from snapfs.maintenance.inspect import inspect
+        from snapfs.reader import Reader
+
+        with Reader(self._settings) as reader:
+            snapshot = reader.open(name := Ref.parse(ref), hot=False)
+            workset = None
+            with suppress(NotFoundError, CorruptError):  # A start would do without it too.
+                workset = records.workset(reader.store, snapshot.id)
+            return inspect(snapshot, name, workset)
+
+    def diff(self, old: str, new: str) -> "Difference":
+        """List the entries that differ between two snapshots."""
+        from snapfs.format.ref import Ref
+        from snapfs.maintenance.diff import diff
+        from snapfs.reader import Reader
+
+        with Reader(self._settings) as reader:
+            return diff(*(reader.open(Ref.parse(ref), hot=False) for ref in (old, new)))
+
+    def doctor(self, *, pid: int | None = None, ref: str | None = None) -> "list[Finding]":
+        """Check this worker and its store, or with `pid` whether a process can be checkpointed.
+
+        The store's throughput is measured on `ref`, or else on whatever the store holds.
+        """
+        from snapfs.doctor import process, store, worker
+        from snapfs.format.ref import Ref
+
+        if pid is not None:
+            return process.check(self._settings, pid)
+        sample = Ref.parse(ref) if ref else None
+        chosen = self._settings
+        reached = store.check(chosen.store, sample, chosen.retry_deadline, chosen.aws_profile)
+        return [*worker.check(chosen), *reached]

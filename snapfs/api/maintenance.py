@@ -1,0 +1,206 @@
+"""Verbs that look after a store: tag, rm, gc, verify and copy."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, TypedDict, TypeVar
+
+from snapfs import settings
+from snapfs.api.base import StrPath, Verbs
+from snapfs.errors import UsageError
+from snapfs.quantities import parse_duration
+from snapfs.results import Progress, Published
+from snapfs.store import store_of, writable_store_of
+from snapfs.store.base import ReadableStore
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=ReadableStore)
+
+GRACE = "7d"
+
+_NOTHING = "there is nothing at %s yet. Check --store."
+
+
+class Tagged(TypedDict):
+    ref: str
+    id: str
+
+
+class Removed(TypedDict):
+    refs: list[str]
+
+
+class Collected(TypedDict):
+    dry_run: bool
+    snapshots: list[str]  # The ids of those that went.
+    packs: int  # How many went.
+    freed_bytes: int
+    kept_bytes: int  # In all packs that stay.
+    waiting_bytes: int  # Of those, in packs that no ref uses and the grace period still keeps.
+    dead_bytes: int  # Of those, in unused chunks of packs that a ref uses.
+    unfinished: int  # Interrupted writes that were cleared.
+    segments_before: int
+    segments_after: int
+    reindexed_packs: int
+
+
+class Problem(TypedDict):
+    key: str
+    problem: str
+
+
+class Damaged(TypedDict):
+    refs: list[str]
+    id: str | None  # None where the ref itself is damaged.
+    files: list[str]
+    metadata: bool  # Some of it is unreadable, so more files may be lost than can be named.
+
+
+class Verified(TypedDict):
+    ok: bool  # No snapshot is damaged. There may still be problems that affect none.
+    snapshots: int
+    packs: int
+    checked_bytes: int
+    reindexed_packs: int
+    problems: list[Problem]
+    damaged: list[Damaged]
+
+
+class Copied(Published):
+    store: str
+    working_set: bool
+
+
+class Maintenance(Verbs):
+    def tag(self, ref: str, new: str) -> Tagged:
+        """Give a snapshot another name. What that name stood for stays for the grace period."""
+        from snapfs.format.ref import Ref
+        from snapfs.maintenance import names
+
+        source, name = Ref.parse(ref), Ref.parse_name(new)
+        with closing(writable_store_of(self._settings)) as store:
+            return Tagged(ref=str(name), id=names.tag(store, source, name))
+
+    def rm(self, ref: str) -> Removed:
+        """Remove a name. Its data stays for the grace period, and then until `gc` runs."""
+        from snapfs.format.ref import Ref
+        from snapfs.maintenance import names
+
+        name = Ref.parse(ref)
+        with closing(writable_store_of(self._settings)) as store:
+            removed = names.remove(store, name, every_tag=":" not in ref)
+        return Removed(refs=[str(each) for each in removed])
+
+    def gc(self, *, grace: str | float = GRACE, dry_run: bool = False) -> Collected:
+        """Delete what no name has used for `grace`, which is seconds or text like "36h".
+
+        It is safe beside any other command, if `grace` is over twice as long as that one takes.
+        """
+        from snapfs.format import keys
+        from snapfs.maintenance import collect
+
+        seconds = parse_duration(grace if isinstance(grace, str) else f"{grace:f}")
+        with self._working(writable_store_of) as (store, pool):
+            if store.local and not os.path.exists(store.url):
+                log.warning(_NOTHING, store.url)
+            if seconds < collect.SAFE_GRACE:
+                log.warning(
+                    "a grace period under a day is not safe: it can delete the data of a publish "
+                    "that is under way, or of a replica or mount whose ref has moved."
+                )
+            done = collect.collect(store, pool, seconds, dry_run)
+        gone = [listed.key for listed in done.removed]
+        return Collected(
+            dry_run=dry_run,
+            snapshots=[
+                k.removeprefix(keys.SNAPSHOTS) for k in gone if k.startswith(keys.SNAPSHOTS)
+            ],
+            packs=sum(key.startswith(keys.PACKS) for key in gone),
+            freed_bytes=sum(listed.size for listed in done.removed),
+            kept_bytes=sum(listed.size for listed in done.kept),
+            waiting_bytes=sum(listed.size for listed in done.waiting),
+            dead_bytes=done.dead_bytes,
+            unfinished=done.unfinished,
+            segments_before=done.merged.before,
+            segments_after=done.merged.after,
+            reindexed_packs=done.merged.rebuilt,
+        )
+
+    def verify(
+        self, ref: str | None = None, *, quick: bool = False, progress: Progress | None = None
+    ) -> Verified:
+        """Check one snapshot or the whole store: every byte, or with `quick` only the structure.
+
+        Damage is reported, not raised. Where the store can be written, damaged packs are marked,
+        so that publishing the same data again repairs it, and a lost index is rebuilt.
+        """
+        from snapfs.format.ref import Ref
+        from snapfs.maintenance.verify import Verification
+
+        name = None if ref is None else Ref.parse(ref)
+        with self._working(store_of) as (store, pool):
+            done = Verification(store, pool, name)
+            done.run(quick, progress)
+        if not (done.snapshots or done.packs or done.problems):
+            log.warning(_NOTHING, store.url)
+        damaged = [
+            Damaged(
+                refs=[str(each) for each in harm.refs],
+                id=harm.id,
+                files=[os.fsdecode(path) for path in harm.files],
+                metadata=harm.metadata,
+            )
+            for harm in done.harms
+        ]
+        return Verified(
+            ok=not damaged,
+            snapshots=done.snapshots,
+            packs=done.packs,
+            checked_bytes=done.bytes,
+            reindexed_packs=done.reindexed,
+            problems=[Problem(key=key, problem=why) for key, why in sorted(done.problems.items())],
+            damaged=sorted(damaged, key=lambda each: each["refs"]),
+        )
+
+    def copy(self, ref: str, store: StrPath, *, progress: Progress | None = None) -> Copied:
+        """Send a snapshot and its working set to another store, under the same name and id.
+
+        Only what is missing is sent, so a repeat picks up where an interrupted copy stopped.
+        """
+        from snapfs.format.ref import Ref
+        from snapfs.maintenance.copy import copy
+
+        name = Ref.parse(ref)
+        if not os.fspath(store).strip():
+            raise UsageError("the store to copy to is empty. Give a directory or an s3:// URL.")
+        url = settings.load(store, config=os.devnull).store
+        # A path object has lost its "./", and is plainly no ref.
+        like_a_ref = isinstance(store, str) and re.fullmatch(r"[\w.-]+:[\w.@-]+", store)
+        if like_a_ref and not os.path.exists(url):
+            raise UsageError(
+                f"{store} looks like a ref, but copy takes a store. For another name, run "
+                f"`snapfs tag {ref} {store}`. For a new folder, write ./{store}."
+            )
+        shown = writable_store_of(self._settings._replace(store=url)).url
+        done, hot = copy(self._settings, name, url, progress)
+        return Copied(**done, store=shown, working_set=hot)
+
+    @contextmanager
+    def _working(self, opener: Callable[[settings.Settings], S]) -> Iterator[tuple[S, "Executor"]]:
+        from concurrent.futures import ThreadPoolExecutor
+
+        from snapfs.records import CONNECTIONS
+
+        store = opener(self._settings)
+        pool = ThreadPoolExecutor(CONNECTIONS, "upkeep")
+        try:
+            yield store, pool
+        finally:
+            store.close()  # First, so that requests stop retrying.
+            pool.shutdown(cancel_futures=True)

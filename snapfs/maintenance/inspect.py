@@ -1,0 +1,182 @@
+"""How large a snapshot is, what it shares, what is hot, and what it needs from a host."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from snapfs import records, refs
+from snapfs.errors import CorruptError, NotFoundError, ReadOnlyError, UnsupportedError
+from snapfs.format import record
+from snapfs.format.head import Head
+from snapfs.format.pack import Chunk
+from snapfs.format.ref import Ref
+from snapfs.format.workset import WorkingSet
+from snapfs.maintenance.results import (
+    ClonedGenerator,
+    Gpu,
+    Hot,
+    HotFile,
+    Inspection,
+    Needs,
+    Share,
+    Sharing,
+)
+from snapfs.reader import Node, Snapshot
+from snapfs.reader.snapshot import Extent
+from snapfs.restore.steps.reseed import cloned
+
+# Each one's metadata has to be read. Those with the most packs in common say nearly all.
+RELATIVES = 16
+LARGEST_HOT_FILES = 10
+
+_SPAN = 1 << 30  # A file's extents are listed this many bytes at a time.
+_UNREADABLE = CorruptError, NotFoundError, UnsupportedError
+
+
+def inspect(snapshot: Snapshot, ref: Ref, workset: WorkingSet | None) -> Inspection:
+    head = snapshot.head
+    parts: Counter[str] = Counter()
+    stored: dict[int, int] = {}
+    sizes: dict[bytes, int] = {}
+    holes = 0
+    for node in snapshot.walk():
+        if not node.entry.link and node.entry.size:
+            if head.kind != "files":
+                parts[os.fsdecode(node.entry.path.partition(b"/")[0])] += node.entry.size
+            for _, size, chunk in extents(snapshot, node):
+                if chunk:
+                    stored[_place(chunk)], sizes[chunk.id] = chunk.stored, size
+                else:
+                    holes += size
+    try:
+        gpu_bytes, needs = _gpu_bytes(head.description), _needs(head.description)
+        generators = _cloned_generators(head.description)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise record.damaged(f"the description of {ref}", repr(error)) from error
+    return Inspection(
+        ref=str(ref),
+        id=head.id,
+        kind=head.kind,
+        entries=head.entries,
+        bytes=head.bytes,
+        hole_bytes=holes,
+        distinct_bytes=sum(sizes.values()),
+        stored_bytes=sum(stored.values()),
+        chunks=len(sizes),
+        packs=len(head.packs),
+        parts=dict(parts),
+        gpu_bytes=gpu_bytes,
+        shared=_sharing(snapshot, ref, stored),
+        hot=_hot(workset) if workset else None,
+        needs=needs,
+        cloned_generators=generators,
+    )
+
+
+def extents(snapshot: Snapshot, node: Node) -> Iterator[Extent]:
+    at = 0
+    while at < node.entry.size:
+        for extent in snapshot.file(node).extents(at, _SPAN):
+            yield extent
+            at = extent.offset + extent.size
+
+
+def chunks(snapshot: Snapshot) -> Iterator[Chunk]:
+    for node in snapshot.walk():
+        yield from (extent.chunk for extent in extents(snapshot, node) if extent.chunk)
+
+
+def _place(chunk: Chunk) -> int:
+    """Stand for where a chunk lies. One that was stored again is not shared."""
+    return hash((chunk.pack, chunk.offset))
+
+
+def _sharing(snapshot: Snapshot, own: Ref, stored: Mapping[int, int]) -> Sharing | None:
+    store, packs = snapshot.reader.store, set(snapshot.head.packs)
+
+    def related(ref: Ref) -> Head | None:
+        with suppress(*_UNREADABLE):
+            head = refs.head(store, refs.resolve(store, ref))
+            return None if packs.isdisjoint(head.packs) else head
+        return None
+
+    def common(head: Head) -> set[int]:
+        with suppress(*_UNREADABLE):
+            return stored.keys() & map(_place, chunks(Snapshot(snapshot.reader, head)))
+        return set()
+
+    try:
+        others = [ref for ref in refs.names(store) if ref != own]
+    except ReadOnlyError:
+        return None
+    heads: dict[str, Head] = {}
+    names: defaultdict[str, list[str]] = defaultdict(list)
+    with ThreadPoolExecutor(records.CONNECTIONS) as pool:
+        for ref, head in zip(others, pool.map(related, others), strict=True):
+            # Asked for by its id, a snapshot doesn't share with its own names.
+            if head and not (own.id and head.id == snapshot.id):
+                heads[head.id] = head
+                names[head.id].append(str(ref))
+    closest = sorted(heads.values(), key=lambda head: -len(packs.intersection(head.packs)))
+    shared: set[int] = set()
+    shares = []
+    for head in closest[:RELATIVES]:
+        if places := common(head):
+            shared |= places
+            shares.append(Share(refs=names[head.id], stored_bytes=sum(stored[p] for p in places)))
+    return Sharing(
+        stored_bytes=sum(stored[place] for place in shared),
+        snapshots=sorted(shares, key=lambda share: -share["stored_bytes"]),
+        complete=len(closest) <= RELATIVES or len(shared) == len(stored),
+    )
+
+
+def _hot(workset: WorkingSet) -> Hot:
+    files: Counter[bytes] = Counter()
+    for path, _, size in workset.ranges:
+        files[path] += size
+    largest = files.most_common(LARGEST_HOT_FILES)
+    return Hot(
+        bytes=sum(chunk.size for chunk in workset.chunks),
+        stored_bytes=sum(chunk.stored for chunk in workset.chunks),
+        files=len(files),
+        largest=[HotFile(path=os.fsdecode(path), bytes=size) for path, size in largest],
+    )
+
+
+def _gpu_bytes(description: Mapping[str, Any]) -> int:
+    processes = description.get("gpu", {}).get("processes", ())
+    return sum(size for process in processes for _, size in process["ranges"])
+
+
+def _cloned_generators(description: Mapping[str, Any]) -> list[ClonedGenerator] | None:
+    if "random" not in description:
+        return None if "runtime" in description else []
+    return [
+        ClonedGenerator(name=item["name"], file=item["file"], effect=kind.effect, fix=kind.fix)
+        for item in description["random"]["cloned"]
+        for kind in [cloned.KINDS.get(item["name"], cloned.UNKNOWN)]
+    ]
+
+
+def _needs(description: Mapping[str, Any]) -> Needs | None:
+    """Pick from a description, which also holds the workload's variables and so its secrets."""
+    if "runtime" not in description:
+        return None
+    host, gpu = description.get("host", {}), description.get("gpu", {})
+    volumes = description.get("container", {}).get("volumes", ())
+    mapped = description.get("process", {}).get("mapped", ())
+    return Needs(
+        runtime=description["runtime"],
+        machine=host.get("machine"),
+        cpu=host.get("cpu"),
+        cpu_features=host.get("features", []),
+        memory=host.get("memory"),
+        gpu_driver=gpu.get("driver"),
+        gpus=[Gpu(model=need["model"], memory=need["memory"]) for need in gpu.get("devices", ())],
+        files=[file["path"] for file in sorted(mapped, key=lambda file: -file["size"])],
+        volumes=[volume["target"] for volume in volumes],
+    )

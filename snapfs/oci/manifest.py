@@ -1,0 +1,228 @@
+"""Finding one image, its settings and its layers, in an OCI layout or a `docker save` archive."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from snapfs.errors import NotFoundError, UnsupportedError
+from snapfs.oci.blobs import Blobs, read_json
+from snapfs.oci.flatten import LayerError
+from snapfs.oci.layer import Layer
+from snapfs.oci.stream import is_digest
+from snapfs.text import printable
+
+# Docker itself stops at 127 layers, and an index lists a dozen platforms.
+MAX_LAYERS = 1000
+MAX_MANIFESTS = 1000
+
+_OCI, _DOCKER = "application/vnd.oci.image.", "application/vnd.docker."
+_INDEXES = (_OCI + "index.v1+json", _DOCKER + "distribution.manifest.list.v2+json")
+_MANIFESTS = (_OCI + "manifest.v1+json", _DOCKER + "distribution.manifest.v2+json")
+_CONFIGS = (_OCI + "config.v1+json", _DOCKER + "container.image.v1+json")
+_LAYERS = (
+    *(
+        f"{_OCI}layer.{kind}v1.tar{compression}"
+        for kind in ("", "nondistributable.")
+        for compression in ("", "+gzip", "+zstd")
+    ),
+    *(
+        f"{_DOCKER}image.rootfs.{kind}diff.tar{compression}"
+        for kind in ("", "foreign.")
+        for compression in ("", ".gzip", ".zstd")
+    ),
+)
+_NAMES = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "i686": "386", "armv7l": "arm"}
+
+Json = dict[str, Any]
+
+
+class Image(NamedTuple):
+    id: str  # The digest of its configuration, which holds the digests of its layers.
+    settings: Json
+    layers: list[Layer]
+
+
+# The images for this platform, each with its variant, such as v7.
+_Candidates = Iterator[tuple[Image, str | None]]
+
+
+def this_platform() -> str:
+    machine = os.uname().machine
+    return f"linux/{_ARCHITECTURES.get(machine, machine)}"
+
+
+def find_image(blobs: Blobs, tag: str | None) -> Image:
+    others: list[str] = []  # The platforms that were passed over.
+    try:
+        # A new `docker save` has both. Only manifest.json is there for an image saved by its id.
+        if blobs.size("manifest.json") is not None:
+            return _only(_saved_images(blobs, tag, others), others)
+        if blobs.size("index.json") is not None:
+            return _only(_layout_images(blobs, tag, others), others)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise LayerError(f"its manifest lacks a field or has a wrong one ({error})") from error
+    raise UnsupportedError(
+        "it has no index.json or manifest.json, so it is neither an OCI layout nor the output of "
+        "`docker save`. Give a plain directory or tar file without a prefix."
+    )
+
+
+def _only(candidates: _Candidates, others: list[str]) -> Image:
+    """Return the first image, unless nothing but their order tells it from another."""
+    for first, variant in candidates:
+        # The rest may be signatures, or lack their blobs.
+        with suppress(LayerError, UnsupportedError):
+            if any(image.id != first.id and own == variant for image, own in candidates):
+                raise NotFoundError(
+                    f"it has several images for {this_platform()}, and no tag tells them apart. "
+                    "Save only the one you want, or give each its own tag."
+                )
+        return first
+    raise _wrong_platform(others)
+
+
+def _layout_images(blobs: Blobs, tag: str | None, others: list[str]) -> _Candidates:
+    listed = read_json(blobs, "index.json")["manifests"] or []
+    names = [
+        [item["annotations"][key] for key in _NAMES if key in (item.get("annotations") or ())]
+        for item in listed
+    ]
+    matched = None
+    for top, item in _manifests(blobs, _tagged(listed, names, tag)):
+        if top is matched:  # Within one image's own index, the first match wins.
+            continue
+        if "platform" in item and (platform := _platform(item["platform"])) != this_platform():
+            others.append(platform)  # Its blobs may well be missing.
+            continue
+        manifest = _read(blobs, item, _MANIFESTS)
+        config = _read(blobs, manifest["config"], _CONFIGS)
+        if (platform := _platform(config)) != this_platform():
+            others.append(platform)
+            continue
+        layers = [(_blob(layer, _LAYERS), layer["size"]) for layer in manifest["layers"] or []]
+        image, matched = _image(blobs, manifest["config"]["digest"], config, layers), top
+        yield image, item.get("platform", config).get("variant")
+
+
+def _saved_images(blobs: Blobs, tag: str | None, others: list[str]) -> _Candidates:
+    listed = read_json(blobs, "manifest.json")
+    for item in _tagged(listed, [item.get("RepoTags") or [] for item in listed], tag):
+        digest = _digest_in(item["Config"].removesuffix(".json"))
+        if digest is None:
+            raise LayerError(f"{printable(item['Config'])} is not named by its digest")
+        config = read_json(blobs, item["Config"], digest)
+        if (platform := _platform(config)) == this_platform():
+            image = _image(blobs, digest, config, [(name, None) for name in item["Layers"] or []])
+            yield image, config.get("variant")
+        else:
+            others.append(platform)
+
+
+def _tagged(listed: list[Json], names: list[list[str]], tag: str | None) -> list[Json]:
+    """Return the items with this tag. Without one: all, unless they are different images."""
+    if not listed:
+        raise NotFoundError("it holds no image. Build or save the image again.")
+    if tag is None and all(own == names[0] for own in names):
+        return listed
+    wanted = tag or "latest"
+    for matches in (wanted.__eq__, lambda name: name.endswith((f":{wanted}", f"/{wanted}"))):
+        found = [
+            (item, own) for item, own in zip(listed, names, strict=True) if any(map(matches, own))
+        ]
+        if found and all(own == found[0][1] for _, own in found):
+            return [item for item, _ in found]
+    known = printable(", ".join(sorted({name for own in names for name in own})[:20]))
+    problem = f"it has no single image tagged {printable(tag)}" if tag else "it has several images"
+    advice = f"Add one of these after a colon: {known}" if known else "It has no tags: give none."
+    raise NotFoundError(f"{problem}. {advice}")
+
+
+def _manifests(blobs: Blobs, items: list[Json]) -> Iterator[tuple[Json, Json]]:
+    """Yield each manifest after the one of `items` that leads to it."""
+    waiting = [(item, item) for item in reversed(items)]
+    for _ in range(MAX_MANIFESTS):
+        if not waiting:
+            return
+        top, item = waiting.pop()
+        if item.get("mediaType") in _INDEXES:
+            waiting += [(top, inner) for inner in _read(blobs, item, _INDEXES)["manifests"][::-1]]
+        else:
+            yield top, item
+    raise LayerError(f"it lists more than {MAX_MANIFESTS:,} manifests, which is the limit")
+
+
+def _image(blobs: Blobs, digest: str, config: Json, stored: list[tuple[str, int | None]]) -> Image:
+    diff_ids = config["rootfs"].get("diff_ids") or []
+    if len(stored) > MAX_LAYERS:
+        raise LayerError(f"it has more than {MAX_LAYERS:,} layers, which is the limit")
+    if len(diff_ids) != len(stored):
+        raise LayerError(f"it lists {len(stored)} layers, but {len(diff_ids)} diff ids")
+    layers = []
+    for number, ((blob, promised), diff_id) in enumerate(zip(stored, diff_ids, strict=True), 1):
+        name, size = f"layer {number} ({printable(blob[:33])}...)", blobs.size(blob)
+        if size is None:
+            raise LayerError(f"{name} is missing")
+        if promised is not None and size != promised:
+            state = "truncated" if size < promised else "too long"
+            raise LayerError(f"{name} is {state}: it has {size:,} bytes, not {promised:,}")
+        own = _digest_in(blob) if blob.startswith("blobs/") else None
+        read = partial(blobs.read, blob)
+        layers.append(Layer(name, read, size, own, str(diff_id), blobs.offset(blob)))
+    return Image(digest, _settings(config.get("config") or {}), layers)
+
+
+def _settings(config: Json) -> Json:
+    settings: Json = {}
+    for key, field, kind in (
+        ("entrypoint", "Entrypoint", list),
+        ("command", "Cmd", list),
+        ("env", "Env", list),
+        ("user", "User", str),
+        ("workdir", "WorkingDir", str),
+    ):
+        if value := config.get(field):
+            if not isinstance(value, kind) or not all(isinstance(part, str) for part in value):
+                raise TypeError(field)
+            settings[key] = value
+    return settings
+
+
+def _blob(item: Json, media_types: tuple[str, ...]) -> str:
+    if item.get("mediaType") not in media_types:
+        raise UnsupportedError(
+            f"it uses the media type {printable(str(item.get('mediaType')))}, which snapfs doesn't "
+            "know. Export it as an ordinary, unencrypted OCI or Docker image."
+        )
+    if not is_digest(item["digest"]):
+        raise LayerError(f"{printable(item['digest'][:80])} is not a sha256 or sha512 digest")
+    return "blobs/" + str(item["digest"]).replace(":", "/")
+
+
+def _read(blobs: Blobs, item: Json, media_types: tuple[str, ...]) -> Any:
+    return read_json(blobs, _blob(item, media_types), item["digest"])
+
+
+def _digest_in(name: str) -> str | None:
+    """Return the digest that a name such as `blobs/sha256/HEX`, `sha256:HEX` or `HEX` promises."""
+    value = posixpath.basename(name).rpartition(":")[2]
+    return next(filter(is_digest, (f"sha256:{value}", f"sha512:{value}")), None)
+
+
+def _platform(fields: Json) -> str:
+    system, architecture = fields.get("os"), fields.get("architecture")
+    if not system and not architecture:
+        return this_platform()
+    return f"{system}/{_ARCHITECTURES.get(str(architecture), architecture)}"
+
+
+def _wrong_platform(platforms: list[str]) -> UnsupportedError:
+    # Attestations are listed as images for unknown/unknown.
+    found = printable(", ".join(sorted(set(platforms) - {"unknown/unknown"}))) or "no platform"
+    return UnsupportedError(
+        f"it is for {found}, and this machine is {this_platform()}. "
+        f"Build or pull it with --platform {this_platform()}."
+    )

@@ -1,0 +1,1 @@
+"""What snapfs reports about itself: logs, traces and metrics."""

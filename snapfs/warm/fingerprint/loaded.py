@@ -1,0 +1,179 @@
+"""Which of the files that a workload has used are its code.
+
+Code is what it maps, the sources and bytecode that it read or can import, and the files that its
+command line names. Other files are data, and so is whatever it wrote itself. If they counted, a log
+or a database would make every start a cold one.
+"""
+
+import marshal
+import os
+import re
+import shutil
+import stat
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from importlib.util import MAGIC_NUMBER
+
+from snapfs.errors import SnapfsError
+from snapfs.warm.fingerprint import imports, places
+from snapfs.warm.fingerprint.code import ON_PATH
+from snapfs.warm.fingerprint.opens import Opened
+
+SOURCES = (
+    *(".py", ".pyc", ".pyz", ".pth", ".egg", ".whl"),
+    *(".js", ".cjs", ".mjs", ".ts", ".wasm", ".jar", ".class", ".dll", ".beam"),
+    *(".rb", ".pl", ".pm", ".php", ".lua", ".jl", ".R", ".sh", ".tcl"),
+)
+SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
+_BYTECODE = re.compile(r"/__pycache__/([^/]+?)\.[^./]+(\.opt-\d)?\.pyc$")
+_BYTECODE_HEADER = 16
+_DELETED = " (deleted)"
+
+
+def of_processes(
+    pids: Collection[int], command: Sequence[str], opened: Opened, since: int
+) -> set[str]:
+    """Return the code of processes on the host, which started at `since`, in nanoseconds.
+
+    Folders in the result stand for the list of packages that are installed there, and
+    paths that don't exist for modules that must not appear.
+    """
+    mapped: set[str] = set()
+    for pid in pids:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            mapped |= _mapped(pid)
+    read = {path.removesuffix(_DELETED) for path in opened.read}
+    sources = {source_of(path) for path in read if path.endswith(SOURCES) or _is_script(path)}
+    # A shell's PWD keeps the symlinks that led there, which the kernel's own record doesn't.
+    working = {os.getcwd(), *_from_environment(pids, ["PWD"])}
+    searched = set(_from_environment(pids, SEARCH_PATHS))
+    words = [*command, *command_lines(pids), *searched]  # A zip file can be searched too.
+    named = {path for path in _files_named(words, working) if os.path.realpath(path) in read}
+    found: set[str] = set()
+    written: set[str] = set()
+    for path in mapped | sources | named | _stale_bytecode(read):
+        if status := _regular(path):
+            (written if (status.st_dev, status.st_ino) in opened.written else found).add(path)
+    check_unchanged(found, since)
+    scripts = {path for path in named if os.path.realpath(path) not in mapped}
+    folders = {*searched, *working, *map(os.path.dirname, scripts)}
+    shadows = places.shadows(found, folders)
+    found |= imports.reachable(found, folders) - written
+    links = places.links_in({*searched, *working, *map(os.path.dirname, named)})
+    found |= places.aliases(found, links) | shadows
+    programs = _found_on_path(pids, command, read)
+    return found | (written & mapped) | package_folders(sources) | programs
+
+
+def source_of(path: str) -> str:
+    return _BYTECODE.sub(r"/\1.py", path)
+
+
+def package_folders(paths: Iterable[str]) -> set[str]:
+    return {match[0] for path in paths if (match := places.PACKAGES.match(path))}
+
+
+def command_lines(pids: Iterable[int]) -> list[str]:
+    return _words(pids, "cmdline")
+
+
+def check_unchanged(paths: Iterable[str], since: int) -> None:
+    """Memory would hold the old code, under the fingerprint of the new."""
+    for path in paths:
+        if (status := _regular(path)) and since < status.st_ctime_ns:
+            raise SnapfsError(f"{path} changed while the workload was starting.")
+
+
+def _words(pids: Iterable[int], name: str) -> list[str]:
+    words = []
+    for pid in pids:
+        with (
+            suppress(FileNotFoundError, ProcessLookupError),
+            open(f"/proc/{pid}/{name}", "rb") as file,
+        ):
+            words += os.fsdecode(file.read()).split("\0")
+    return words
+
+
+def _files_named(words: Iterable[str], folders: Collection[str]) -> Iterator[str]:
+    """Return the files that a command line names, as in `FILE` or `--option=FILE`."""
+    for word in words:
+        for name in dict.fromkeys((word, word.partition("=")[2])):
+            paths = {os.path.normpath(os.path.join(folder, name)) for folder in folders}
+            yield from filter(os.path.isfile, paths)
+
+
+def _from_environment(pids: Iterable[int], names: Collection[str]) -> Iterator[str]:
+    for variable in _words(pids, "environ"):
+        name, _, value = variable.partition("=")
+        if name in names:
+            yield from map(os.path.abspath, value.split(":"))
+
+
+def _found_on_path(pids: Iterable[int], command: Sequence[str], read: set[str]) -> set[str]:
+    """Return the running programs that a shell or `env` may have looked up.
+
+    The command's own is part of the key. PATH itself isn't: it differs for no reason too often.
+    """
+    names = set()
+    for pid in pids:
+        program, script, *_ = *_words([pid], "cmdline"), "", ""
+        if "/" not in (name := program.partition(" ")[0]):  # A server may have added to its title.
+            names.add(name)
+        if shutil.which(name := os.path.basename(script)) == script:
+            names.add(name)
+    names -= set(map(os.path.basename, command[:1]))
+    return {name + ON_PATH for name in names if os.path.realpath(shutil.which(name) or "/") in read}
+
+
+def _is_script(path: str) -> bool:
+    if _regular(path) and os.access(path, os.X_OK):
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            return file.read(2) == b"#!"
+    return False
+
+
+def _stale_bytecode(read: set[str]) -> set[str]:
+    """Return the project's own bytecode that Python trusted, though its source has changed.
+
+    That happens after an edit that keeps a file's size and time.
+    """
+    doubtful = set()
+    for path in read:
+        if (source := source_of(path)) not in read and not places.INSTALLED.search(path):
+            cached, written = _regular(path), _regular(source)
+            if cached and written and cached.st_ctime_ns < written.st_ctime_ns:
+                doubtful.add(path)
+    return set(filter(_differs_from_source, doubtful))
+
+
+def _differs_from_source(bytecode: str) -> bool:
+    """Only our own Python's can be told. Listing any other would set workers against each other."""
+    level = 2 if ".opt-2." in bytecode else int(".opt-1." in bytecode)
+    with suppress(OSError), open(bytecode, "rb") as cached, open(source_of(bytecode), "rb") as text:
+        if cached.read(_BYTECODE_HEADER).startswith(MAGIC_NUMBER):
+            try:
+                code = compile(text.read(), text.name, "exec", dont_inherit=True, optimize=level)
+                return bool(code != marshal.load(cached))
+            except (SyntaxError, ValueError, EOFError):
+                return True
+    return False
+
+
+def _mapped(pid: int) -> set[str]:
+    root = os.readlink(f"/proc/{pid}/root").rstrip("/")
+    with open(f"/proc/{pid}/maps", "rb") as file:
+        rows = [os.fsdecode(line).rstrip("\n").split(maxsplit=5) for line in file]
+    paths = {row[5] for row in rows if len(row) == 6 and row[5].startswith("/")}
+    shared = {row[5] for row in rows if len(row) == 6 and row[1][1::2] == "ws"}
+    # A library that was replaced after it was loaded shows as deleted, and must be noticed.
+    paths = {path.removeprefix(root).removesuffix(_DELETED) for path in paths - shared}
+    return {path for path in paths if not path.startswith(("/dev/", "/proc/", "/sys/"))}
+
+
+def _regular(path: str) -> os.stat_result | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status if stat.S_ISREG(status.st_mode) else None
