@@ -118,9 +118,11 @@ def test_a_restore_that_fails_or_hangs_leaves_nothing(cli, worker, saved):
 
 
 def test_a_stopped_filler_ends_the_restore_with_a_message(cli, worker, saved, tmp_path):
-    # Fillers are the only processes that load numpy from the front of this search path.
+    # A filler stops when it loads numpy. The pager may need numpy too, and gets the real one.
     stop = (
-        "import os, signal, sys\nif 'filler' in sys.argv[0]: os.kill(os.getpid(), signal.SIGSTOP)"
+        "import os, signal, sys\n"
+        "if 'filler' in sys.argv[0]: os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "sys.path.remove(os.path.dirname(__file__)); del sys.modules['numpy']; import numpy"
     )
     (tmp_path / "numpy.py").write_text(stop)
     message = refused(cli, env={"SNAPFS_STALL_SECONDS": "1", "PYTHONPATH": str(tmp_path)})
