@@ -44,7 +44,7 @@ def extract(snapshot: Snapshot, target: str, progress: Progress | None = None) -
 
 
 def _fill(snapshot: Snapshot, target: str, progress: Progress | None) -> None:
-    folder = _Folder(target)
+    folder = _Destination(target)
     try:
         for entry, offset, data in read_all(snapshot, progress):
             if data is None:
@@ -79,7 +79,7 @@ def _prepare(target: str) -> None:
     raise SnapfsError(f"{target} is not empty. Extract into a new or empty folder.")
 
 
-class _Folder:
+class _Destination:
     def __init__(self, target: str) -> None:
         self._target = os.fsencode(os.path.realpath(target))
         self._mode = stat.S_IMODE(os.stat(target).st_mode)

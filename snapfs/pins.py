@@ -29,7 +29,7 @@ RENEWAL = 3600.0
 
 def pin(store: Store, pinned: Iterable[str]) -> None:
     """Keep these keys for the grace period. A snapshot's key keeps all that it uses."""
-    store.put(keys.PINS + keys.fresh_name(), [record.seal("pin", sorted(pinned))])
+    store.put(keys.PINS + keys.fresh_name(), [record.serialize("pin", sorted(pinned))])
 
 
 def protect(store: Store, wanted: set[str]) -> set[str]:
@@ -92,6 +92,6 @@ def renewing(store: ReadableStore, heads: Callable[[], Iterable[Head]]) -> Itera
 def renew(store: Store, head: Head) -> None:
     # A fleet shares one pin for each period. The next has a new name, since a collection may
     # already have decided to delete this one.
-    sealed = record.seal("pin", sorted(keys_of(head)))
-    name = chunk_id(b"%d %b" % (time.time() // RENEWAL, sealed))[:16].hex()
-    store.put(keys.PINS + name, [sealed])
+    serialized = record.serialize("pin", sorted(keys_of(head)))
+    name = chunk_id(b"%d %b" % (time.time() // RENEWAL, serialized))[:16].hex()
+    store.put(keys.PINS + name, [serialized])

@@ -35,12 +35,12 @@ def head(store: ReadableStore, id: str, deadline: float | None = None) -> Head:
 
 
 def workset(store: ReadableStore, id: str, deadline: float | None = None) -> WorkingSet:
-    return read(store, keys.WORKSETS + id, WorkingSet.unseal, deadline)
+    return read(store, keys.WORKSETS + id, WorkingSet.parse, deadline)
 
 
 def key_list(store: ReadableStore, key: str, kind: str) -> list[str]:
     """Read a record that lists keys: a "pin" or a "doomed"."""
-    return read(store, key, lambda data, _: record.unseal(kind, data, list[str], key))
+    return read(store, key, lambda data, _: record.parse(kind, data, list[str], key))
 
 
 def pack_contents(store: ReadableStore, id: str) -> list[Chunk]:

@@ -26,7 +26,7 @@ def resolve(store: ReadableStore, ref: Ref) -> Target:
     if ref.id:
         return Target(bytes.fromhex(ref.id))
     try:
-        return records.read(store, ref.key, Target.unseal)
+        return records.read(store, ref.key, Target.parse)
     except NotFoundError as error:
         raise _no_ref(store, ref) from error
 
@@ -53,18 +53,18 @@ def point(store: Store, ref: Ref, new: Head, *, replace: bool = True) -> int:
     with suppress(NotFoundError):
         wanted |= _held_by(store, ref)
     # Unlike a pack's, this key is used again, so writing it anew doesn't escape a collection.
-    spare = new.sealed if key in pins.protect(store, wanted) else b""
+    spare = new.serialized if key in pins.protect(store, wanted) else b""
     _require_packs(store, ref, new)
     sent = 0
     old = None
     with suppress(NotFoundError, CorruptError):
         old = records.head(store, new.id)
-    if old is None or (replace and old.sealed != new.sealed):
+    if old is None or (replace and old.serialized != new.serialized):
         if old is not None:  # The same content in other packs.
             pins.pin(store, pins.keys_of(old))
-        store.put(key, [new.sealed], mutable=True)
-        sent = len(new.sealed)
-    target = Target(bytes.fromhex(new.id), int(time.time()), spare).seal()
+        store.put(key, [new.serialized], mutable=True)
+        sent = len(new.serialized)
+    target = Target(bytes.fromhex(new.id), int(time.time()), spare).serialize()
     store.put(ref.key, [target], mutable=True)
     return sent + len(target)
 
@@ -81,7 +81,7 @@ def remove(store: Store, ref: Ref) -> None:
 
 def _held_by(store: Store, ref: Ref) -> set[str]:
     try:
-        target = records.read(store, ref.key, Target.unseal)
+        target = records.read(store, ref.key, Target.parse)
         return pins.keys_of(Head(target.spare)) if target.spare else {keys.SNAPSHOTS + target.id}
     except CorruptError:
         return set()
@@ -107,7 +107,7 @@ def _find_spare(store: ReadableStore, target: Target) -> bytes:
         for listed in store.list(keys.REFS) if isinstance(store, Store) else ():
             with suppress(NotFoundError, CorruptError, UnsupportedError):
                 if listed.size > _PLAIN_REF:
-                    other = records.read(store, listed.key, Target.unseal)
+                    other = records.read(store, listed.key, Target.parse)
                     if other.digest == target.digest and other.spare:
                         return other.spare
     return b""

@@ -1,21 +1,21 @@
 """The one class of the public API."""
 
 from snapfs.api.base import Verbs
-from snapfs.api.inspection import Inspecting
-from snapfs.api.maintenance import Maintenance
+from snapfs.api.inspection import InspectionVerbs
+from snapfs.api.maintenance import MaintenanceVerbs
 from snapfs.api.mounts import Mounts
 from snapfs.api.replicas import Replicas
-from snapfs.api.trees import Trees
+from snapfs.api.trees import TreeVerbs
 from snapfs.api.warm import Warm
 
 
 class Client(
-    Trees,
-    Maintenance,
+    TreeVerbs,
+    MaintenanceVerbs,
     Mounts,
     Replicas,
     Warm,
-    Inspecting,
+    InspectionVerbs,
     Verbs,
 ):
     """A store and a cache, with a method for each command.

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from snapfs.maintenance.results import Difference, Inspection
 
 
-class Inspecting(Verbs):
+class InspectionVerbs(Verbs):
     def inspect(self, ref: str) -> "Inspection":
         """Say how large a snapshot is, what it shares, what is hot and what it needs."""
         from snapfs import records

@@ -77,7 +77,7 @@ class Copied(Published):
     working_set: bool
 
 
-class Maintenance(Verbs):
+class MaintenanceVerbs(Verbs):
     def tag(self, ref: str, new: str) -> Tagged:
         """Give a snapshot another name. What that name stood for stays for the grace period."""
         from snapfs.format.ref import Ref
@@ -151,12 +151,12 @@ class Maintenance(Verbs):
             log.warning(_NOTHING, store.url)
         damaged = [
             Damaged(
-                refs=[str(each) for each in harm.refs],
-                id=harm.id,
-                files=[os.fsdecode(path) for path in harm.files],
-                metadata=harm.metadata,
+                refs=[str(each) for each in damage.refs],
+                id=damage.id,
+                files=[os.fsdecode(path) for path in damage.files],
+                metadata=damage.metadata,
             )
-            for harm in done.harms
+            for damage in done.damaged
         ]
         return Verified(
             ok=not damaged,

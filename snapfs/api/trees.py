@@ -30,7 +30,7 @@ class Prefetched(Fetched):
     cached: bool  # Whether all that was asked for is now in the cache.
 
 
-class Listing(TypedDict):
+class ListedRef(TypedDict):
     ref: str
     name: str
     tag: str
@@ -40,7 +40,7 @@ class Listing(TypedDict):
     created: str | None  # When the ref was last moved, in UTC, as RFC 3339.
 
 
-class Trees(Verbs):
+class TreeVerbs(Verbs):
     def publish(
         self,
         ref: str,
@@ -123,7 +123,7 @@ class Trees(Verbs):
         from snapfs.cache.disk import DiskCache
         from snapfs.format.ref import Ref
         from snapfs.reader import Reader
-        from snapfs.reader.whole import warm
+        from snapfs.reader.whole import fill_cache
 
         before, name = _fetched(), Ref.parse(ref)
         cache, limit = self._settings.cache, self._settings.cache_size
@@ -136,7 +136,7 @@ class Trees(Verbs):
                     raise NotFoundError(
                         f"{name} has no working set. Record one with --record, or leave out --hot."
                     )
-                sizes = warm(snapshot, hot, progress)
+                sizes = fill_cache(snapshot, hot, progress)
             needed, missing = DiskCache(cache, limit).tally(sizes)
             if not missing or needed > limit or missing > limit / 2:
                 break
@@ -153,7 +153,7 @@ class Trees(Verbs):
             )
         return Prefetched(**_summary(str(name), snapshot.head, before), cached=not missing)
 
-    def ls(self, name: str | None = None) -> list[Listing]:
+    def ls(self, name: str | None = None) -> list[ListedRef]:
         """List the store's refs, or the tags of one name."""
         from concurrent.futures import ThreadPoolExecutor
 
@@ -161,8 +161,8 @@ class Trees(Verbs):
         from snapfs.format.ref import Ref
         from snapfs.store import store_of
 
-        def describe(ref: Ref) -> Listing | None:
-            row = Listing(
+        def describe(ref: Ref) -> ListedRef | None:
+            row = ListedRef(
                 ref=str(ref), name=ref.name, tag=ref.tag,
                 id=None, kind="unreadable", bytes=None, created=None,
             )  # fmt: skip

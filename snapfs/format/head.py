@@ -1,5 +1,6 @@
 """The head: a snapshot's one named object. It holds the root page and lists every pack in use."""
 
+import builtins  # TEMPORARY
 import json
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
@@ -10,11 +11,11 @@ from snapfs.chunker import codec
 from snapfs.chunker.ids import chunk_id
 from snapfs.errors import SnapfsError
 from snapfs.format import limits, record
+from snapfs.format.block import MetadataBlock
 from snapfs.format.pack import ChunkSize
-from snapfs.format.page import Page
 
 
-class _Identity(msgspec.Struct, array_like=True):
+class _IdInput(msgspec.Struct, array_like=True):
     """What the id is the hash of."""
 
     root: record.Digest
@@ -22,36 +23,40 @@ class _Identity(msgspec.Struct, array_like=True):
     description: Annotated[str, msgspec.Meta(max_length=limits.DESCRIPTION)]
 
 
-class _Body(msgspec.Struct):
+class _HeadBody(msgspec.Struct):
     identity: bytes
-    root: bytes  # The root page, stored like a chunk.
+    root: bytes  # The root block, stored like a chunk.
     root_size: ChunkSize
     packs: list[record.PackId]
 
 
 class Head:
-    """A checked head. `sealed` is the object as it is stored."""
+    """A checked head. `serialized` is the object as it is stored."""
 
-    def __init__(self, sealed: bytes, expected_id: str | None = None) -> None:
+    def __init__(self, serialized: bytes, expected_id: str | None = None) -> None:
         what = f"snapshot {expected_id}" if expected_id else "a snapshot"
-        body = record.unseal("head", sealed, _Body, what)
+        body = record.parse("head", serialized, _HeadBody, what)
         self.id = chunk_id(body.identity).hex()
         if expected_id not in (None, self.id):
             raise record.damaged(what, "its content has another id")
-        identity = record.decode(body.identity, _Identity, what)
+        identity = record.decode(body.identity, _IdInput, what)
         try:
             self.description: dict[str, Any] = json.loads(identity.description)
-            self.root = Page.decode(codec.decode(body.root, body.root_size), identity.root)
+            self.root = MetadataBlock.decode(codec.decode(body.root, body.root_size), identity.root)
         except (codec.CodecError, ValueError, RecursionError) as error:
             raise record.damaged(what, str(error)) from error
         if not isinstance(self.description, dict):
             raise record.damaged(what, "its description is not a JSON object")
         if self.root.keys[:1] != [b"\0"] or self.root.weight > limits.ENTRIES:
             raise record.damaged(what, f"it has no root, or over {limits.ENTRIES} entries")
-        self.sealed = sealed
+        self.serialized = serialized
         self.packs = body.packs
         self.entries = self.root.weight
         self.bytes = identity.size  # Of all regular files, holes included, each inode once.
+
+    @property
+    def sealed(self) -> builtins.bytes:  # TEMPORARY
+        return self.serialized
 
     @property
     def kind(self) -> str:
@@ -69,6 +74,6 @@ def build(
     text = json.dumps(description, sort_keys=True, separators=(",", ":"), allow_nan=False)
     if len(text) > limits.DESCRIPTION:
         raise SnapfsError(f"the snapshot's description is over {limits.DESCRIPTION} bytes.")
-    identity = record.encode(_Identity(digest, min(size, limits.FILE), text))
-    body = _Body(identity, codec.encode(data), len(data), sorted(packs))
-    return Head(record.seal("head", body))
+    identity = record.encode(_IdInput(digest, min(size, limits.FILE), text))
+    body = _HeadBody(identity, codec.encode(data), len(data), sorted(packs))
+    return Head(record.serialize("head", body))

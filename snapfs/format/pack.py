@@ -12,7 +12,7 @@ ChunkSize = Annotated[int, msgspec.Meta(ge=1, le=limits.CHUNK)]
 StoredSize = Annotated[int, msgspec.Meta(ge=1, le=limits.CHUNK + 1)]
 
 _HEADER = record.first_line("pack")
-_FOOTER = 4  # The length of the sealed contents, little-endian.
+_FOOTER = 4  # The length of the serialized contents, little-endian.
 
 
 class Chunk(NamedTuple):
@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
     def end(self) -> int:
         return self.offset + self.stored
 
-    def open(self, stored: Bytes) -> Bytes:
+    def decode(self, stored: Bytes) -> Bytes:
         """Decode the stored bytes and check them against the id."""
         try:
             plain = codec.decode(stored, self.size)
@@ -65,7 +65,7 @@ class PackBuilder:
 
     def finish(self) -> list[bytes]:
         listed = [(chunk.id, chunk.size, chunk.stored) for chunk in self.chunks]
-        contents = record.seal("contents", _Contents(self.id, listed))
+        contents = record.serialize("contents", _Contents(self.id, listed))
         return [*self._parts, contents, len(contents).to_bytes(_FOOTER, "little")]
 
 
@@ -80,7 +80,7 @@ def contents_length(pack: str, tail: bytes, pack_size: int) -> int:
 def contents(pack: str, tail: bytes, pack_size: int) -> list[Chunk]:
     what = keys.PACKS + pack
     length = contents_length(pack, tail, pack_size)
-    found = record.unseal("contents", tail[-length:-_FOOTER], _Contents, what)
+    found = record.parse("contents", tail[-length:-_FOOTER], _Contents, what)
     chunks, offset = [], len(_HEADER)
     for id, size, stored in found.chunks:
         chunks.append(Chunk(id, size, pack, offset, stored))

@@ -32,12 +32,12 @@ def first_line(kind: str) -> bytes:
     return f"snapfs {VERSION} {kind}\n".encode()
 
 
-def seal(kind: str, body: object) -> bytes:
+def serialize(kind: str, body: object) -> bytes:
     data = first_line(kind) + encode(body)
     return data + chunk_id(data)
 
 
-def unseal(kind: str, data: bytes, shape: type[T], what: str) -> T:
+def parse(kind: str, data: bytes, shape: type[T], what: str) -> T:
     """Check and decode a record. `what` names it in errors."""
     end = data.find(b"\n", 0, _MAX_LINE)
     words = data[: max(end, 0)].split(b" ")

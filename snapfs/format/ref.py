@@ -68,9 +68,9 @@ class Target(msgspec.Struct, frozen=True):
     def id(self) -> str:
         return self.digest.hex()
 
-    def seal(self) -> bytes:
-        return record.seal("ref", self)
+    def serialize(self) -> bytes:
+        return record.serialize("ref", self)
 
     @classmethod
-    def unseal(cls, data: bytes, what: str) -> "Target":
-        return record.unseal("ref", data, cls, what)
+    def parse(cls, data: bytes, what: str) -> "Target":
+        return record.parse("ref", data, cls, what)

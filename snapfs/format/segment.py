@@ -23,10 +23,10 @@ class Hints(msgspec.Struct, array_like=True):
         return cls(pack, b"".join(chunk.id[:PREFIX] for chunk in chunks))
 
 
-def seal(packs: list[Hints]) -> bytes:
+def serialize(packs: list[Hints]) -> bytes:
     """Encode a segment. Older packs come first."""
-    return record.seal("index", packs)
+    return record.serialize("index", packs)
 
 
-def unseal(data: bytes, what: str) -> list[Hints]:
-    return record.unseal("index", data, list[Hints], what)
+def parse(data: bytes, what: str) -> list[Hints]:
+    return record.parse("index", data, list[Hints], what)

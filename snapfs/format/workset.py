@@ -8,7 +8,7 @@ from snapfs.format import record
 from snapfs.format.pack import Chunk, ChunkSize, StoredSize
 
 
-class _Body(msgspec.Struct):
+class _WorkingSetBody(msgspec.Struct):
     packs: list[record.PackId]
     chunks: list[tuple[record.Digest, ChunkSize, record.Count, record.Count, StoredSize]]
     paths: list[bytes]
@@ -23,7 +23,7 @@ class WorkingSet(NamedTuple):
     def packs(self) -> set[str]:
         return {chunk.pack for chunk in self.chunks}
 
-    def seal(self) -> bytes:
+    def serialize(self) -> bytes:
         packs: dict[str, int] = {}
         paths: dict[bytes, int] = {}
         chunks = [
@@ -31,11 +31,13 @@ class WorkingSet(NamedTuple):
             for id, size, pack, offset, stored in self.chunks
         ]
         ranges = [(paths.setdefault(path, len(paths)), at, size) for path, at, size in self.ranges]
-        return record.seal("workset", _Body(list(packs), chunks, list(paths), ranges))
+        return record.serialize(
+            "workset", _WorkingSetBody(list(packs), chunks, list(paths), ranges)
+        )
 
     @classmethod
-    def unseal(cls, data: bytes, what: str) -> "WorkingSet":
-        body = record.unseal("workset", data, _Body, what)
+    def parse(cls, data: bytes, what: str) -> "WorkingSet":
+        body = record.parse("workset", data, _WorkingSetBody, what)
         try:
             return cls(
                 [

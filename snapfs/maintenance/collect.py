@@ -116,7 +116,7 @@ def _doom(store: Store, garbage: set[str]) -> list[str]:
     ordered, written = sorted(garbage), []
     for start in range(0, len(ordered) or 1, DOOMED_KEYS):
         written.append(keys.DOOMED + keys.fresh_name())
-        store.put(written[-1], [record.seal("doomed", ordered[start : start + DOOMED_KEYS])])
+        store.put(written[-1], [record.serialize("doomed", ordered[start : start + DOOMED_KEYS])])
     return written
 
 
@@ -127,8 +127,8 @@ def _delete(store: Store, pool: Executor, going: Iterable[str]) -> None:
 def _put_back(store: Store, spares: dict[str, bytes]) -> None:
     """Let readers that can't list the store find these snapshots by their ids again."""
     with suppress(ReadOnlyError):
-        for id, sealed in spares.items():
-            store.put(keys.SNAPSHOTS + id, [sealed], mutable=True)
+        for id, serialized in spares.items():
+            store.put(keys.SNAPSHOTS + id, [serialized], mutable=True)
 
 
 def _usage(store: Store, pool: Executor, marks: Marks) -> Usage:

@@ -15,7 +15,7 @@ from snapfs.format import keys
 from snapfs.format.head import Head
 from snapfs.format.ref import Ref
 from snapfs.format.workset import WorkingSet
-from snapfs.maintenance.pages import REQUESTS_AHEAD, Walk
+from snapfs.maintenance.walk import REQUESTS_AHEAD, Walk
 from snapfs.publish import tree, workset
 from snapfs.publish.writer import Writer
 from snapfs.reader import Reader, Snapshot
@@ -84,7 +84,7 @@ def _touches(
     original: Snapshot, old: WorkingSet, store: Store, head: Head, pool: Executor
 ) -> dict[bytes, Touch]:
     """Return the recording that `old` came from, as if it had been made on the copy."""
-    # A page holds places, so its id differs between stores. The hash of its content doesn't.
+    # A block holds places, so its id differs between stores. The hash of its content doesn't.
     digests = {chunk.id: chunk.id for chunk in old.chunks}
     for use in Walk(original.reader.store, pool).uses(original.head.root):
         if use.chunk and use.chunk.id in digests:

@@ -7,7 +7,7 @@ from snapfs import records
 from snapfs.errors import CorruptError, NotFoundError
 from snapfs.format import keys, record
 from snapfs.format.pack import Chunk
-from snapfs.maintenance import pages
+from snapfs.maintenance import walk
 from snapfs.reader.queue import neighbours
 from snapfs.store.base import ReadableStore
 
@@ -19,7 +19,7 @@ UNLISTED = "it is cut short, or its list of contents is damaged"
 BAD_START = "its first line is damaged"
 
 
-class Finding(NamedTuple):
+class PackDamage(NamedTuple):
     problem: str
     chunks: set[int]  # The `hash` of each chunk that is known to be unreadable.
 
@@ -33,26 +33,26 @@ def check(
     pack: str,
     used: Collection[int],
     read: Callable[[list[Chunk]], list[Chunk]],
-) -> Finding | None:
+) -> PackDamage | None:
     """Check that a pack lists the chunks in use, and the bytes of those that `read` picks."""
     try:
         contents = records.pack_contents(store, pack)
     except NotFoundError:
-        return Finding(MISSING, set(used))
+        return PackDamage(MISSING, set(used))
     except CorruptError:
-        return Finding(UNLISTED, set())
+        return PackDamage(UNLISTED, set())
     chosen = read(contents)
     bad = set(used).difference(map(hash, contents)) | unreadable(store, chosen)
     if chosen and chosen[0] is contents[0] and not _starts_well(store, pack):
-        return Finding(BAD_START, bad)
-    return Finding(f"{len(bad)} of its chunks can't be read", bad) if bad else None
+        return PackDamage(BAD_START, bad)
+    return PackDamage(f"{len(bad)} of its chunks can't be read", bad) if bad else None
 
 
 def unreadable(store: ReadableStore, chunks: Iterable[Chunk]) -> set[int]:
     return {
         hash(chunk)
         for request in neighbours(chunks, REQUEST_BYTES)
-        for chunk, data in pages.read(store, request)
+        for chunk, data in walk.read(store, request)
         if data is None
     }
 

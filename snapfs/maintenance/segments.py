@@ -39,7 +39,7 @@ def merge(
 
     def read(key: str) -> list[Hints] | None:
         try:
-            return records.read(store, key, segment.unseal)
+            return records.read(store, key, segment.parse)
         except NotFoundError:  # Another collection has merged it.
             return []
         except CorruptError:
@@ -67,7 +67,7 @@ def merge(
         return Merged(len(old), len(old), 0, chunks)
     if not dry_run:
         for group in groups:
-            store.put(keys.INDEX + keys.fresh_name(), [segment.seal(group)])
+            store.put(keys.INDEX + keys.fresh_name(), [segment.serialize(group)])
         list(pool.map(store.delete, old))
     return Merged(len(old), len(groups), len(rebuilt), chunks)
 

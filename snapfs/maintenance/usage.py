@@ -14,7 +14,7 @@ from snapfs.errors import CorruptError, NotFoundError
 from snapfs.format.head import Head
 from snapfs.format.pack import Chunk
 from snapfs.format.ref import Target
-from snapfs.maintenance.pages import Walk
+from snapfs.maintenance.walk import Walk
 from snapfs.publish.pipeline import in_order
 from snapfs.store.base import ReadableStore
 

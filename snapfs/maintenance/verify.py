@@ -19,8 +19,8 @@ from snapfs.format.pack import Chunk
 from snapfs.format.ref import Ref, Target
 from snapfs.maintenance import packs, segments
 from snapfs.maintenance.mark import names_below, own
-from snapfs.maintenance.pages import Walk
 from snapfs.maintenance.usage import Usage
+from snapfs.maintenance.walk import Walk
 from snapfs.publish.pipeline import in_order
 from snapfs.results import Progress
 from snapfs.store.base import ReadableStore, Store
@@ -28,7 +28,7 @@ from snapfs.store.base import ReadableStore, Store
 log = logging.getLogger(__name__)
 
 
-class Harm(NamedTuple):
+class SnapshotDamage(NamedTuple):
     """What damage does to one snapshot."""
 
     refs: list[Ref]
@@ -45,10 +45,10 @@ class Verification:
         self._refs: defaultdict[str, list[Ref]] = defaultdict(list)
         self._hot: dict[str, dict[str, set[int]]] = {}  # Each working set's chunks, by pack.
         self._cold: set[str] = set()
-        self._findings: dict[str, packs.Finding] = {}
+        self._damage: dict[str, packs.PackDamage] = {}
         self._counting = threading.Lock()
         self.problems: dict[str, str] = {}  # By key.
-        self.harms: list[Harm] = []
+        self.damaged: list[SnapshotDamage] = []
         self.snapshots = self.packs = self.bytes = self.reindexed = 0
 
     def run(self, quick: bool, progress: Progress | None = None) -> None:
@@ -69,8 +69,8 @@ class Verification:
         # Unused packs count too: the next publish may point at them.
         listed = names_below(keys.PACKS, own(whole, keys.PACKS)) if whole else set()
         self._check_packs(sorted(listed | self._usage.packs.keys()), quick, progress)
-        if self._findings or self._usage.unreadable:
-            self._find_harm()
+        if self._damage or self._usage.unreadable:
+            self._find_affected()
         try:
             self._mark_damaged()
             if whole:
@@ -90,7 +90,7 @@ class Verification:
                     raise
             except CorruptError:
                 self.problems[ref.key] = "it is damaged"
-                self.harms.append(Harm([ref], None, [], metadata=True))
+                self.damaged.append(SnapshotDamage([ref], None, [], metadata=True))
             return None
 
         names = [self._only] if self._only else refs.names(self._store)
@@ -110,7 +110,7 @@ class Verification:
                 if missing and self._only and self._only.id:
                     raise
                 self.problems[keys.SNAPSHOTS + id] = packs.MISSING if missing else "it is damaged"
-                self.harms.append(Harm(self._refs[id], id, [], metadata=True))
+                self.damaged.append(SnapshotDamage(self._refs[id], id, [], metadata=True))
                 del self._targets[id]
                 return None
 
@@ -134,7 +134,7 @@ class Verification:
             self.problems[key] = "it is damaged, which stops `snapfs gc` until it is past --grace"
 
     def _check_packs(self, names: list[str], quick: bool, progress: Progress | None) -> None:
-        def check(pack: str) -> packs.Finding | None:
+        def check(pack: str) -> packs.PackDamage | None:
             used = self._usage.packs.get(pack, ())
 
             def choose(contents: list[Chunk]) -> list[Chunk]:
@@ -143,57 +143,57 @@ class Verification:
                     self.bytes += sum(chunk.stored for chunk in chosen)
                 return chosen
 
-            finding = packs.check(self._store, pack, used, choose)
-            collected = finding and finding.problem == packs.MISSING and not used
-            return None if collected else finding
+            damage = packs.check(self._store, pack, used, choose)
+            collected = damage and damage.problem == packs.MISSING and not used
+            return None if collected else damage
 
-        for pack, finding in zip(names, self._pool.map(check, names), strict=True):
+        for pack, damage in zip(names, self._pool.map(check, names), strict=True):
             self.packs += 1
-            if finding:
-                self._findings[pack] = finding
+            if damage:
+                self._damage[pack] = damage
             if progress:
                 progress(self.bytes, None)
 
-    def _find_harm(self) -> None:
+    def _find_affected(self) -> None:
         for head in self._heads():
-            if self._usage.unreadable or not self._findings.keys().isdisjoint(head.packs):
+            if self._usage.unreadable or not self._damage.keys().isdisjoint(head.packs):
                 self._find_files(head)
         for id, hot in self._hot.items():
-            for pack in hot.keys() & self._findings.keys():
-                if self._findings[pack].of_whole_pack or self._findings[pack].chunks & hot[pack]:
+            for pack in hot.keys() & self._damage.keys():
+                if self._damage[pack].of_whole_pack or self._damage[pack].chunks & hot[pack]:
                     self.problems[keys.WORKSETS + id] = _RECORD_AGAIN
-        self.problems |= {keys.PACKS + p: found.problem for p, found in self._findings.items()}
+        self.problems |= {keys.PACKS + p: found.problem for p, found in self._damage.items()}
 
     def _find_files(self, head: Head) -> None:
         files: set[bytes | None] = set()
         untried: defaultdict[Chunk, list[bytes | None]] = defaultdict(list)
-        listed, harmed = set(head.packs), False
+        listed, is_affected = set(head.packs), False
         for chunk, _, path, unreadable in Walk(self._store, self._pool, strict=True).uses(
             head.root
         ):
-            finding = self._findings.get(chunk.pack) if chunk else None
+            damage = self._damage.get(chunk.pack) if chunk else None
             if chunk is None or chunk.pack not in listed:
                 self.problems[keys.SNAPSHOTS + head.id] = "its metadata breaks the format's rules"
                 files.add(path)
-            elif unreadable or (finding and hash(chunk) in finding.chunks):
-                self._findings.setdefault(chunk.pack, packs.Finding("a page is damaged", set()))
+            elif unreadable or (damage and hash(chunk) in damage.chunks):
+                self._damage.setdefault(chunk.pack, packs.PackDamage("a block is damaged", set()))
                 files.add(path)
-            elif finding and finding.of_whole_pack:
-                harmed = True
+            elif damage and damage.of_whole_pack:
+                is_affected = True
                 untried[chunk].append(path)
         bad = packs.unreadable(self._store, untried)
         files.update(path for chunk in untried if hash(chunk) in bad for path in untried[chunk])
-        if files or harmed:
+        if files or is_affected:
             named = sorted(path for path in files if path is not None)
-            self.harms.append(Harm(self._refs[head.id], head.id, named, None in files))
+            self.damaged.append(SnapshotDamage(self._refs[head.id], head.id, named, None in files))
 
     def _mark_damaged(self) -> None:
         # Publishers find out for themselves that a pack is missing.
-        for pack, finding in self._findings.items():
-            if finding.problem != packs.MISSING:
+        for pack, damage in self._damage.items():
+            if damage.problem != packs.MISSING:
                 if not isinstance(self._store, Store):
                     raise StoreError(f"{self._store.url} is read-only. Use the URL behind it.")
-                self._store.put(keys.DAMAGED + pack, [record.seal("damaged", finding.problem)])
+                self._store.put(keys.DAMAGED + pack, [record.serialize("damaged", damage.problem)])
 
 
 _RECORD_AGAIN = "it is damaged, which only slows a start: record it again"

@@ -23,17 +23,17 @@ def serving(
     files, or touch them in any call that keeps the GIL: it would wait for itself.
     """
     load_libfuse()
-    from snapfs.mount.filesystem import Filesystem, Tree
-    from snapfs.mount.session import Session
+    from snapfs.mount.filesystem import Filesystem, MountedTree
+    from snapfs.mount.loop import RequestLoop
 
     root = snapshot.find(subtree)
     if root is None or not stat.S_ISDIR(root.entry.mode):
         raise NotFoundError(f"snapshot {snapshot.id} has no {printable(subtree)}/ to mount.")
-    filesystem = Filesystem(reader, Tree(snapshot, root))
+    filesystem = Filesystem(reader, MountedTree(snapshot, root))
     with closing(Connection(mountinfo.resolve(path), snapshot.id, allow_other=True)) as connection:
-        session = Session(connection.fd, filesystem)
+        loop = RequestLoop(connection.fd, filesystem)
         try:
             yield
         finally:
-            session.stop()
-            session.wait()
+            loop.stop()
+            loop.wait()

@@ -43,11 +43,11 @@ BLOCK_SIZE = 128 << 10
 NODE_BITS = limits.ENTRIES.bit_length()
 INODE_BITS = 54
 
-# Requests come in bursts for one file or folder. Each of these keeps its page of metadata alive.
+# Requests come in bursts for one file or folder. Each of these keeps its block of metadata alive.
 RECENT_NODES = 32
 
 
-class Tree:
+class MountedTree:
     """A directory of a snapshot, and its place among the mount's inode numbers."""
 
     def __init__(self, snapshot: Snapshot, root: Node, base: int = 0, parent: int = ROOT) -> None:
@@ -106,10 +106,10 @@ class Filesystem(pyfuse3.Operations):
 
     on_init: Callable[[], None]
 
-    def __init__(self, reader: Reader, tree: Tree | None) -> None:
+    def __init__(self, reader: Reader, tree: MountedTree | None) -> None:
         self._reader = reader
         self._trees = {0: tree} if tree else {}
-        self._files: dict[int, tuple[Tree, File, ReadAhead]] = {}
+        self._files: dict[int, tuple[MountedTree, File, ReadAhead]] = {}
         self._serials = itertools.cycle(range(1 << 64 - INODE_BITS))
         self._waits: set[trio.CancelScope] = set()
         self._abandoned = False
@@ -131,7 +131,7 @@ class Filesystem(pyfuse3.Operations):
             scope.cancel()
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
-        def find(tree: Tree, parent: Node) -> EntryAttributes:
+        def find(tree: MountedTree, parent: Node) -> EntryAttributes:
             path = parent.entry.path
             node = tree.snapshot.find(path + b"/" + name if path else name)
             if node is None and len(name) > NAME_MAX:
@@ -141,7 +141,7 @@ class Filesystem(pyfuse3.Operations):
         return await self._answer("look in", parent_inode, find)
 
     async def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes:
-        return await self._answer("stat", inode, Tree.attributes)
+        return await self._answer("stat", inode, MountedTree.attributes)
 
     async def readlink(self, inode: int, ctx: RequestContext) -> bytes:
         return await self._answer("read", inode, lambda _, node: node.entry.target)
@@ -161,7 +161,7 @@ class Filesystem(pyfuse3.Operations):
     async def readdir(self, fh: int, start_id: int, token: ReaddirToken) -> None:
         position = start_id
 
-        def fill(tree: Tree, folder: Node) -> None:
+        def fill(tree: MountedTree, folder: Node) -> None:
             nonlocal position  # After a wait, go on from where it stopped.
             if position < 2:
                 list_dots(token, position, fh, tree.above(folder))
@@ -185,7 +185,7 @@ class Filesystem(pyfuse3.Operations):
     async def read(self, fh: int, off: int, size: int) -> bytes:
         noted = False
 
-        def read(tree: Tree, node: Node) -> bytes:
+        def read(tree: MountedTree, node: Node) -> bytes:
             nonlocal noted
             if fh not in self._files or self._files[fh][0] is not tree:  # Or since repaired.
                 file = tree.snapshot.file(node)
@@ -222,10 +222,10 @@ class Filesystem(pyfuse3.Operations):
     async def _xattrs(self, inode: int) -> dict[bytes, bytes]:
         return await self._answer("stat", inode, lambda _, node: dict(node.entry.xattrs))
 
-    async def _tree(self, number: int) -> Tree:
+    async def _tree(self, number: int) -> MountedTree:
         return self._trees[number]
 
-    async def _answer(self, verb: str, inode: int, work: Callable[[Tree, Node], T]) -> T:
+    async def _answer(self, verb: str, inode: int, work: Callable[[MountedTree, Node], T]) -> T:
         """Run `work` until the reader has what it needs. Any failure is EIO for this request."""
         node = None
         try:
@@ -247,22 +247,22 @@ class Filesystem(pyfuse3.Operations):
             what = f"/{printable(node.entry.path)}" if node else f"inode {inode}"
             raise failure(f"can't {verb} {what}", error) from None
 
-    async def _repaired(self, tree: Tree) -> Tree | None:
+    async def _repaired(self, tree: MountedTree) -> MountedTree | None:
         """Return the tree anew if publishing again has moved its chunks since it was opened."""
         snapshot = tree.snapshot
         with suppress(SnapfsError):
             head = await self._in_thread(partial(self._reader.current_head, snapshot.id))
-            if head.sealed != tree.head.sealed:
+            if head.serialized != tree.head.serialized:
                 snapshot.head = head
                 root = await self._in_thread(partial(snapshot.node, tree.root.ino))
-                tree = Tree(snapshot, root, tree.base, tree.parent)
+                tree = MountedTree(snapshot, root, tree.base, tree.parent)
                 self._trees[tree.base >> NODE_BITS] = tree
                 return tree
         return None
 
-    async def _in_thread(self, call: Callable[[], T], patience: float | None = None) -> T:
+    async def _in_thread(self, call: Callable[[], T], timeout: float | None = None) -> T:
         async def wait() -> T:
-            with trio.fail_after(patience or float("inf")):
+            with trio.fail_after(timeout or float("inf")):
                 return await trio.to_thread.run_sync(call, abandon_on_cancel=True)
 
         return await self._wait(wait)

@@ -9,21 +9,21 @@ from snapfs.errors import UsageError
 TYPE = "fuse.snapfs"
 
 
-class Mounted(NamedTuple):
+class MountEntry(NamedTuple):
     path: str
     type: str
     source: str
     device: str  # MAJOR:MINOR, which no other filesystem has for as long as this one lives.
 
 
-def mounts(pid: int | str = "self") -> list[Mounted]:
+def mounts(pid: int | str = "self") -> list[MountEntry]:
     """List a process's mounts. Of several at one path, the visible one comes last."""
     with open(f"/proc/{pid}/mountinfo", "rb") as file:
         lines = [[_unescape(field) for field in line.split(b" ")] for line in file]
-    return [Mounted(line[4], line[-3], line[-2], line[2]) for line in lines]
+    return [MountEntry(line[4], line[-3], line[-2], line[2]) for line in lines]
 
 
-def at(path: str) -> Mounted | None:
+def at(path: str) -> MountEntry | None:
     return next((found for found in reversed(mounts()) if found.path == path), None)
 
 

@@ -43,12 +43,12 @@ class Nearby:
         self._misses.append(node.ino)
 
     def _around(self, node: Node) -> list[Chunk]:
-        page, size = node.page, 0
+        block, size = node.block, 0
         found: list[Chunk] = []
-        after = range(node.row + 1, min(node.row + BEYOND, len(page.rows)))
+        after = range(node.row + 1, min(node.row + BEYOND, len(block.rows)))
         for row in (*after, *range(node.row - 1, max(node.row - BEHIND, -1), -1)):
-            if stat.S_ISREG(page.rows[row].mode) and not page.rows[row].level:
-                table = page.table(row)
+            if stat.S_ISREG(block.rows[row].mode) and not block.rows[row].level:
+                table = block.table(row)
                 if table.weight <= SMALL and size + table.weight <= MAX_BYTES:
                     size += table.weight
                     found += filter(None, map(table.chunk, range(len(table.items))))

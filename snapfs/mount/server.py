@@ -40,28 +40,28 @@ def serve(
         opening = opener.submit(_open, reader, ref, record, not earlier)
         with trace.span("phase", "import"):
             load_libfuse()
-            from snapfs.mount.catalog import Catalog
-            from snapfs.mount.filesystem import ROOT, Filesystem, Tree
-            from snapfs.mount.session import Session
+            from snapfs.mount.filesystem import ROOT, Filesystem, MountedTree
+            from snapfs.mount.loop import RequestLoop
+            from snapfs.mount.wholestore import StoreFilesystem
         gc.freeze()
         gc.enable()
         if snapshot := opening.result():
-            tree = Tree(snapshot, snapshot.node(ROOT))
+            tree = MountedTree(snapshot, snapshot.node(ROOT))
             filesystem = Filesystem(reader, tree)
         else:
-            filesystem = Catalog(reader, journal)
+            filesystem = StoreFilesystem(reader, journal)
 
         with (
             metrics.exported(plan.settings, "mount", os.path.basename(status.path)),
             pins.renewing(reader.store, filesystem.in_use),
         ):
-            session = Session(connection.fd, filesystem)
-            signal.signal(signal.SIGTERM, lambda *_: session.stop())
+            loop = RequestLoop(connection.fd, filesystem)
+            signal.signal(signal.SIGTERM, lambda *_: loop.stop())
             named = {"ref": ref and str(ref), "id": snapshot and snapshot.id}
             status.note(ready=True, recording=plan.record, **named)
             log.info("serving %s at %s", ref or reader.store.url, plan.path)
             ready()
-            session.wait()
+            loop.wait()
         connection.detach()
         status.note(ended=True)
         if snapshot and record and not snapshot.touched:

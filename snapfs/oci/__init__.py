@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # `identify` is on the path of a restore, and must not load t
 
 _PREFIXES = ("oci", "oci-archive", "docker-archive")
 
-_Place = tuple[int, int]  # Which layer, and which of its entries.
+_EntryIndex = tuple[int, int]  # Which layer, and which of its entries.
 
 
 def load_rootfs(
@@ -98,10 +98,10 @@ def _flatten(layers: list[Layer], writer: "Writer", whiteouts: bool) -> "Tree":
     # compressed one can't be read from the middle.
     firsts: dict[tuple[str | None, str | None], int] = {}
     stack = [firsts.setdefault((layer.digest, layer.diff_id), n) for n, layer in enumerate(layers)]
-    members: dict[int, list[Member[_Place]]] = {
+    members: dict[int, list[Member[_EntryIndex]]] = {
         number: [] for number in sorted(firsts.values(), key=lambda number: layers[number].offset)
     }
-    contents: dict[_Place, Content] = {}
+    contents: dict[_EntryIndex, Content] = {}
     count = 0
     for number in members:
         with _within(layers[number]):
@@ -111,7 +111,7 @@ def _flatten(layers: list[Layer], writer: "Writer", whiteouts: bool) -> "Tree":
                 if number == stack[-1] and stat.S_ISREG(entry.mode) and not entry.link:
                     contents[number, position] = writer.write(data)
 
-    flat: Flattener[_Place] = Flattener()
+    flat: Flattener[_EntryIndex] = Flattener()
     for number in stack:
         with _within(layers[number]):
             flat.apply(members[number], whiteouts)
@@ -129,7 +129,7 @@ def _flatten(layers: list[Layer], writer: "Writer", whiteouts: bool) -> "Tree":
                 if (number, position) in wanted:
                     contents[number, position] = writer.write(data)
 
-    def load(place: _Place, _: "Writer") -> "Content":
+    def load(place: _EntryIndex, _: "Writer") -> "Content":
         return contents[place]
 
     return (

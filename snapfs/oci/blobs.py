@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from snapfs import text
 from snapfs.oci.flatten import MAX_SYMLINKS, LayerError
 from snapfs.oci.layer import MAX_HEADER_BYTES, TarStream
-from snapfs.oci.stream import Stream, blocks_of, checked, decompressed, is_compressed
+from snapfs.oci.stream import ForwardReader, blocks_of, checked, decompressed, is_compressed
 
 # Registries refuse manifests over 4 MiB; a configuration with a long history can be larger.
 MAX_JSON_BYTES = 16 << 20
@@ -28,7 +28,7 @@ class Blobs(Protocol):
 
 
 def open_blobs(path: str) -> Blobs:
-    return _Folder(path) if os.path.isdir(path) else _Archive(path)
+    return _FolderBlobs(path) if os.path.isdir(path) else _ArchiveBlobs(path)
 
 
 def read_file(path: str) -> Iterator[bytes]:
@@ -50,7 +50,7 @@ def read_json(blobs: Blobs, name: str, digest: str | None = None) -> Any:
         raise LayerError(f"{text.printable(name)}: {error}") from error
 
 
-class _Folder:
+class _FolderBlobs:
     def __init__(self, path: str) -> None:
         self._path = path
 
@@ -66,7 +66,7 @@ class _Folder:
         return read_file(os.path.join(self._path, name))
 
 
-class _Archive:
+class _ArchiveBlobs:
     """Nothing is unpacked. A compressed archive is inflated anew only for a read that goes back."""
 
     def __init__(self, path: str) -> None:
@@ -74,7 +74,7 @@ class _Archive:
         self._files: dict[str, tuple[int, int]] = {}
         self._links: dict[str, str] = {}
         self._json: dict[int, bytes] = {}  # By offset.
-        self._rest: Stream | None = None  # What follows the file that was read last.
+        self._rest: ForwardReader | None = None  # What follows the file that was read last.
         room = KEPT_JSON_BYTES
         if not os.path.isfile(path):
             raise LayerError("it is not a regular file, and an image's parts are read out of order")
@@ -111,7 +111,7 @@ class _Archive:
         elif self._compressed:
             stream, self._rest = self._rest, None
             if stream is None or stream.tell() > offset:
-                stream = Stream(decompressed(read_file(self._path)))
+                stream = ForwardReader(decompressed(read_file(self._path)))
             stream.seek(offset)
             yield from blocks_of(stream, size)
             self._rest = stream

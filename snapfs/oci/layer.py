@@ -15,7 +15,7 @@ from typing import IO, NamedTuple, cast
 from snapfs import text
 from snapfs.format.entry import Entry
 from snapfs.oci.flatten import MAX_ENTRIES, MAX_PATH_BYTES, LayerError, clean
-from snapfs.oci.stream import Stream, checked, decompressed
+from snapfs.oci.stream import ForwardReader, checked, decompressed
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def entries(layer: Layer, warn: bool = True) -> Iterator[tuple[Entry, Iterator[b
         yield entry, _data(stream, header)
 
 
-class TarStream(Stream):
+class TarStream(ForwardReader):
     def __init__(
         self, blocks: Iterator[bytes], stored_size: int | None, file: IO[bytes] | None = None
     ) -> None:
@@ -197,7 +197,7 @@ def _loses_acl(pax: Mapping[str, str]) -> bool:
     )
 
 
-def _data(stream: Stream, header: tarfile.TarInfo) -> Iterator[bytes | int]:
+def _data(stream: ForwardReader, header: tarfile.TarInfo) -> Iterator[bytes | int]:
     stream.seek(header.offset_data)
     runs = cast("list[tuple[int, int]] | None", header.sparse)
     position = 0

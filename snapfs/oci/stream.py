@@ -47,7 +47,7 @@ def checked(blocks: Iterator[bytes], digest: str | None, what: str) -> Iterator[
         raise LayerError(f"its {what} should be {digest}, but is {found}")
 
 
-def blocks_of(file: "IO[bytes] | Stream", size: int | None = None) -> Iterator[bytes]:
+def blocks_of(file: "IO[bytes] | ForwardReader", size: int | None = None) -> Iterator[bytes]:
     """Yield the next `size` bytes of a file, or all the rest."""
     if size is None:
         yield from iter(lambda: file.read(BLOCK_BYTES), b"")
@@ -118,7 +118,7 @@ def _zstd_frame(block: bytes, blocks: Iterator[bytes]) -> _Decoding:
     raise LayerError("it is truncated")
 
 
-class Stream:
+class ForwardReader:
     """Blocks as a file that seeks forwards only, which is all that reading a tar takes."""
 
     def __init__(self, blocks: Iterator[bytes], file: IO[bytes] | None = None) -> None:

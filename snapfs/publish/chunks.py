@@ -15,10 +15,10 @@ from snapfs.chunker.ids import Bytes, chunk_id
 from snapfs.format import keys, segment
 from snapfs.format.pack import Chunk, PackBuilder
 from snapfs.format.segment import Hints
-from snapfs.publish.catalog import Catalog
 from snapfs.publish.index import Index
 from snapfs.publish.packer import Packer
 from snapfs.publish.pipeline import Stage
+from snapfs.publish.reusable import ReusablePacks
 from snapfs.publish.reuse import Reuse
 from snapfs.reader import Reader
 from snapfs.reader.queue import AHEAD
@@ -41,7 +41,7 @@ PACKS_IN_SEGMENT = 64
 FIRST_SHARE = 2.0
 
 
-class Slot:
+class PendingChunk:
     """A chunk on its way in: either its bytes, or a reader that can fetch them."""
 
     __slots__ = ("data", "id", "origin", "size")
@@ -64,12 +64,12 @@ class ChunkSink:
         with trace.span("phase", "index"):
             self._index = Index(store, cache, network)
         stack.callback(self._index.close)
-        self._catalog = Catalog(store, self._index, network)
-        self._packer = Packer(store, network, self._sealed, self._stored)
-        self._reuse: Reuse[Slot] = Reuse()
+        self._reusable = ReusablePacks(store, self._index, network)
+        self._packer = Packer(store, network, self._pack_closed, self._stored)
+        self._reuse: Reuse[PendingChunk] = Reuse()
         self._hashing = Stage(cores, _hash, THREADS + 1)
         self._encoding = Stage(cores, _encode, max(THREADS + 1, 6))
-        self._batch: list[Slot] = []
+        self._batch: list[PendingChunk] = []
         self._batch_bytes = 0
         self._uploading: dict[str, Hints] = {}
         self._unshared: list[Hints] = []
@@ -83,17 +83,17 @@ class ChunkSink:
     def uploaded_bytes(self) -> int:
         return self._packer.uploaded_bytes + self._hint_bytes
 
-    def add(self, slot: Slot) -> None:
-        self._batch.append(slot)
-        self._batch_bytes += slot.size
+    def add(self, pending: PendingChunk) -> None:
+        self._batch.append(pending)
+        self._batch_bytes += pending.size
         if self._batch_bytes >= BATCH_BYTES or len(self._batch) >= BATCH_CHUNKS:
             self._push()
 
-    def add_page(self, data: bytes) -> Chunk:
-        """Store a page now. Pages are read one by one, so a lone old one costs nothing more."""
+    def add_block(self, data: bytes) -> Chunk:
+        """Store a block now. Blocks are read one by one, so a lone old one costs nothing more."""
         id = chunk_id(data)
-        place = self.places.get(id) or next(iter(self._catalog.find([id])[0]), None)
-        place = place or self._packer.add(id, len(data), codec.encode(data), "pages")
+        place = self.places.get(id) or next(iter(self._reusable.find([id])[0]), None)
+        place = place or self._packer.add(id, len(data), codec.encode(data), "blocks")
         self.places[id] = place
         return place
 
@@ -109,8 +109,8 @@ class ChunkSink:
     def finish(self, used: set[str]) -> None:
         """Return once all is stored, and the packs in `used` are in an index segment."""
         self._packer.finish()
-        for pack in self._index.unshared() & used & self._catalog.packs.keys():
-            self._unshared.append(Hints.of(pack, self._catalog.packs[pack].values()))
+        for pack in self._index.unshared() & used & self._reusable.packs.keys():
+            self._unshared.append(Hints.of(pack, self._reusable.packs[pack].values()))
         self._share()
 
     def _push(self) -> None:
@@ -118,45 +118,47 @@ class ChunkSink:
         for hashed in self._hashing.push(batch):
             self._look_up(hashed)
 
-    def _look_up(self, batch: list[Slot]) -> None:
+    def _look_up(self, batch: list[PendingChunk]) -> None:
         fresh = []
-        for slot in batch:
-            if slot.id in self.places:
-                slot.data = b""
+        for pending in batch:
+            if pending.id in self.places:
+                pending.data = b""
             else:
-                self.places[slot.id] = None
-                fresh.append(slot)
-        hints = [self._own_pack(slot) for slot in fresh]
-        found = zip(fresh, self._catalog.find([slot.id for slot in fresh], hints), strict=True)
+                self.places[pending.id] = None
+                fresh.append(pending)
+        hints = [self._own_pack(pending) for pending in fresh]
+        found = zip(
+            fresh, self._reusable.find([pending.id for pending in fresh], hints), strict=True
+        )
         self._route(
             decided
-            for slot, places in found
-            for decided in self._reuse.feed(slot, slot.size, places)
+            for pending, places in found
+            for decided in self._reuse.feed(pending, pending.size, places)
         )
 
-    def _own_pack(self, slot: Slot) -> str | None:
-        if slot.origin and slot.origin[0].store.url == self._store.url:
-            return slot.origin[1].pack
+    def _own_pack(self, pending: PendingChunk) -> str | None:
+        if pending.origin and pending.origin[0].store.url == self._store.url:
+            return pending.origin[1].pack
         return None
 
-    def _route(self, decided: Iterable[tuple[Slot, Chunk | None]]) -> None:
+    def _route(self, decided: Iterable[tuple[PendingChunk, Chunk | None]]) -> None:
         new = []
-        for slot, place in decided:
+        for pending, place in decided:
             if place:
-                self.places[slot.id], slot.data = place, b""
+                self.places[pending.id], pending.data = place, b""
             else:
-                new.append(slot)
+                new.append(pending)
         for reader, chunks in _origins(new).items():
             reader.fetcher.prefetch(chunks, AHEAD)
         for encoded in self._encoding.push(new) if new else ():
             self._pack(encoded)
 
-    def _pack(self, encoded: list[tuple[Slot, bytes]]) -> None:
-        for slot, stored in encoded:
-            self.places[slot.id] = self._packer.add(slot.id, slot.size, stored)
-            self.new_bytes += slot.size
+    def _pack(self, encoded: list[tuple[PendingChunk, bytes]]) -> None:
+        for pending, stored in encoded:
+            self.places[pending.id] = self._packer.add(pending.id, pending.size, stored)
+            self.new_bytes += pending.size
 
-    def _sealed(self, pack: PackBuilder) -> None:
+    def _pack_closed(self, pack: PackBuilder) -> None:
         self._uploading[pack.id] = Hints.of(pack.id, pack.chunks)
         self._index.add([self._uploading[pack.id]])
 
@@ -169,35 +171,35 @@ class ChunkSink:
 
     def _share(self) -> None:
         if self._unshared:
-            key, sealed = keys.INDEX + keys.fresh_name(), segment.seal(self._unshared)
-            self._store.put(key, [sealed])
+            key, serialized = keys.INDEX + keys.fresh_name(), segment.serialize(self._unshared)
+            self._store.put(key, [serialized])
             self._index.add(self._unshared, key)
-            self._hint_bytes += len(sealed)
+            self._hint_bytes += len(serialized)
             self._unshared = []
 
 
-def _hash(batch: list[Slot]) -> list[Slot]:
+def _hash(batch: list[PendingChunk]) -> list[PendingChunk]:
     with trace.span("work", "hash"):
-        for slot in batch:
-            slot.id = slot.id or chunk_id(slot.data)
+        for pending in batch:
+            pending.id = pending.id or chunk_id(pending.data)
     return batch
 
 
-def _encode(batch: list[Slot]) -> list[tuple[Slot, bytes]]:
+def _encode(batch: list[PendingChunk]) -> list[tuple[PendingChunk, bytes]]:
     fetched: dict[bytes, Bytes] = {}
     for reader, chunks in _origins(batch).items():
         fetched.update(zip((c.id for c in chunks), reader.fetcher.get(chunks, AHEAD), strict=True))
     encoded = []
     with trace.span("work", "encode"):
-        for slot in batch:
-            encoded.append((slot, codec.encode(slot.data or fetched[slot.id])))
-            slot.data = b""
+        for pending in batch:
+            encoded.append((pending, codec.encode(pending.data or fetched[pending.id])))
+            pending.data = b""
     return encoded
 
 
-def _origins(slots: list[Slot]) -> dict[Reader, list[Chunk]]:
+def _origins(batch: list[PendingChunk]) -> dict[Reader, list[Chunk]]:
     origins: dict[Reader, list[Chunk]] = {}
-    for slot in slots:
-        if slot.origin:
-            origins.setdefault(slot.origin[0], []).append(slot.origin[1])
+    for pending in batch:
+        if pending.origin:
+            origins.setdefault(pending.origin[0], []).append(pending.origin[1])
     return origins

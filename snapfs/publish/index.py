@@ -103,7 +103,7 @@ class Index:
 
     def _read(self, key: str) -> list[Hints] | None:
         try:
-            return records.read(self._store, key, segment.unseal)
+            return records.read(self._store, key, segment.parse)
         except (NotFoundError, CorruptError, UnsupportedError) as error:
             log.info("an index segment is left out: %s", error)
             return None

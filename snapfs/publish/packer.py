@@ -19,16 +19,16 @@ UPLOADS = 8
 
 
 class Packer:
-    """`on_sealed` hears of a pack before its upload, and `on_stored` after it."""
+    """`on_closed` hears of a pack before its upload, and `on_stored` after it."""
 
     def __init__(
         self,
         store: Store,
         network: Executor,
-        on_sealed: Callable[[PackBuilder], None] = lambda pack: None,
+        on_closed: Callable[[PackBuilder], None] = lambda pack: None,
         on_stored: Callable[[str], None] = lambda pack: None,
     ) -> None:
-        self._store, self._on_sealed, self._on_stored = store, on_sealed, on_stored
+        self._store, self._on_closed, self._on_stored = store, on_closed, on_stored
         self._uploads = Stage(network, self._upload, UPLOADS)
         self._open: dict[str, PackBuilder] = {}
         self.uploaded_bytes = 0
@@ -38,19 +38,19 @@ class Packer:
         pack = self._open.get(kind) or self._open.setdefault(kind, PackBuilder())
         chunk = pack.add(id, size, stored)
         if pack.size >= PACK_BYTES or len(pack.chunks) >= PACK_CHUNKS:
-            self._seal(kind)
+            self._close_pack(kind)
         return chunk
 
     def finish(self) -> None:
         """Return once every chunk is in the store."""
         for kind in list(self._open):
-            self._seal(kind)
+            self._close_pack(kind)
         for uploaded in self._uploads.drain():
             self._note(*uploaded)
 
-    def _seal(self, kind: str) -> None:
+    def _close_pack(self, kind: str) -> None:
         pack = self._open.pop(kind)
-        self._on_sealed(pack)
+        self._on_closed(pack)
         for uploaded in self._uploads.push(pack):
             self._note(*uploaded)
 

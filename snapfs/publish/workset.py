@@ -52,7 +52,7 @@ def save(settings: Settings, snapshot: Snapshot) -> WorkingSet:
         chunks = [moved.get(chunk.id, chunk) for group in groups for chunk in group]
         workset = WorkingSet(chunks, _ranges([touched[chunk.id] for chunk in chunks]))
         pins.pin(store, [keys.SNAPSHOTS + snapshot.id])
-        store.put(keys.WORKSETS + snapshot.id, [workset.seal()], mutable=True)
+        store.put(keys.WORKSETS + snapshot.id, [workset.serialize()], mutable=True)
     return workset
 
 

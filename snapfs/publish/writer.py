@@ -10,13 +10,13 @@ from snapfs import refs
 from snapfs.chunker.boundaries import cut
 from snapfs.errors import SnapfsError
 from snapfs.format import head, limits
+from snapfs.format.block import Item
 from snapfs.format.entry import Entry, order, problem
 from snapfs.format.head import Head
 from snapfs.format.pack import Chunk
-from snapfs.format.page import Item
 from snapfs.format.ref import Ref
 from snapfs.format.table import EntryTable, ItemTable
-from snapfs.publish.chunks import ChunkSink, Slot
+from snapfs.publish.chunks import ChunkSink, PendingChunk
 from snapfs.reader.snapshot import File
 from snapfs.results import Progress, Published
 from snapfs.settings import Settings
@@ -34,7 +34,7 @@ class Content:
     __slots__ = ("pieces", "placed", "size")
 
     def __init__(self) -> None:
-        self.pieces: list[Slot | int] = []
+        self.pieces: list[PendingChunk | int] = []
         self.size = 0
         self.placed = 0  # The pieces before this one are known to have their places.
 
@@ -50,7 +50,7 @@ class Writer:
             stack.callback(self.store.close)
             self._sink = ChunkSink(self.store, settings.cache, stack)
             self._stack = stack.pop_all()
-        self._entries = EntryTable(self._store_page)
+        self._entries = EntryTable(self._store_block)
         self._waiting: deque[tuple[Entry, Content | None]] = deque()
         self._last_key = b""
         self._packs: set[str] = set()
@@ -65,13 +65,13 @@ class Writer:
 
     def write(self, blocks: Iterable[bytes | int]) -> Content:
         """Take in a file, as blocks of bytes and lengths of holes."""
-        return self._take(p if isinstance(p, int) else Slot(p) for p in cut(blocks))
+        return self._take(p if isinstance(p, int) else PendingChunk(p) for p in cut(blocks))
 
     def reuse(self, file: File) -> Content:
         """Take in another snapshot's file, reading only the chunks that must be stored."""
         reader = file.snapshot.reader
         return self._take(
-            Slot(origin=(reader, chunk)) if chunk else size
+            PendingChunk(origin=(reader, chunk)) if chunk else size
             for _, size, chunk in file.extents(0, file.size)
         )
 
@@ -123,13 +123,13 @@ class Writer:
             "uploaded_bytes": self._sink.uploaded_bytes + sent,
         }
 
-    def _take(self, pieces: Iterable[Slot | int]) -> Content:
+    def _take(self, pieces: Iterable[PendingChunk | int]) -> Content:
         content = Content()
         for piece in pieces:
             size = piece if isinstance(piece, int) else piece.size
             content.pieces.append(piece)
             content.size += size
-            if isinstance(piece, Slot):
+            if isinstance(piece, PendingChunk):
                 self._sink.add(piece)
             self._done += size
             if self._progress:
@@ -142,7 +142,7 @@ class Writer:
             if content and not self._is_placed(content):
                 return
             self._waiting.popleft()
-            table = ItemTable(self._store_page)
+            table = ItemTable(self._store_block)
             for piece in content.pieces if content else ():
                 if isinstance(piece, int):
                     table.add(Item(piece, b""), None)
@@ -153,13 +153,13 @@ class Writer:
     def _is_placed(self, content: Content) -> bool:
         while content.placed < len(content.pieces):
             piece = content.pieces[content.placed]
-            if isinstance(piece, Slot) and not self._sink.places.get(piece.id):
+            if isinstance(piece, PendingChunk) and not self._sink.places.get(piece.id):
                 return False
             content.placed += 1
         return True
 
-    def _store_page(self, data: bytes) -> Chunk:
-        return self._use(self._sink.add_page(data))
+    def _store_block(self, data: bytes) -> Chunk:
+        return self._use(self._sink.add_block(data))
 
     def _use(self, chunk: Chunk | None) -> Chunk:
         assert chunk is not None

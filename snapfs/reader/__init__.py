@@ -13,9 +13,9 @@ from snapfs.cache.memory import MemoryCache
 from snapfs.chunker.ids import Bytes
 from snapfs.errors import CorruptError, NotFoundError, SnapfsError, UnavailableError
 from snapfs.format import keys, limits
+from snapfs.format.block import MetadataBlock
 from snapfs.format.head import Head
 from snapfs.format.pack import Chunk
-from snapfs.format.page import Page
 from snapfs.format.ref import Ref, Target
 from snapfs.format.workset import WorkingSet
 from snapfs.reader.direct import Direct
@@ -29,8 +29,8 @@ __all__ = ["File", "Node", "NotReady", "Reader", "Snapshot"]
 
 log = logging.getLogger(__name__)
 
-# By stored size. Decoded pages take about six times as much.
-PAGE_BYTES = 12 << 20
+# By stored size. Decoded blocks take about six times as much.
+BLOCK_BYTES = 12 << 20
 
 # Seconds to wait for an object that a start can do without, or has a cached copy of.
 PATIENCE = 2.0
@@ -44,7 +44,7 @@ class Reader:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.store = store_of(settings)
-        self.pages: MemoryCache[Page] = MemoryCache(PAGE_BYTES)
+        self.blocks: MemoryCache[MetadataBlock] = MemoryCache(BLOCK_BYTES)
         self._disk = DiskCache(settings.cache, settings.cache_size)
         self.fetcher = Fetcher(self.store, self._disk)
         self.direct = Direct(self.store, self._disk, self.fetcher)
@@ -103,7 +103,7 @@ class Reader:
         return (self.fetcher.get if self._mode.wait else self.fetcher.peek)(chunks, rank)
 
     def reopener(self, head: Head) -> Callable[[], Snapshot]:
-        return partial(_reopen, self.settings, head.sealed)
+        return partial(_reopen, self.settings, head.serialized)
 
     def current_head(self, id: str) -> Head:
         return self._head(Target(bytes.fromhex(id)))
@@ -126,7 +126,7 @@ class Reader:
                 if cached and self.store.local:  # As when its filesystem isn't mounted.
                     return Head(cached, target.id)
             raise
-        self._cache(key, head.sealed, cached)
+        self._cache(key, head.serialized, cached)
         return head
 
     def _workset(self, id: str) -> list[WorkingSet]:
@@ -134,7 +134,7 @@ class Reader:
         cached = self._cached(key)
 
         def parse(data: bytes, what: str) -> WorkingSet:
-            workset = WorkingSet.unseal(data, what)
+            workset = WorkingSet.parse(data, what)
             self._cache(key, data, cached)
             return workset
 
@@ -145,7 +145,7 @@ class Reader:
         except SnapfsError as error:
             with suppress(SnapfsError):
                 if cached:
-                    return [WorkingSet.unseal(cached, key)]
+                    return [WorkingSet.parse(cached, key)]
             log.info("starting without the working set: %s", error)
             return []
 

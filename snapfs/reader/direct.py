@@ -44,5 +44,5 @@ class Direct:
             for chunk in group:
                 if chunk.offset > at:
                     stream.read(chunk.offset - at)
-                found[chunk], at = chunk.open(stream.read(chunk.stored)), chunk.end
+                found[chunk], at = chunk.decode(stream.read(chunk.stored)), chunk.end
         return found

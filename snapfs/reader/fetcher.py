@@ -19,7 +19,7 @@ from snapfs.errors import CorruptError, NotFoundError, SnapfsError
 from snapfs.format import keys, record
 from snapfs.format.pack import Chunk
 from snapfs.reader.queue import DEMAND, FILL, HOT, Queue, Request, Want
-from snapfs.reader.stragglers import LOOK_EVERY, Stragglers
+from snapfs.reader.stragglers import CHECK_INTERVAL, Stragglers
 from snapfs.store.base import ReadableStore, Stream
 from snapfs.telemetry import trace
 
@@ -62,7 +62,7 @@ class Fetcher:
         self._queue = Queue(BULK_CONNECTIONS + DEMAND_CONNECTIONS, BULK_CONNECTIONS)
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
-        self._calm = threading.Condition(self._lock)  # Signalled when a request ends.
+        self._request_ended = threading.Condition(self._lock)  # Signalled when a request ends.
         self._taken: list[Request] = []  # Started, but not yet picked up by a thread.
         self._free = 0
         self._watching = False
@@ -119,10 +119,12 @@ class Fetcher:
         with self._lock:
             self._closed = True
             self._work.notify_all()
-            self._calm.notify_all()
+            self._request_ended.notify_all()
             waiting = list(self._queue.wants.values())
             # Let what has arrived reach the disk cache, but don't wait for the network.
-            self._calm.wait_for(lambda: all(r.progress_at for r in self._queue.active), 1.0)
+            self._request_ended.wait_for(
+                lambda: all(r.progress_at for r in self._queue.active), 1.0
+            )
         self._fail(waiting, _closed())
 
     def _gather(
@@ -183,21 +185,21 @@ class Fetcher:
                 self._work.wait_for(lambda: self._taken or self._closed)
                 if self._closed:
                     self._queue.active.difference_update(self._taken)
-                    self._calm.notify_all()
+                    self._request_ended.notify_all()
                     return
                 request = min(self._taken, key=lambda request: request.rank)
                 self._taken.remove(request)
             try:
                 self._run(request)
             except Exception as error:
-                if not request.second:
+                if not request.is_hedge:
                     self._fail(request.wants, error)
             with self._lock:
                 self._queue.active.remove(request)
                 self._stragglers.note_finished()
                 self._free += 1
                 self._dispatch()
-                self._calm.notify_all()
+                self._request_ended.notify_all()
 
     def _run(self, request: Request) -> None:
         first, last = request.wants[0].chunk, request.wants[-1].chunk
@@ -224,7 +226,7 @@ class Fetcher:
                     ):
                         self._keep(arrived)
             for want in doubtful:
-                if not request.second:
+                if not request.is_hedge:
                     self._fetch_again(want, request.rank)
                     arrived += [want] if want.data is not None else []
         except NotFoundError as error:
@@ -236,7 +238,7 @@ class Fetcher:
     def _receive(self, request: Request, stream: Stream, chunk: Chunk, at: int) -> bytes:
         if request.rank == FILL:
             with self._lock:
-                self._calm.wait_for(
+                self._request_ended.wait_for(
                     lambda: request.rank < FILL or not self._queue.demanded(), FILL_PAUSE
                 )
         request.progress_at = time.monotonic()
@@ -249,10 +251,10 @@ class Fetcher:
     def _open(self, chunk: Chunk, stored: bytes, request: Request) -> Bytes:
         """Decode on one thread a core: more would only pass the GIL and the CPU's cache around."""
         if request.rank == DEMAND:
-            return chunk.open(stored)
+            return chunk.decode(stored)
         self._cores.get()
         try:
-            return chunk.open(stored)
+            return chunk.decode(stored)
         finally:
             self._cores.put(None)
 
@@ -263,7 +265,7 @@ class Fetcher:
         def attempt() -> Bytes:
             trace.count("retries")
             with self._store.stream(keys.PACKS + chunk.pack, chunk.offset, chunk.stored) as stream:
-                return chunk.open(stream.read(chunk.stored))
+                return chunk.decode(stream.read(chunk.stored))
 
         try:
             self._deliver(want, records.checked(attempt), rank)
@@ -311,12 +313,12 @@ class Fetcher:
     def _watch(self) -> None:
         """Send a second request for each straggler, for as long as any request is under way."""
         while True:
-            time.sleep(LOOK_EVERY)
+            time.sleep(CHECK_INTERVAL)
             with self._lock:
                 if self._closed or not self._queue.active:
                     self._watching = False
                     return
-                trace.count("second_requests", self._stragglers.second(time.monotonic()))
+                trace.count("second_requests", self._stragglers.hedge(time.monotonic()))
                 self._dispatch()
 
 

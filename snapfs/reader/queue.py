@@ -40,12 +40,14 @@ class Want:
 
 
 class Request:
-    def __init__(self, wants: list[Want], rank: int, second: bool = False) -> None:
+    def __init__(self, wants: list[Want], rank: int, is_hedge: bool = False) -> None:
         self.wants = wants  # In the order of their offsets.
         self.rank = rank
-        self.second = second  # A straggler's twin: it may deliver, but its failure doesn't count.
+        self.is_hedge = (
+            is_hedge  # A straggler's twin: it may deliver, but its failure doesn't count.
+        )
         self.started = False
-        self.seconded = False
+        self.has_hedge = False
         self.progress_at: float | None = None  # None while it isn't waiting for the store.
 
 
@@ -86,12 +88,12 @@ class Queue:
     def stragglers(self, since: float) -> list[Request]:
         """Return the requests that have been silent since before then, the most urgent first."""
         silent = [r for r in self.active if (r.progress_at or since) < since and r.rank < FILL]
-        return sorted((r for r in silent if not (r.second or r.seconded)), key=lambda r: r.rank)
+        return sorted((r for r in silent if not (r.is_hedge or r.has_hedge)), key=lambda r: r.rank)
 
-    def add_second(self, straggler: Request) -> None:
-        straggler.seconded = True
+    def add_hedge(self, straggler: Request) -> None:
+        straggler.has_hedge = True
         if wants := [want for want in straggler.wants if not want.done]:
-            self._waiting[DEMAND].append(Request(wants, DEMAND, second=True))
+            self._waiting[DEMAND].append(Request(wants, DEMAND, is_hedge=True))
 
     def take(self) -> Request | None:
         """Start the request whose turn it is, if any may start now."""
@@ -101,7 +103,7 @@ class Queue:
                     return None
                 request = waiting.popleft()
                 left = [want for want in request.wants if want.request is request]
-                if request.second or len(left) == len(request.wants):
+                if request.is_hedge or len(left) == len(request.wants):
                     request.started = True
                     self.active.add(request)
                     return request

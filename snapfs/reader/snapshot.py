@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from snapfs.chunker.ids import Bytes
 from snapfs.errors import NotFoundError
 from snapfs.format import record
+from snapfs.format.block import MetadataBlock
 from snapfs.format.entry import Entry, order
 from snapfs.format.head import Head
 from snapfs.format.pack import Chunk
-from snapfs.format.page import Page
 from snapfs.format.workset import WorkingSet
 from snapfs.reader.queue import AHEAD, DEMAND, GPU, HOT, RANKS
 from snapfs.telemetry import trace
@@ -20,14 +20,14 @@ from snapfs.text import printable
 if TYPE_CHECKING:
     from snapfs.reader import Reader
 
-# When pages are read in order, this many are fetched ahead, in about one request.
-PAGES_AHEAD = 16
+# When blocks are read in order, this many are fetched ahead, in about one request.
+BLOCKS_AHEAD = 16
 
 
 class Node(NamedTuple):
     ino: int  # The entry's position, from 1.
     entry: Entry
-    page: Page
+    block: MetadataBlock
     row: int
 
 
@@ -70,9 +70,9 @@ class Snapshot:
     def find(self, path: bytes) -> Node | None:
         """Look up a path, following no symbolic link."""
         key = order(path)
-        page, row, position = self._seek(key)
-        if row < len(page.keys) and page.keys[row] == key:
-            return Node(position + 1, page.entry(row), page, row)
+        block, row, position = self._seek(key)
+        if row < len(block.keys) and block.keys[row] == key:
+            return Node(position + 1, block.entry(row), block, row)
         return None
 
     def node(self, ino: int) -> Node:
@@ -141,22 +141,22 @@ class Snapshot:
     def reopener(self) -> Callable[[], "Snapshot"]:
         return self.reader.reopener(self.head)
 
-    def below(self, page: Page, index: int, ahead: int = 0) -> Page:
-        """Return the page that a link leads to, and start to fetch that many of the next ones."""
-        chunk = page.chunk(index)
+    def below(self, block: MetadataBlock, index: int, ahead: int = 0) -> MetadataBlock:
+        """Return the block that a link leads to, and start to fetch that many of the next ones."""
+        chunk = block.chunk(index)
         assert chunk is not None
         if self.touched is not None:
             self.touched.setdefault(chunk.id, Touch(chunk, set()))
-        key = chunk.id + page.items[index].digest
-        lower = self.reader.pages.get(key)
+        key = chunk.id + block.items[index].digest
+        lower = self.reader.blocks.get(key)
         if lower is None:
             if ahead:
-                links = range(index, min(index + 1 + ahead, len(page.items)))
-                self.reader.fetcher.prefetch(filter(None, map(page.chunk, links)), AHEAD)
+                links = range(index, min(index + 1 + ahead, len(block.items)))
+                self.reader.fetcher.prefetch(filter(None, map(block.chunk, links)), AHEAD)
             (data,) = self.reader.chunks([chunk], DEMAND)
-            lower = Page.decode(data, page.items[index].digest)
-            self.reader.pages.put(key, lower, chunk.size)
-        page.check_below(index, lower)
+            lower = MetadataBlock.decode(data, block.items[index].digest)
+            self.reader.blocks.put(key, lower, chunk.size)
+        block.check_below(index, lower)
         return lower
 
     def _require(self, path: bytes) -> Node:
@@ -165,32 +165,32 @@ class Snapshot:
             raise NotFoundError(f"snapshot {self.id} has no {printable(path)}.")
         return node
 
-    def _seek(self, key: bytes) -> tuple[Page, int, int]:
-        """Return the page, row and position of the first entry that is not before `key`."""
-        page, position = self.head.root, 0
-        while page.level:
-            index = max(bisect_right(page.keys, key) - 1, 0)
-            position += page.starts[index]
-            page = self.below(page, index)
-        row = bisect_left(page.keys, key)
-        return page, row, position + row
+    def _seek(self, key: bytes) -> tuple[MetadataBlock, int, int]:
+        """Return the block, row and position of the first entry that is not before `key`."""
+        block, position = self.head.root, 0
+        while block.level:
+            index = max(bisect_right(block.keys, key) - 1, 0)
+            position += block.starts[index]
+            block = self.below(block, index)
+        row = bisect_left(block.keys, key)
+        return block, row, position + row
 
     def _scan(self, position: int, prefix: bytes, ahead: bool) -> Iterator[Node]:
         """Yield entries from a position on, for as long as their keys start with `prefix`."""
         while position < self.head.entries:
-            page, row = self.head.root, position
-            while page.level:
-                index = bisect_right(page.starts, row) - 1
-                row -= page.starts[index]
-                if not row and not page.keys[index].startswith(prefix):
+            block, row = self.head.root, position
+            while block.level:
+                index = bisect_right(block.starts, row) - 1
+                row -= block.starts[index]
+                if not row and not block.keys[index].startswith(prefix):
                     return
-                page = self.below(page, index, PAGES_AHEAD if ahead else 0)
-            for at in range(row, max(len(page.keys), row + 1)):
-                entry = page.entry(at)
-                if not page.keys[at].startswith(prefix):
+                block = self.below(block, index, BLOCKS_AHEAD if ahead else 0)
+            for at in range(row, max(len(block.keys), row + 1)):
+                entry = block.entry(at)
+                if not block.keys[at].startswith(prefix):
                     return
                 position += 1
-                yield Node(position, entry, page, at)
+                yield Node(position, entry, block, at)
 
 
 class File:
@@ -199,7 +199,7 @@ class File:
         self.size = node.entry.size
         self._path = node.entry.path
         self._direct = snapshot.is_direct(self._path)
-        self._table = node.page.table(node.row)
+        self._table = node.block.table(node.row)
 
     def extents(self, offset: int, size: int) -> list[Extent]:
         """Return the whole chunks and holes that overlap a range."""
@@ -231,17 +231,19 @@ class File:
             chunks = _chunks(self.extents(offset, size))
             self.snapshot.reader.fetcher.prefetch(chunks, RANKS[urgency])
 
-    def _collect(self, page: Page, base: int, start: int, end: int, found: list[Extent]) -> None:
-        first = max(bisect_right(page.starts, start - base) - 1, 0)
-        stop = min(bisect_left(page.starts, end - base), len(page.items))
+    def _collect(
+        self, block: MetadataBlock, base: int, start: int, end: int, found: list[Extent]
+    ) -> None:
+        first = max(bisect_right(block.starts, start - base) - 1, 0)
+        stop = min(bisect_left(block.starts, end - base), len(block.items))
         for index in range(first, stop):
-            at = base + page.starts[index]
-            if not page.level:
-                found.append(Extent(at, page.items[index].weight, page.chunk(index)))
+            at = base + block.starts[index]
+            if not block.level:
+                found.append(Extent(at, block.items[index].weight, block.chunk(index)))
                 continue
-            lower = self.snapshot.below(page, index, min(stop - index - 1, PAGES_AHEAD))
+            lower = self.snapshot.below(block, index, min(stop - index - 1, BLOCKS_AHEAD))
             if lower.rows:
-                raise record.damaged("the snapshot's metadata", "a page of extents holds entries")
+                raise record.damaged("the snapshot's metadata", "a block of extents holds entries")
             self._collect(lower, at, start, end, found)
 
 

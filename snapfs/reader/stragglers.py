@@ -8,29 +8,29 @@ FACTOR = 5
 FLOOR = 0.25
 # On a link that is simply full, every request looks late and twins only add to the load. So each
 # twin is paid for by this many finished requests, with a few in hand.
-REQUESTS_FOR_TWIN = 20
-TWINS_IN_HAND = 3
+REQUESTS_PER_HEDGE = 20
+MAX_SAVED_HEDGES = 3
 
-LOOK_EVERY = FLOOR / 4
+CHECK_INTERVAL = FLOOR / 4
 
 
 class Stragglers:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self._first_byte = 0.0
-        self._twins = float(TWINS_IN_HAND)
+        self._budget = float(MAX_SAVED_HEDGES)
 
     def note_first_byte(self, seconds: float) -> None:
         self._first_byte += (seconds - self._first_byte) / 8
 
     def note_finished(self) -> None:
-        self._twins = min(self._twins + 1 / REQUESTS_FOR_TWIN, TWINS_IN_HAND)
+        self._budget = min(self._budget + 1 / REQUESTS_PER_HEDGE, MAX_SAVED_HEDGES)
 
-    def second(self, now: float) -> int:
+    def hedge(self, now: float) -> int:
         """Queue a twin for each straggler that can be paid for, and return how many."""
         silent = self._queue.stragglers(now - max(FLOOR, FACTOR * self._first_byte))
-        chosen = silent[: int(self._twins)]
+        chosen = silent[: int(self._budget)]
         for request in chosen:
-            self._queue.add_second(request)
-        self._twins -= len(chosen)
+            self._queue.add_hedge(request)
+        self._budget -= len(chosen)
         return len(chosen)

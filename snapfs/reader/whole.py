@@ -82,7 +82,9 @@ def _steps(snapshot: Snapshot) -> Iterator[_Step]:
         yield node.entry, None
 
 
-def warm(snapshot: Snapshot, only_hot: bool, progress: Progress | None = None) -> dict[bytes, int]:
+def fill_cache(
+    snapshot: Snapshot, only_hot: bool, progress: Progress | None = None
+) -> dict[bytes, int]:
     """Bring chunks into the cache, and return the size of each key that it needs with no store.
 
     The working set goes last, so it is the last to be evicted, and what the cache lost meanwhile
@@ -91,17 +93,17 @@ def warm(snapshot: Snapshot, only_hot: bool, progress: Progress | None = None) -
     fetcher = snapshot.reader.fetcher
     sizes: dict[bytes, int] = {}
     if not only_hot:
-        pages = snapshot.touched = {}
+        blocks = snapshot.touched = {}
         for _, extent in _with_progress(snapshot, progress):
             if extent and extent.chunk:
                 sizes[extent.chunk.id] = len(fetcher.get([extent.chunk], AHEAD)[0])
-        sizes.update((id, page.chunk.size) for id, page in pages.items())
+        sizes.update((id, block.chunk.size) for id, block in blocks.items())
     if snapshot.workset:
         for chunk in snapshot.workset.chunks:
             # A working set is advisory, and may name a pack that is gone.
             with nullcontext() if only_hot else suppress(CorruptError):
                 fetcher.get([chunk], HOT)
                 sizes[chunk.id] = sizes.pop(chunk.id, chunk.size)  # Moves it to the end.
-        sizes[object_key(keys.WORKSETS + snapshot.id)] = len(snapshot.workset.seal())
-    sizes[object_key(keys.SNAPSHOTS + snapshot.id)] = len(snapshot.head.sealed)
+        sizes[object_key(keys.WORKSETS + snapshot.id)] = len(snapshot.workset.serialize())
+    sizes[object_key(keys.SNAPSHOTS + snapshot.id)] = len(snapshot.head.serialized)
     return sizes

@@ -43,11 +43,11 @@ class SecondReader:
         assert digest(head["identity"]) == id
         root, self.size, description = decode(head["identity"])
         self.id, self.description = id.hex(), json.loads(description)
-        self.root = self.page(plain(head["root"], head["root_size"], self.codecs), root)
+        self.root = self.block(plain(head["root"], head["root_size"], self.codecs), root)
 
-    def rows(self, page=None):
+    def rows(self, block=None):
         """Yield each entry's first eleven fields, and its extents as bytes or lengths of holes."""
-        level, items, rows, packs, places = page or self.root
+        level, items, rows, packs, places = block or self.root
         for item, place in zip(items, places[0], strict=True) if level else ():
             yield from self.rows(self.lower(item, place, packs))
         for row, own in zip(rows, places, strict=True) if rows else ():
@@ -62,9 +62,9 @@ class SecondReader:
                 yield self.chunk(item[1], item[0], place, packs) if item[1] else item[0]
 
     def lower(self, item, place, packs):
-        return self.page(self.chunk(*place[3], place, packs), item[1])
+        return self.block(self.chunk(*place[3], place, packs), item[1])
 
-    def page(self, data, hash):
+    def block(self, data, hash):
         content, packs, places = decode(data)
         assert digest(content) == hash
         return *decode(content), packs, places

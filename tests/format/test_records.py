@@ -15,12 +15,15 @@ def with_line(line):
 
 
 def test_any_flipped_bit_or_cut_is_damage():
-    sealed = record.seal("pin", ["body"])
-    assert record.unseal("pin", sealed, list[str], "it") == ["body"]
-    for at in range(len(sealed)):
-        for bad in (sealed[:at], sealed[:at] + bytes([sealed[at] ^ 2]) + sealed[at + 1 :]):
+    serialized = record.serialize("pin", ["body"])
+    assert record.parse("pin", serialized, list[str], "it") == ["body"]
+    for at in range(len(serialized)):
+        for bad in (
+            serialized[:at],
+            serialized[:at] + bytes([serialized[at] ^ 2]) + serialized[at + 1 :],
+        ):
             with pytest.raises(CorruptError, match="it is damaged"):
-                record.unseal("pin", bad, list[str], "it")
+                record.parse("pin", bad, list[str], "it")
 
 
 @pytest.mark.parametrize(
@@ -33,7 +36,7 @@ def test_any_flipped_bit_or_cut_is_damage():
 )
 def test_what_is_unknown_is_refused_by_name(line, error, message):
     with pytest.raises(error, match=message):
-        record.unseal("pin", with_line(line), list[str], "it")
+        record.parse("pin", with_line(line), list[str], "it")
 
 
 def test_refs_parse():
@@ -56,7 +59,7 @@ def test_a_pack_lists_its_own_chunks():
     chunks = [builder.add(chunk_id(data), len(data), codec.encode(data)) for data in plain]
     whole = b"".join(builder.finish())
     assert pack.contents(builder.id, whole, len(whole)) == chunks
-    assert [bytes(chunk.open(whole[chunk.offset : chunk.end])) for chunk in chunks] == plain
+    assert [bytes(chunk.decode(whole[chunk.offset : chunk.end])) for chunk in chunks] == plain
     with pytest.raises(CorruptError, match="don't match its id"):
         chunks[0].open(whole[chunks[2].offset : chunks[2].end])
     for name, data in (("0" * 32, whole), (builder.id, whole[:-1]), (builder.id, whole[1:])):

@@ -6,15 +6,15 @@ from hypothesis import strategies as st
 
 from snapfs.chunker.boundaries import MIN_HOLE
 from snapfs.errors import CorruptError
-from snapfs.format import page, table
+from snapfs.format import block, table
+from snapfs.format.block import MetadataBlock, Placed, Row
 from snapfs.format.entry import Entry, order
-from snapfs.format.page import Page, Placed, Row
 from snapfs.format.ref import Ref
 from tests import snapshots
 
 
 @pytest.fixture
-def tiny_pages(monkeypatch):
+def tiny_blocks(monkeypatch):
     for name, value in {"MIN_MEMBERS": 2, "END_ONE_IN": 2, "INLINE_ITEMS": 2}.items():
         monkeypatch.setattr(table, name, value)
 
@@ -29,7 +29,7 @@ contents = st.lists(st.sampled_from([b"one", b"two", MIN_HOLE, 2 * MIN_HOLE]), m
 
 @settings(max_examples=25)
 @given(st.dictionaries(paths, contents, max_size=30), st.integers(0, 9 * MIN_HOLE))
-def test_any_tree_reads_back(tiny_pages, files, offset):
+def test_any_tree_reads_back(tiny_blocks, files, offset):
     snapshots.write("tree", files)
     with snapshots.reader() as reader:
         snapshot = reader.open(Ref("tree"))
@@ -62,8 +62,8 @@ def test_the_id_depends_on_content_and_not_on_places(home, monkeypatch):
 
 def decoded(*entries):
     rows = [(Row.of(entry, 0, []), Placed(0, [], [])) for entry in entries]
-    digest, data = page.encode(None, rows)
-    return Page.decode(data, digest)
+    digest, data = block.encode(None, rows)
+    return MetadataBlock.decode(data, digest)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_reader_refuses_repeated_or_unsorted_names():
             decoded(*(Entry(path, snapshots.FILE) for path in pair))
 
 
-def test_a_page_is_checked_against_its_hash():
-    _, data = page.encode(None, [(Row.of(Entry(b"", snapshots.FOLDER), 0, []), Placed(0, [], []))])
+def test_a_block_is_checked_against_its_hash():
+    _, data = block.encode(None, [(Row.of(Entry(b"", snapshots.FOLDER), 0, []), Placed(0, [], []))])
     with pytest.raises(CorruptError, match="doesn't match its hash"):
-        Page.decode(data, bytes(32))
+        MetadataBlock.decode(data, bytes(32))

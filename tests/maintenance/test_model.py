@@ -108,7 +108,7 @@ class Fleet(RuleBasedStateMachine):
             for command in [each for each in self.running if each.started < self.store.clock]:
                 self.step(command)
             if renew:
-                for head in {head.sealed: head for head, _ in self.open_readers()}.values():
+                for head in {head.serialized: head for head, _ in self.open_readers()}.values():
                     pins.renew(self.store, head)
                     self.readers.append((head, self.store.clock))
             self.store.clock += 1
@@ -160,7 +160,7 @@ class Fleet(RuleBasedStateMachine):
                 target = refs.resolve(self.store, ref)
                 for each in (target, Target(target.digest)):
                     self.readers.append((refs.head(self.store, each), self.store.clock))
-            self.readers = list({each[0].sealed: each for each in self.open_readers()}.values())
+            self.readers = list({each[0].serialized: each for each in self.open_readers()}.values())
             for head, _ in self.readers:
                 assert self.read(head) == TREES[self.ids.index(head.id)]
         except NotFoundError as error:
@@ -172,7 +172,7 @@ class Fleet(RuleBasedStateMachine):
         for row in range(1, head.entries):
             chunk = head.root.table(row).chunk(0)
             with self.store.stream(keys.PACKS + chunk.pack, chunk.offset, chunk.stored) as stream:
-                files[head.root.entry(row).path.decode()] = chunk.open(stream.read(chunk.stored))
+                files[head.root.entry(row).path.decode()] = chunk.decode(stream.read(chunk.stored))
         return files
 
 

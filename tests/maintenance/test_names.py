@@ -32,7 +32,7 @@ def test_a_doomed_snapshot_gets_no_new_name_unless_it_has_one(client, objects):
     id = write("a", {"f": b"data"})["id"]
     (objects.path / "doomed").mkdir()
     doomed = [f"packs/{path.name}" for path in objects("packs")]
-    (objects.path / "doomed" / ("0" * 32)).write_bytes(record.seal("doomed", doomed))
+    (objects.path / "doomed" / ("0" * 32)).write_bytes(record.serialize("doomed", doomed))
     client.tag(f"a@{id}", "b")
     with pytest.raises(SnapfsError, match="is removing it"):
         client.tag(f"other@{id}", "c")

@@ -9,7 +9,7 @@ import msgspec
 from snapfs.chunker import codec
 from snapfs.chunker.ids import chunk_id
 from snapfs.errors import CorruptError, UnsupportedError
-from snapfs.format import head, pack, page, record, segment
+from snapfs.format import block, head, pack, record, segment
 from snapfs.format.entry import Entry
 from snapfs.format.ref import Target as RefTarget
 from snapfs.format.workset import WorkingSet
@@ -26,21 +26,21 @@ CHUNK = pack.Chunk(chunk_id(b"data"), 4, PACK, 14, 5)
 CUT = b"\n--\n"
 
 
-def seal(kind, body):
+def serialize(kind, body):
     data = record.first_line(kind) + body
     return data + chunk_id(data)
 
 
-def body_of(sealed):
-    return sealed.partition(b"\n")[2][:-32]
+def body_of(serialized):
+    return serialized.partition(b"\n")[2][:-32]
 
 
 def envelope(data):
-    record.unseal("pin", data + chunk_id(data), list[str], "it")
+    record.parse("pin", data + chunk_id(data), list[str], "it")
 
 
 def contents(data):
-    whole = seal("contents", data[:-1])
+    whole = serialize("contents", data[:-1])
     whole += (len(whole) + len(data[-1:].strip(b"\0"))).to_bytes(4, "little")
     pack.contents(PACK, whole, CHUNK.end + len(whole))
 
@@ -50,20 +50,20 @@ def chunk(data):
     assert len(codec.decode(data[2:], size)) == size
 
 
-def a_page(data):
-    """Take a page's content and its places, and join them under the right hash."""
+def a_block(data):
+    """Take a block's content and its places, and join them under the right hash."""
     content, _, places = data.partition(CUT)
     return chunk_id(content), b"\x93" + record.encode(content) + record.encode([PACK]) + places
 
 
-def page_seed(items, rows=()):
-    content, _, places = msgspec.msgpack.decode(page.encode(items, rows)[1])
+def block_seed(items, rows=()):
+    content, _, places = msgspec.msgpack.decode(block.encode(items, rows)[1])
     return content + CUT + record.encode(places)
 
 
-def any_page(data):
-    digest, stored = a_page(data)
-    decoded = page.Page.decode(stored, digest)
+def any_block(data):
+    digest, stored = a_block(data)
+    decoded = block.MetadataBlock.decode(stored, digest)
     for index in range(len(decoded.rows)):
         decoded.entry(index)
     for table in [decoded, *map(decoded.table, range(len(decoded.rows)))]:
@@ -71,15 +71,15 @@ def any_page(data):
             table.chunk(index)
 
 
-class NoPages(Snapshot):
-    def below(self, page, index, ahead=0):
-        page.chunk(index)
-        raise CorruptError("there are no more pages")
+class RootOnly(Snapshot):
+    def below(self, block, index, ahead=0):
+        block.chunk(index)
+        raise CorruptError("there are no more blocks")
 
 
 def tree(data):
-    """Search and list a root page as a mount does."""
-    snapshot = NoPages(None, head.build(a_page(data), 0, {}, [PACK]))
+    """Search and list a root block as a mount does."""
+    snapshot = RootOnly(None, head.build(a_block(data), 0, {}, [PACK]))
     for node in snapshot.walk():
         assert snapshot.find(node.entry.path).ino == snapshot.node(node.ino).ino == node.ino
         snapshot.inode(node)
@@ -89,10 +89,10 @@ def tree(data):
 
 
 def description(data):
-    body = msgspec.msgpack.decode(body_of(HEAD.sealed))
+    body = msgspec.msgpack.decode(body_of(HEAD.serialized))
     root, size, _ = msgspec.msgpack.decode(body["identity"])
     body["identity"] = record.encode([root, size, data.decode(errors="replace")])
-    assert head.Head(record.seal("head", body)).kind
+    assert head.Head(record.serialize("head", body)).kind
 
 
 def response(data):
@@ -105,8 +105,8 @@ def response(data):
 
 
 def _row(entry, *chunks):
-    items = [page.Item(4, each.id if each else b"") for each in chunks]
-    return page.Row.of(entry, 0, items), page.Placed(0, items, list(chunks))
+    items = [block.Item(4, each.id if each else b"") for each in chunks]
+    return block.Row.of(entry, 0, items), block.Placed(0, items, list(chunks))
 
 
 _FILE = Entry(b"a", stat.S_IFREG | 0o644, xattrs=((b"user.a", b"b"),), nlink=2)
@@ -117,22 +117,24 @@ ROWS = [
     _row(_FILE._replace(path=b"d/b", link=b"a"), CHUNK, None),
     _row(Entry(b"d/s", stat.S_IFLNK | 0o777, target=b"../a")),
 ]
-HEAD = head.build(page.encode(None, ROWS), 8, {"runtime": "criu"}, [PACK])
-_PAGES = [page_seed(None, ROWS)]
-_LINKS = page_seed(page.Placed(1, [page.Item(5, CHUNK.id, b"\0")], [CHUNK]))
+HEAD = head.build(block.encode(None, ROWS), 8, {"runtime": "criu"}, [PACK])
+_BLOCKS = [block_seed(None, ROWS)]
+_LINKS = block_seed(block.Placed(1, [block.Item(5, CHUNK.id, b"\0")], [CHUNK]))
 _FLOATS = b"".join(struct.pack("f", 1 + number * 0.61803 % 1) for number in range(3000))
 
 TARGETS = {
-    "envelope": Target(envelope, REFUSALS, [record.seal("pin", ["packs/a"])[:-32]]),
+    "envelope": Target(envelope, REFUSALS, [record.serialize("pin", ["packs/a"])[:-32]]),
     "ref": Target(
-        lambda data: RefTarget.unseal(seal("ref", data), "it"),
+        lambda data: RefTarget.parse(serialize("ref", data), "it"),
         REFUSALS,
-        [body_of(RefTarget(CHUNK.id, 1, b"spare").seal())],
+        [body_of(RefTarget(CHUNK.id, 1, b"spare").serialize())],
     ),
-    "head": Target(lambda data: head.Head(seal("head", data)), REFUSALS, [body_of(HEAD.sealed)]),
+    "head": Target(
+        lambda data: head.Head(serialize("head", data)), REFUSALS, [body_of(HEAD.serialized)]
+    ),
     "description": Target(description, REFUSALS, [b'{"runtime": "criu", "a": [1.5, null]}']),
-    "page": Target(any_page, REFUSALS, [*_PAGES, _LINKS]),
-    "tree": Target(tree, REFUSALS, _PAGES),
+    "block": Target(any_block, REFUSALS, [*_BLOCKS, _LINKS]),
+    "tree": Target(tree, REFUSALS, _BLOCKS),
     "pack": Target(
         contents, REFUSALS, [record.encode({"pack": PACK, "chunks": [[CHUNK.id, 4, 5]]}) + b"\0"]
     ),
@@ -142,14 +144,14 @@ TARGETS = {
         [(len(each) - 1).to_bytes(2) + codec.encode(each) for each in (b"a", b"ab" * 99, _FLOATS)],
     ),
     "segment": Target(
-        lambda data: segment.unseal(seal("index", data), "it"),
+        lambda data: segment.parse(serialize("index", data), "it"),
         REFUSALS,
-        [body_of(segment.seal([segment.Hints.of(PACK, [CHUNK])]))],
+        [body_of(segment.serialize([segment.Hints.of(PACK, [CHUNK])]))],
     ),
     "workset": Target(
-        lambda data: WorkingSet.unseal(seal("workset", data), "it"),
+        lambda data: WorkingSet.parse(serialize("workset", data), "it"),
         REFUSALS,
-        [body_of(WorkingSet([CHUNK], [(b"a", 0, 4)]).seal())],
+        [body_of(WorkingSet([CHUNK], [(b"a", 0, 4)]).serialize())],
     ),
     "response": Target(
         response,

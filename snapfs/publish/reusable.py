@@ -20,7 +20,7 @@ FIRST_AHEAD = 2
 MAX_AHEAD = 64
 
 
-class Catalog:
+class ReusablePacks:
     def __init__(self, store: Store, index: Index, network: Executor) -> None:
         self._store, self._index, self._network = store, index, network
         self._ahead = FIRST_AHEAD

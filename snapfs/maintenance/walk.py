@@ -9,14 +9,14 @@ from snapfs import records
 from snapfs.chunker.ids import Bytes
 from snapfs.errors import CorruptError, NotFoundError
 from snapfs.format import keys, record
+from snapfs.format.block import MetadataBlock
 from snapfs.format.pack import Chunk
-from snapfs.format.page import Page
 from snapfs.publish.pipeline import in_order
 from snapfs.reader.queue import neighbours
 from snapfs.store.base import ReadableStore
 
-# Pages are fetched in requests of about this size, a few ahead of their use.
-PAGE_REQUEST = 256 << 10
+# Blocks are fetched in requests of about this size, a few ahead of their use.
+BLOCK_REQUEST = 256 << 10
 REQUESTS_AHEAD = 8
 
 
@@ -25,7 +25,7 @@ class Use(NamedTuple):
 
     chunk: Chunk | None
     digest: bytes  # The same in every store. For data, it is the chunk's id.
-    path: bytes | None  # None for a page of entries.
+    path: bytes | None  # None for a block of entries.
     unreadable: bool = False
 
 
@@ -39,7 +39,7 @@ def read(store: ReadableStore, chunks: list[Chunk]) -> Iterator[tuple[Chunk, Byt
                 stored = memoryview(stream.read(chunk.end - at))[chunk.offset - at :]
                 done, at = done + 1, chunk.end
                 try:
-                    yield chunk, chunk.open(stored)
+                    yield chunk, chunk.decode(stored)
                 except CorruptError:
                     doubtful.append(chunk)
     except (NotFoundError, CorruptError):  # The pack is missing, or ends here.
@@ -51,7 +51,7 @@ def read(store: ReadableStore, chunks: list[Chunk]) -> Iterator[tuple[Chunk, Byt
 def _read_again(store: ReadableStore, chunk: Chunk) -> Bytes | None:
     def attempt() -> Bytes:
         with store.stream(keys.PACKS + chunk.pack, chunk.offset, chunk.stored) as stream:
-            return chunk.open(stream.read(chunk.stored))
+            return chunk.decode(stream.read(chunk.stored))
 
     with suppress(NotFoundError, CorruptError):
         return records.checked(attempt)
@@ -59,45 +59,45 @@ def _read_again(store: ReadableStore, chunk: Chunk) -> Bytes | None:
 
 
 class Walk:
-    """Visits the pages below any number of roots, and a page that they share only once."""
+    """Visits the blocks below any number of roots, and a block that they share only once."""
 
     def __init__(self, store: ReadableStore, pool: Executor, *, strict: bool = False) -> None:
         """With `strict`, each entry is also held to the format's rules."""
         self._store, self._pool, self._strict = store, pool, strict
         self._seen: set[tuple[Chunk, bytes | None]] = set()
 
-    def uses(self, page: Page, path: bytes | None = None) -> Iterator[Use]:
-        """Yield all that a page of entries, or of one file's extents, leads to."""
+    def uses(self, block: MetadataBlock, path: bytes | None = None) -> Iterator[Use]:
+        """Yield all that a block of entries, or of one file's extents, leads to."""
         try:
-            if page.rows and path is not None:
-                raise record.damaged("the snapshot's metadata", "a page of extents holds entries")
-            for index, row in enumerate(page.rows):
-                name = page.entry(index).path if self._strict else row.key
+            if block.rows and path is not None:
+                raise record.damaged("the snapshot's metadata", "a block of extents holds entries")
+            for index, row in enumerate(block.rows):
+                name = block.entry(index).path if self._strict else row.key
                 if row.items:
-                    yield from self.uses(page.table(index), name)
-            if page.level:
-                yield from self._below(page, path)
+                    yield from self.uses(block.table(index), name)
+            if block.level:
+                yield from self._below(block, path)
             else:
-                for index, item in enumerate(page.items):
-                    if chunk := page.chunk(index):
+                for index, item in enumerate(block.items):
+                    if chunk := block.chunk(index):
                         yield Use(chunk, item.digest, path)
         except CorruptError:
             yield Use(None, b"", path, unreadable=True)
 
-    def _below(self, page: Page, path: bytes | None) -> Iterator[Use]:
+    def _below(self, block: MetadataBlock, path: bytes | None) -> Iterator[Use]:
         links = {}
-        for index in range(len(page.items)):
-            chunk = page.chunk(index)
+        for index in range(len(block.items)):
+            chunk = block.chunk(index)
             if chunk and (chunk, path) not in self._seen:
                 self._seen.add((chunk, path))
                 links[chunk] = index
-        requests = neighbours(links, PAGE_REQUEST)
+        requests = neighbours(links, BLOCK_REQUEST)
         for fetched in in_order(self._pool, self._fetch, requests, REQUESTS_AHEAD):
             for chunk, data in fetched:
-                digest = page.items[links[chunk]].digest
+                digest = block.items[links[chunk]].digest
                 try:
-                    lower = Page.decode(data or b"", digest)
-                    page.check_below(links[chunk], lower)
+                    lower = MetadataBlock.decode(data or b"", digest)
+                    block.check_below(links[chunk], lower)
                 except CorruptError:
                     yield Use(chunk, digest, path, unreadable=True)
                 else:

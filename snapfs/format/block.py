@@ -1,7 +1,7 @@
-"""Pages: the nodes of the two kinds of table, a snapshot's entries and a file's extents.
+"""Blocks: the nodes of the two kinds of table, a snapshot's entries and a file's extents.
 
-A table is a B-tree whose pages are stored as chunks. Each page has two halves. Its *content*
-names chunks and lower pages by hash, and is all that the snapshot's id depends on. Its *places*
+A table is a B-tree whose blocks are stored as chunks. Each block has two halves. Its *content*
+names chunks and lower blocks by hash, and is all that the snapshot's id depends on. Its *places*
 say where those lie. A wrong place can only make a read fail, since what it leads to is checked
 against the content.
 """
@@ -25,10 +25,10 @@ _BILLION = 10**9
 
 
 class Item(msgspec.Struct, array_like=True, gc=False):
-    """An extent at level 0, and a link to a page above that."""
+    """An extent at level 0, and a link to a block above that."""
 
     weight: Annotated[int, msgspec.Meta(ge=1, le=limits.FILE)]  # Bytes, or entries.
-    digest: bytes  # A chunk's id, the hash of a page's content, or empty for a hole.
+    digest: bytes  # A chunk's id, the hash of a block's content, or empty for a hole.
     key: bytes = b""  # In a table of entries, the first key below.
 
 
@@ -58,23 +58,23 @@ class Row(msgspec.Struct, array_like=True, gc=False):
         )  # fmt: skip
 
 
-class _Content(msgspec.Struct, array_like=True):
+class _HashedPart(msgspec.Struct, array_like=True):
     level: _Level
     items: list[Item]
     rows: list[Row]
 
 
 class _Place(msgspec.Struct, array_like=True, gc=False):
-    pack: record.Count  # An index into the page's list of packs.
+    pack: record.Count  # An index into the block's list of packs.
     offset: record.Count
     stored: StoredSize
-    page: tuple[record.Digest, ChunkSize] | None  # A lower page's id and size as a chunk.
+    block: tuple[record.Digest, ChunkSize] | None  # A lower block's id and size as a chunk.
 
 
 class _Stored(msgspec.Struct, array_like=True):
     content: bytes
     packs: list[record.PackId]
-    # One list for each row, with a place for each of its items; or one list, for the page's items.
+    # One list for each row, with a place for each of its items; or one list, for the block's items.
     places: list[list[_Place | None]]
 
 
@@ -87,28 +87,28 @@ class Placed(NamedTuple):
 
 
 def encode(items: Placed | None, rows: Sequence[tuple[Row, Placed]] = ()) -> tuple[bytes, bytes]:
-    """Return the hash and the bytes of a page that holds either items or rows."""
+    """Return the hash and the bytes of a block that holds either items or rows."""
     packs: dict[str, int] = {}
 
     def place(chunk: Chunk | None, level: int) -> _Place | None:
         if chunk is None:
             return None
-        page = (chunk.id, chunk.size) if level else None
-        return _Place(packs.setdefault(chunk.pack, len(packs)), chunk.offset, chunk.stored, page)
+        block = (chunk.id, chunk.size) if level else None
+        return _Place(packs.setdefault(chunk.pack, len(packs)), chunk.offset, chunk.stored, block)
 
     if items:
-        content, groups = _Content(items.level, items.items, []), [items]
+        content, groups = _HashedPart(items.level, items.items, []), [items]
     else:
-        content, groups = _Content(0, [], [row for row, _ in rows]), [top for _, top in rows]
+        content, groups = _HashedPart(0, [], [row for row, _ in rows]), [top for _, top in rows]
     places = [[place(chunk, group.level) for chunk in group.chunks] for group in groups]
     encoded = record.encode(content)
     return chunk_id(encoded), record.encode(_Stored(encoded, list(packs), places))
 
 
-class Page:
-    """A decoded page. Entries and chunks are built, and checked, when they are asked for."""
+class MetadataBlock:
+    """A decoded block. Entries and chunks are built, and checked, when they are asked for."""
 
-    def __init__(self, content: _Content, packs: list[str], places: list[list[_Place | None]]):
+    def __init__(self, content: _HashedPart, packs: list[str], places: list[list[_Place | None]]):
         self.level, self.items, self.rows = content.level, content.items, content.rows
         self._packs, self._places = packs, places
         self._checked: set[int] = set()
@@ -122,47 +122,47 @@ class Page:
             self.starts = [0, *accumulate(item.weight for item in self.items)]
             sound = len(places) == 1 and len(places[0]) == len(self.items)
         if not sound or self.weight > limits.FILE:
-            raise _damaged("a page's parts don't agree")
+            raise _damaged("a block's parts don't agree")
         if any(self.keys) and any(left >= right for left, right in pairwise(self.keys)):
             raise _damaged("its entries are out of order")
 
     @classmethod
-    def decode(cls, data: Bytes, digest: bytes) -> "Page":
+    def decode(cls, data: Bytes, digest: bytes) -> "MetadataBlock":
         stored = record.decode(data, _Stored, _WHAT)
         if chunk_id(stored.content) != digest:
-            raise _damaged("a page doesn't match its hash")
-        return cls(record.decode(stored.content, _Content, _WHAT), stored.packs, stored.places)
+            raise _damaged("a block doesn't match its hash")
+        return cls(record.decode(stored.content, _HashedPart, _WHAT), stored.packs, stored.places)
 
     @property
     def weight(self) -> int:
         return self.starts[-1]
 
     def chunk(self, index: int) -> Chunk | None:
-        """Return where an item's chunk or lower page lies, or None for a hole."""
+        """Return where an item's chunk or lower block lies, or None for a hole."""
         item, place = self.items[index], self._places[0][index]
         if not item.digest and not self.level:
             return None
         if place is None or place.pack >= len(self._packs) or len(item.digest) != ID_SIZE:
             raise _damaged("a chunk has no place")
-        id, size = place.page if self.level and place.page else (item.digest, item.weight)
+        id, size = place.block if self.level and place.block else (item.digest, item.weight)
         if size > limits.CHUNK:
             raise _damaged(f"a chunk is over the limit of {limits.CHUNK} bytes")
         return Chunk(id, size, self._packs[place.pack], place.offset, place.stored)
 
-    def check_below(self, index: int, page: "Page") -> None:
-        """Make sure that `page` is what an item says, so that every search ends and agrees."""
+    def check_below(self, index: int, block: "MetadataBlock") -> None:
+        """Make sure that `block` is what an item says, so that every search ends and agrees."""
         if index in self._checked:  # The item names it by its hash, so it can't have changed.
             return
         item = self.items[index]
-        if (page.level, page.weight, page.keys[:1]) != (self.level - 1, item.weight, [item.key]):
-            raise _damaged("a page is not what its link says")
-        if item.key and index + 1 < len(self.keys) and page.keys[-1] >= self.keys[index + 1]:
+        if (block.level, block.weight, block.keys[:1]) != (self.level - 1, item.weight, [item.key]):
+            raise _damaged("a block is not what its link says")
+        if item.key and index + 1 < len(self.keys) and block.keys[-1] >= self.keys[index + 1]:
             raise _damaged("its entries are out of order")
         self._checked.add(index)
 
     def entry(self, index: int) -> Entry:
         if not self.rows:
-            raise _damaged("a page of entries holds none")
+            raise _damaged("a block of entries holds none")
         row = self.rows[index]
         parent, _, name = row.key.partition(b"\0")
         entry = Entry(
@@ -184,10 +184,12 @@ class Page:
             raise _damaged("an entry's parts don't agree")
         return entry
 
-    def table(self, index: int) -> "Page":
+    def table(self, index: int) -> "MetadataBlock":
         """Return the top of an entry's table of extents."""
         row = self.rows[index]
-        return Page(_Content(row.level, row.items, []), self._packs, [self._places[index]])
+        return MetadataBlock(
+            _HashedPart(row.level, row.items, []), self._packs, [self._places[index]]
+        )
 
 
 _WHAT = "the snapshot's metadata"

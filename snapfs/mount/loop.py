@@ -22,7 +22,7 @@ MAX_TASKS = 16 * MAX_BACKGROUND
 _only_one = threading.Lock()  # pyfuse3 keeps its session in global variables.
 
 
-class Session:
+class RequestLoop:
     """Answers requests from a thread of its own, until `stop` or until the filesystem is gone."""
 
     def __init__(self, fd: int, filesystem: Filesystem) -> None:

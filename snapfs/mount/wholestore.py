@@ -32,7 +32,7 @@ from snapfs.mount.filesystem import (
     NODE_BITS,
     ROOT,
     Filesystem,
-    Tree,
+    MountedTree,
     attributes,
     failure,
     list_dots,
@@ -44,9 +44,9 @@ log = logging.getLogger(__name__)
 
 # How long the kernel trusts a tag. Each time that it asks again, one path lookup waits for the
 # store; a deployment that moves a tag expects to see it about at once.
-TAG_TIMEOUT = 1.0
+TAG_CACHE_SECONDS = 1.0
 # A tag that was seen before keeps its snapshot if the store takes longer than this to answer.
-TAG_PATIENCE = 2.0
+KNOWN_TAG_TIMEOUT = 2.0
 # Open snapshots hold their metadata in memory. One that is dropped is opened again when needed.
 MAX_OPEN = 64
 # Tags are resolved this many at a time for a listing: enough to hide the round trips.
@@ -55,8 +55,8 @@ RESOLVERS = 16
 IN_USE_SECONDS = 86_400.0
 
 
-class Catalog(Filesystem):
-    """Tree 0 is the root. The journal holds NAME, NAME:TAG@ID or NAME@ID for each other."""
+class StoreFilesystem(Filesystem):
+    """MountedTree 0 is the root. The journal holds NAME, NAME:TAG@ID or NAME@ID for each other."""
 
     def __init__(self, reader: Reader, journal: Journal) -> None:
         super().__init__(reader, None)
@@ -82,7 +82,7 @@ class Catalog(Filesystem):
                 return self._attributes(await self._find_name(word))
             return self._attributes(await self._find_tag(self._label(parent_inode), word))
         except (NotFoundError, UsageError):
-            return attributes(0, 0, TAG_TIMEOUT)
+            return attributes(0, 0, TAG_CACHE_SECONDS)
         except FUSEError:
             raise
         except Exception as error:
@@ -137,7 +137,7 @@ class Catalog(Filesystem):
     async def _xattrs(self, inode: int) -> dict[bytes, bytes]:
         return {} if self._is_ours(inode) else await super()._xattrs(inode)
 
-    async def _tree(self, number: int) -> Tree:
+    async def _tree(self, number: int) -> MountedTree:
         if number not in self._trees:
             ref = Ref.parse(self._journal[number])
             tree = await self._in_thread(partial(self._open, ref, number, self._inode(ref.name)))
@@ -148,9 +148,9 @@ class Catalog(Filesystem):
         self._asked[number] = time.monotonic()
         return self._trees[number]
 
-    def _open(self, ref: Ref, number: int, parent: int) -> Tree:
+    def _open(self, ref: Ref, number: int, parent: int) -> MountedTree:
         snapshot = self._reader.open(ref, hot=False)
-        return Tree(snapshot, snapshot.node(ROOT), number << NODE_BITS, parent)
+        return MountedTree(snapshot, snapshot.node(ROOT), number << NODE_BITS, parent)
 
     async def _find_name(self, name: str) -> int:
         if Ref.parse(name).name != name:
@@ -169,7 +169,9 @@ class Catalog(Filesystem):
         ref = Ref.parse_name(f"{name}:{word}")
         try:
             resolve = partial(refs.resolve, self._reader.store, ref)
-            target = await self._in_thread(resolve, TAG_PATIENCE if ref in self._tags else None)
+            target = await self._in_thread(
+                resolve, KNOWN_TAG_TIMEOUT if ref in self._tags else None
+            )
             self._tags[ref] = self._inode(f"{ref}@{target.id}")
         except NotFoundError:
             self._tags.pop(ref, None)
@@ -218,7 +220,7 @@ class Catalog(Filesystem):
         return "@" not in self._label(inode)
 
     def _attributes(self, inode: int) -> EntryAttributes:
-        found = attributes(inode, stat.S_IFDIR | 0o555, TAG_TIMEOUT)
+        found = attributes(inode, stat.S_IFDIR | 0o555, TAG_CACHE_SECONDS)
         found.st_uid, found.st_gid = os.getuid(), os.getgid()
         if not self._is_ours(inode):
             found.attr_timeout = 0  # The kernel then asks for the real ones when it needs them.
