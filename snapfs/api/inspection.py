@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 class InspectionVerbs(Verbs):
     def inspect(self, ref: str) -> "Inspection":
         """Say how large a snapshot is, what it shares, what is hot and what it needs."""
-        from snapfs import records
         from snapfs.format.ref import Ref
         from snapfs.maintenance.inspect import inspect
         from snapfs.reader import Reader
@@ -22,8 +21,8 @@ class InspectionVerbs(Verbs):
         with Reader(self._settings) as reader:
             snapshot = reader.open(name := Ref.parse(ref), hot=False)
             workset = None
-            with suppress(NotFoundError, CorruptError):  # A start would do without it too.
-                workset = records.workset(reader.store, snapshot.id)
+            with suppress(NotFoundError, CorruptError):  # A start would also go on without it.
+                workset = reader.repository.records.read_workset(snapshot.id)
             return inspect(snapshot, name, workset)
 
     def diff(self, old: str, new: str) -> "Difference":
@@ -46,6 +45,4 @@ class InspectionVerbs(Verbs):
         if pid is not None:
             return process.check(self._settings, pid)
         sample = Ref.parse(ref) if ref else None
-        chosen = self._settings
-        reached = store.check(chosen.store, sample, chosen.retry_deadline, chosen.aws_profile)
-        return [*worker.check(chosen), *reached]
+        return [*worker.check(self._settings), *store.check(self._settings, sample)]

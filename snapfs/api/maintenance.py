@@ -3,24 +3,23 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, TypedDict, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypedDict
 
 from snapfs import settings
 from snapfs.api.base import StrPath, Verbs
 from snapfs.errors import UsageError
 from snapfs.quantities import parse_duration
 from snapfs.results import Progress, Published
-from snapfs.store import store_of, writable_store_of
-from snapfs.store.base import ReadableStore
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from snapfs.repository import Repository
+
 log = logging.getLogger(__name__)
 
-S = TypeVar("S", bound=ReadableStore)
 
 GRACE = "7d"
 
@@ -38,12 +37,12 @@ class Removed(TypedDict):
 
 class Collected(TypedDict):
     dry_run: bool
-    snapshots: list[str]  # The ids of those that went.
-    packs: int  # How many went.
+    snapshots: list[str]  # The ids of those that were deleted.
+    packs: int  # How many were deleted.
     freed_bytes: int
     kept_bytes: int  # In all packs that stay.
-    waiting_bytes: int  # Of those, in packs that no ref uses and the grace period still keeps.
-    dead_bytes: int  # Of those, in unused chunks of packs that a ref uses.
+    waiting_bytes: int  # Of the kept bytes, those in packs that only the grace period keeps.
+    dead_bytes: int  # Of the kept bytes, those in unused chunks of packs that a ref uses.
     unfinished: int  # Interrupted writes that were cleared.
     segments_before: int
     segments_after: int
@@ -79,42 +78,44 @@ class Copied(Published):
 
 class MaintenanceVerbs(Verbs):
     def tag(self, ref: str, new: str) -> Tagged:
-        """Give a snapshot another name. What that name stood for stays for the grace period."""
+        """Give a snapshot another name. What the name meant before is kept for the grace period."""
         from snapfs.format.ref import Ref
         from snapfs.maintenance import names
+        from snapfs.repository import Repository
 
         source, name = Ref.parse(ref), Ref.parse_name(new)
-        with closing(writable_store_of(self._settings)) as store:
-            return Tagged(ref=str(name), id=names.tag(store, source, name))
+        with Repository.open(self._settings, writable=True) as repository:
+            return Tagged(ref=str(name), id=names.tag(repository, source, name))
 
     def rm(self, ref: str) -> Removed:
         """Remove a name. Its data stays for the grace period, and then until `gc` runs."""
         from snapfs.format.ref import Ref
         from snapfs.maintenance import names
+        from snapfs.repository import Repository
 
         name = Ref.parse(ref)
-        with closing(writable_store_of(self._settings)) as store:
-            removed = names.remove(store, name, every_tag=":" not in ref)
+        with Repository.open(self._settings, writable=True) as repository:
+            removed = names.remove(repository, name, every_tag=":" not in ref)
         return Removed(refs=[str(each) for each in removed])
 
     def gc(self, *, grace: str | float = GRACE, dry_run: bool = False) -> Collected:
         """Delete what no name has used for `grace`, which is seconds or text like "36h".
 
-        It is safe beside any other command, if `grace` is over twice as long as that one takes.
+        Any other command may run meanwhile, if it takes less than half of `grace`.
         """
         from snapfs.format import keys
         from snapfs.maintenance import collect
 
         seconds = parse_duration(grace if isinstance(grace, str) else f"{grace:f}")
-        with self._working(writable_store_of) as (store, pool):
-            if store.local and not os.path.exists(store.url):
-                log.warning(_NOTHING, store.url)
+        with self._repository_and_pool(writable=True) as (repository, pool):
+            if repository.is_local and not os.path.exists(repository.url):
+                log.warning(_NOTHING, repository.url)
             if seconds < collect.SAFE_GRACE:
                 log.warning(
                     "a grace period under a day is not safe: it can delete the data of a publish "
                     "that is under way, or of a replica or mount whose ref has moved."
                 )
-            done = collect.collect(store, pool, seconds, dry_run)
+            done = collect.collect(repository, pool, seconds, dry_run)
         gone = [listed.key for listed in done.removed]
         return Collected(
             dry_run=dry_run,
@@ -144,11 +145,11 @@ class MaintenanceVerbs(Verbs):
         from snapfs.maintenance.verify import Verification
 
         name = None if ref is None else Ref.parse(ref)
-        with self._working(store_of) as (store, pool):
-            done = Verification(store, pool, name)
+        with self._repository_and_pool(writable=False) as (repository, pool):
+            done = Verification(repository, pool, name)
             done.run(quick, progress)
         if not (done.snapshots or done.packs or done.problems):
-            log.warning(_NOTHING, store.url)
+            log.warning(_NOTHING, repository.url)
         damaged = [
             Damaged(
                 refs=[str(each) for each in damage.refs],
@@ -175,32 +176,34 @@ class MaintenanceVerbs(Verbs):
         """
         from snapfs.format.ref import Ref
         from snapfs.maintenance.copy import copy
+        from snapfs.repository import Repository
 
         name = Ref.parse(ref)
         if not os.fspath(store).strip():
             raise UsageError("the store to copy to is empty. Give a directory or an s3:// URL.")
         url = settings.load(store, config=os.devnull).store
-        # A path object has lost its "./", and is plainly no ref.
+        # A path object is never taken for a ref: it drops a leading "./", and can only be a path.
         like_a_ref = isinstance(store, str) and re.fullmatch(r"[\w.-]+:[\w.@-]+", store)
         if like_a_ref and not os.path.exists(url):
             raise UsageError(
                 f"{store} looks like a ref, but copy takes a store. For another name, run "
                 f"`snapfs tag {ref} {store}`. For a new folder, write ./{store}."
             )
-        shown = writable_store_of(self._settings._replace(store=url)).url
-        done, hot = copy(self._settings, name, url, progress)
-        return Copied(**done, store=shown, working_set=hot)
+        with Repository.open(self._settings, writable=True, url=url) as target:
+            done, hot = copy(self._settings, name, target.settings, progress)
+        return Copied(**done, store=target.url, working_set=hot)
 
     @contextmanager
-    def _working(self, opener: Callable[[settings.Settings], S]) -> Iterator[tuple[S, "Executor"]]:
+    def _repository_and_pool(self, *, writable: bool) -> Iterator[tuple["Repository", "Executor"]]:
         from concurrent.futures import ThreadPoolExecutor
 
-        from snapfs.records import CONNECTIONS
+        from snapfs.repository import Repository
+        from snapfs.repository.records import CONNECTIONS
 
-        store = opener(self._settings)
-        pool = ThreadPoolExecutor(CONNECTIONS, "upkeep")
+        repository = Repository.open(self._settings, writable=writable)
+        pool = ThreadPoolExecutor(CONNECTIONS, "maintenance")
         try:
-            yield store, pool
+            yield repository, pool
         finally:
-            store.close()  # First, so that requests stop retrying.
+            repository.close()  # This comes first, so that the pool's requests stop retrying.
             pool.shutdown(cancel_futures=True)

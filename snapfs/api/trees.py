@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-from contextlib import closing
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from snapfs import text
@@ -34,7 +33,7 @@ class ListedRef(TypedDict):
     ref: str
     name: str
     tag: str
-    id: str | None  # None, like the rest, where the ref can't be read.
+    id: str | None  # None, like `bytes` and `created`, where the ref can't be read.
     kind: str  # "files", "image", "process", "container" or "unreadable".
     bytes: int | None
     created: str | None  # When the ref was last moved, in UTC, as RFC 3339.
@@ -117,8 +116,8 @@ class TreeVerbs(Verbs):
     ) -> Prefetched:
         """Bring a snapshot into the cache, or with `hot` only its working set.
 
-        What is over the cache's limit stays in part, with a warning. If anything else keeps it
-        out of the cache, that is an error.
+        If it exceeds the cache's limit, only a part stays there, and a warning says so. If it stays
+        out of the cache for any other reason, that is an error.
         """
         from snapfs.cache.disk import DiskCache
         from snapfs.format.ref import Ref
@@ -127,8 +126,9 @@ class TreeVerbs(Verbs):
 
         before, name = _fetched(), Ref.parse(ref)
         cache, limit = self._settings.cache, self._settings.cache_size
-        # An eviction frees more than it must, and may take the first chunks. A second pass finds
-        # room for them. No eviction takes half of the cache, so it would not mend such a loss.
+        # An eviction frees more than it must, and may remove the chunks that were fetched first. A
+        # second pass then finds room for them. If over half of the cache's size is missing, the
+        # cause is not an eviction, and a second pass would not help.
         for _ in range(2):
             with Reader(self._settings) as reader:
                 snapshot = reader.open(name)
@@ -157,9 +157,9 @@ class TreeVerbs(Verbs):
         """List the store's refs, or the tags of one name."""
         from concurrent.futures import ThreadPoolExecutor
 
-        from snapfs import records, refs
         from snapfs.format.ref import Ref
-        from snapfs.store import store_of
+        from snapfs.repository import Repository
+        from snapfs.repository.records import CONNECTIONS
 
         def describe(ref: Ref) -> ListedRef | None:
             row = ListedRef(
@@ -167,9 +167,9 @@ class TreeVerbs(Verbs):
                 id=None, kind="unreadable", bytes=None, created=None,
             )  # fmt: skip
             try:
-                target = refs.resolve(store, ref)
+                target = repository.refs.resolve(ref)
                 row["id"], row["created"] = target.id, _timestamp(target.created)
-                head = refs.head(store, target)
+                head = repository.refs.head(target)
                 row["kind"], row["bytes"] = head.kind, head.bytes
             except (CorruptError, NotFoundError, UnsupportedError) as error:
                 if isinstance(error, NotFoundError) and row["id"] is None:
@@ -179,10 +179,10 @@ class TreeVerbs(Verbs):
 
         only = None if name is None else Ref.parse(name).name
         with (
-            ThreadPoolExecutor(records.CONNECTIONS) as pool,
-            closing(store_of(self._settings)) as store,
+            ThreadPoolExecutor(CONNECTIONS) as pool,
+            Repository.open(self._settings) as repository,
         ):
-            return [row for row in pool.map(describe, refs.names(store, only)) if row]
+            return [row for row in pool.map(describe, repository.refs.names(only)) if row]
 
 
 def _dump_folder(memory: StrPath) -> StrPath:

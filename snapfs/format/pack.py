@@ -11,7 +11,7 @@ from snapfs.format import keys, limits, record
 ChunkSize = Annotated[int, msgspec.Meta(ge=1, le=limits.CHUNK)]
 StoredSize = Annotated[int, msgspec.Meta(ge=1, le=limits.CHUNK + 1)]
 
-_HEADER = record.first_line("pack")
+HEADER = record.first_line("pack")
 _FOOTER = 4  # The length of the serialized contents, little-endian.
 
 
@@ -53,8 +53,8 @@ class PackBuilder:
     def __init__(self) -> None:
         self.id = keys.fresh_name()
         self.chunks: list[Chunk] = []
-        self.size = len(_HEADER)
-        self._parts = [_HEADER]
+        self.size = len(HEADER)
+        self._parts = [HEADER]
 
     def add(self, id: bytes, size: int, stored: bytes) -> Chunk:
         chunk = Chunk(id, size, self.id, self.size, len(stored))
@@ -72,7 +72,7 @@ class PackBuilder:
 def contents_length(pack: str, tail: bytes, pack_size: int) -> int:
     """Say how many of a pack's last bytes `contents` needs, from at least the last four."""
     length = int.from_bytes(tail[-_FOOTER:], "little") + _FOOTER
-    if length > min(limits.RECORD, pack_size - len(_HEADER)):
+    if length > min(limits.RECORD, pack_size - len(HEADER)):
         raise record.damaged(keys.PACKS + pack, "it doesn't end with a list of contents")
     return length
 
@@ -81,7 +81,7 @@ def contents(pack: str, tail: bytes, pack_size: int) -> list[Chunk]:
     what = keys.PACKS + pack
     length = contents_length(pack, tail, pack_size)
     found = record.parse("contents", tail[-length:-_FOOTER], _Contents, what)
-    chunks, offset = [], len(_HEADER)
+    chunks, offset = [], len(HEADER)
     for id, size, stored in found.chunks:
         chunks.append(Chunk(id, size, pack, offset, stored))
         offset += stored

@@ -1,9 +1,14 @@
-"""Collecting garbage without a lock: mark, doom, mark again, and delete what is still unmarked.
+"""Collecting garbage without a lock, in four steps.
 
-A writer that pinned before the `doomed` record was stored is seen by the second marking. One that
-pinned after it sees the record, and does without those objects (`snapfs.pins`). Objects younger
-than the grace period are never touched, which covers the packs of a publish that is under way.
-A listing has no checksum, so nothing is deleted on the word of only one.
+1. Mark what refs and pins keep alive.
+2. List the rest in a `doomed` record, which announces that it is about to be deleted.
+3. Mark again.
+4. Delete what is still unmarked.
+
+A writer that pinned before step 2 is seen by step 3. A writer that pinned after it sees the record,
+and does without those objects (see `snapfs.repository.pins`). Objects younger than the grace period
+are never touched, which covers the packs of a publish that is under way. A listing has no checksum,
+so an object is deleted only if two listings agree that it is old.
 """
 
 import logging
@@ -13,68 +18,77 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from typing import NamedTuple
 
-from snapfs import records
 from snapfs.errors import CorruptError, NotFoundError, ReadOnlyError, StoreError
-from snapfs.format import keys, record
+from snapfs.format import keys
+from snapfs.format.head import Head
 from snapfs.maintenance import segments
-from snapfs.maintenance.mark import Marks, names_below, own
+from snapfs.maintenance.mark import Marks, names_below
 from snapfs.maintenance.usage import Usage
-from snapfs.store.base import Listed, Store
+from snapfs.repository import Repository
+from snapfs.store.base import Listed
 
 log = logging.getLogger(__name__)
 
-# Longer than any publish that a person would wait for, and many times a reader's pin renewal.
+# The shortest grace period that gets no warning. It is longer than any publish that a person would
+# wait for, and many times the interval at which a reader renews its pin.
 SAFE_GRACE = 86_400.0
-# Every publish reads the `doomed` records that stand. This many keys make one of 8 MB.
+# Every publish reads all `doomed` records, so each is kept to this many keys, which take 8 MB.
 DOOMED_KEYS = 200_000
 
 _DATA = keys.SNAPSHOTS, keys.WORKSETS, keys.PACKS
-_NOTES = keys.PINS, keys.DOOMED
+_KEY_LISTS = keys.PINS, keys.DOOMED
 
 
 class Outcome(NamedTuple):
     removed: list[Listed]  # Snapshots, working sets and packs.
     kept: list[Listed]  # Packs.
-    waiting: list[Listed]  # Of those, the ones that nothing uses but the grace period keeps.
+    waiting: list[Listed]  # The kept packs that only the grace period keeps.
     dead_bytes: int
     unfinished: int
     merged: segments.Merged
 
 
-def collect(store: Store, pool: Executor, grace: float, dry_run: bool) -> Outcome:
-    index = own(store, keys.INDEX)  # Before the packs, since a segment follows its packs.
-    marked_damaged = own(store, keys.DAMAGED)
-    objects, notes = _listing(store, _DATA), _listing(store, _NOTES)
-    # Asking an empty store for the time would create it, and nothing there is at stake.
-    cutoff = (_now(store, dry_run) if objects or notes else time.time()) - grace
+def collect(repository: Repository, pool: Executor, grace: float, dry_run: bool) -> Outcome:
+    # A segment is written after its packs. So if segments are listed first, the listing of packs
+    # has every pack that they name.
+    index = repository.list_own(keys.INDEX)
+    marked_damaged = repository.list_own(keys.DAMAGED)
+    objects, key_lists = _listing(repository, _DATA), _listing(repository, _KEY_LISTS)
+    # Reading the store's clock takes a write, which would create an empty store. There is nothing
+    # to delete in one, so the local clock will do.
+    cutoff = (_now(repository, dry_run) if objects or key_lists else time.time()) - grace
     young = {key for key, listed in objects.items() if listed.modified > cutoff}
-    marks = Marks(store, pool, cutoff, (key for key in young if key.startswith(keys.SNAPSHOTS)))
+    marks = Marks(
+        repository, pool, cutoff, (key for key in young if key.startswith(keys.SNAPSHOTS))
+    )
     garbage = objects.keys() - young - marks.keys
 
     if garbage and not dry_run:
-        garbage &= _older(store, _DATA, cutoff)
-        doomed = _doom(store, garbage)
+        garbage &= _older(repository, _DATA, cutoff)
+        doomed = _doom(repository, garbage)
         try:
-            garbage -= Marks(store, pool, cutoff).keys
+            garbage -= Marks(repository, pool, cutoff).keys
         except CorruptError:
-            _delete(store, pool, doomed)
+            _delete(repository, pool, doomed)
             raise
-        # Heads first, so that none outlasts its packs. After a failure the records stay, since
-        # a DELETE may still be on its way.
-        _delete(store, pool, [key for key in garbage if not key.startswith(keys.PACKS)])
-        _delete(store, pool, [key for key in garbage if key.startswith(keys.PACKS)])
-        _delete(store, pool, doomed)
+        # Heads go first, so that none outlasts its packs. After a failure the `doomed` records
+        # stay, because a DELETE may still reach the store.
+        _delete(repository, pool, [key for key in garbage if not key.startswith(keys.PACKS)])
+        _delete(repository, pool, [key for key in garbage if key.startswith(keys.PACKS)])
+        _delete(repository, pool, doomed)
 
     packs = names_below(keys.PACKS, objects.keys() - garbage)
     if not dry_run:
-        expired = {key for key, listed in notes.items() if listed.modified <= cutoff}
-        _delete(store, pool, expired and expired & _older(store, _NOTES, cutoff))
+        expired = {key for key, listed in key_lists.items() if listed.modified <= cutoff}
+        _delete(repository, pool, expired and expired & _older(repository, _KEY_LISTS, cutoff))
         gone = names_below(keys.DAMAGED, marked_damaged) - packs
-        _delete(store, pool, [keys.DAMAGED + pack for pack in gone])
-        _put_back(store, marks.spares)
-    unfinished = store.clear_unfinished(cutoff, dry_run=dry_run)
-    merged = segments.merge(store, pool, index, packs - (marks.hot - marks.cold), dry_run=dry_run)
-    usage = _usage(store, pool, marks)
+        _delete(repository, pool, [keys.DAMAGED + pack for pack in gone])
+        _restore_heads(repository, marks.spares)
+    unfinished = repository.clear_unfinished(cutoff, dry_run=dry_run)
+    merged = segments.merge(
+        repository, pool, index, packs - (marks.hot - marks.cold), dry_run=dry_run
+    )
+    usage = _usage(repository, pool, marks)
     return Outcome(
         removed=[objects[key] for key in sorted(garbage)],
         kept=[objects[keys.PACKS + pack] for pack in packs],
@@ -85,59 +99,64 @@ def collect(store: Store, pool: Executor, grace: float, dry_run: bool) -> Outcom
     )
 
 
-def _now(store: Store, dry_run: bool) -> float:
-    """Read the store's clock, off an object written for that purpose."""
+def _now(repository: Repository, dry_run: bool) -> float:
+    """Read the store's clock, by writing an empty record and listing its time."""
     try:
-        (key,) = _doom(store, set())
+        (key,) = _doom(repository, set())
     except ReadOnlyError:
         if dry_run:
             return time.time()
         raise
-    seen = [listed for _ in range(3) if (listed := own(store, keys.DOOMED).get(key))]
-    store.delete(key)
+    seen = [listed for _ in range(3) if (listed := repository.list_own(keys.DOOMED).get(key))]
+    repository.delete(key)
     if not seen:
         raise StoreError(
-            f"nothing was deleted, because {store.url} doesn't list an object that was just "
+            f"nothing was deleted, because {repository.url} doesn't list an object that was just "
             "written. Check that no `snapfs gc` runs with a very short --grace, and that the "
             "store's listings are consistent."
         )
     return min(listed.modified for listed in seen)
 
 
-def _listing(store: Store, prefixes: Iterable[str]) -> dict[str, Listed]:
-    return {key: listed for prefix in prefixes for key, listed in own(store, prefix).items()}
+def _listing(repository: Repository, prefixes: Iterable[str]) -> dict[str, Listed]:
+    return {
+        key: listed for prefix in prefixes for key, listed in repository.list_own(prefix).items()
+    }
 
 
-def _older(store: Store, prefixes: Iterable[str], cutoff: float) -> set[str]:
-    return {key for key, listed in _listing(store, prefixes).items() if listed.modified <= cutoff}
+def _older(repository: Repository, prefixes: Iterable[str], cutoff: float) -> set[str]:
+    return {
+        key for key, listed in _listing(repository, prefixes).items() if listed.modified <= cutoff
+    }
 
 
-def _doom(store: Store, garbage: set[str]) -> list[str]:
+def _doom(repository: Repository, garbage: set[str]) -> list[str]:
     ordered, written = sorted(garbage), []
     for start in range(0, len(ordered) or 1, DOOMED_KEYS):
         written.append(keys.DOOMED + keys.fresh_name())
-        store.put(written[-1], [record.serialize("doomed", ordered[start : start + DOOMED_KEYS])])
+        part = ordered[start : start + DOOMED_KEYS]
+        repository.records.write_key_list(written[-1], "doomed", part)
     return written
 
 
-def _delete(store: Store, pool: Executor, going: Iterable[str]) -> None:
-    list(pool.map(store.delete, sorted(going)))
+def _delete(repository: Repository, pool: Executor, going: Iterable[str]) -> None:
+    list(pool.map(repository.delete, sorted(going)))
 
 
-def _put_back(store: Store, spares: dict[str, bytes]) -> None:
-    """Let readers that can't list the store find these snapshots by their ids again."""
+def _restore_heads(repository: Repository, spares: dict[str, Head]) -> None:
+    """Store the heads that only a ref holds, so that readers that can't list find them by id."""
     with suppress(ReadOnlyError):
-        for id, serialized in spares.items():
-            store.put(keys.SNAPSHOTS + id, [serialized], mutable=True)
+        for head in spares.values():
+            repository.records.write_head(head)
 
 
-def _usage(store: Store, pool: Executor, marks: Marks) -> Usage:
+def _usage(repository: Repository, pool: Executor, marks: Marks) -> Usage:
     """Find the chunks in use. This only informs the report, so damage doesn't stop it."""
-    usage = Usage(store, pool)
+    usage = Usage(repository, pool)
     usage.add_snapshots(marks.targets.values())
     for id in marks.targets.keys() & marks.worksets:
         with suppress(NotFoundError, CorruptError):
-            usage.add(records.workset(store, id).chunks)
+            usage.add(repository.records.read_workset(id).chunks)
     if usage.unreadable:
         log.warning("some metadata is damaged, so the dead space is a guess. Run `snapfs verify`.")
     return usage

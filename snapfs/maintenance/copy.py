@@ -1,4 +1,4 @@
-"""Copying a snapshot to another store, by publishing it there from its own tables.
+"""Copying a snapshot to another store, by publishing its entries and chunks there.
 
 So a copy is as safe as a publish, shares chunks with whatever that store has, and resumes. Every
 byte that is sent was checked on its way out, and a chunk that is there already is never read.
@@ -9,9 +9,7 @@ from collections import defaultdict
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, suppress
 
-from snapfs import pins, records
 from snapfs.errors import CorruptError, NotFoundError, UnsupportedError
-from snapfs.format import keys
 from snapfs.format.head import Head
 from snapfs.format.ref import Ref
 from snapfs.format.workset import WorkingSet
@@ -20,28 +18,27 @@ from snapfs.publish import tree, workset
 from snapfs.publish.writer import Writer
 from snapfs.reader import Reader, Snapshot
 from snapfs.reader.snapshot import Touch
+from snapfs.repository import Repository
 from snapfs.results import Progress, Published
 from snapfs.settings import Settings
-from snapfs.store.base import Store
 from snapfs.telemetry import trace
 
 log = logging.getLogger(__name__)
 
 
 def copy(
-    source: Settings, ref: Ref, url: str, progress: Progress | None = None
+    source: Settings, ref: Ref, target: Settings, progress: Progress | None = None
 ) -> tuple[Published, bool]:
     """Copy a snapshot under the same name, and say whether a working set came along."""
-    target = source._replace(store=url)
-    # What passes through must not push this worker's own snapshots out of its cache.
-    # The pool ends last, once closing the stores has cut off its requests.
+    # The reader has no disk cache, so that the copy doesn't evict this worker's own snapshots.
+    # The pool shuts down last, after closing the repositories has ended its threads' retries.
     with (
         ThreadPoolExecutor(REQUESTS_AHEAD) as pool,
         Reader(source._replace(cache_size=0)) as reader,
     ):
         snapshot = reader.open(ref, hot=False)
         with (
-            pins.renewing(reader.store, lambda: [snapshot.head]),
+            reader.repository.pins.renewing(lambda: [snapshot.head]),
             Writer(target, progress) as writer,
             closing(reader),  # The writer waits for its threads, and they may wait for the reader.
         ):
@@ -54,43 +51,44 @@ def copy(
                     "Copy the store's objects as they are, or extract it and publish it."
                 )
             before = trace.counters()["uploaded_bytes"]
-            hot = _copy_workset(snapshot, target, writer.store, head, pool)
+            hot = _copy_workset(snapshot, writer.repository, head, pool)
             sent = trace.counters()["uploaded_bytes"] - before
             done = writer.commit(ref._replace(id=None))
     done["uploaded_bytes"] += sent
     return done, hot
 
 
-def _copy_workset(
-    original: Snapshot, target: Settings, store: Store, head: Head, pool: Executor
-) -> bool:
+def _copy_workset(original: Snapshot, repository: Repository, head: Head, pool: Executor) -> bool:
     try:
-        old = records.workset(original.reader.store, original.id)
-        touched = _touches(original, old, store, head, pool)
+        old = original.reader.repository.records.read_workset(original.id)
+        touched = _touches(original, old, repository, head, pool)
     except NotFoundError:
         return False
     except CorruptError as error:
         log.warning("the working set is left out: %s", error)
         return False
-    if not _has_workset(store, head.id, set(touched)):
-        with Reader(target._replace(cache_size=0)) as reader:
-            snapshot = Snapshot(reader, head, record=True)
+    if not _has_workset(repository, head.id, set(touched)):
+        with Reader(repository.settings._replace(cache_size=0)) as reader:
+            snapshot = Snapshot(reader, head, recording=True)
             snapshot.touched = touched
-            workset.save(target, snapshot)
+            workset.save(repository.settings, snapshot)
     return True
 
 
 def _touches(
-    original: Snapshot, old: WorkingSet, store: Store, head: Head, pool: Executor
+    original: Snapshot, old: WorkingSet, repository: Repository, head: Head, pool: Executor
 ) -> dict[bytes, Touch]:
     """Return the recording that `old` came from, as if it had been made on the copy."""
-    # A block holds places, so its id differs between stores. The hash of its content doesn't.
+    # A metadata block says where chunks lie, so its chunk id differs between stores. The hash of
+    # its content is the same in both, so blocks are matched by that.
     digests = {chunk.id: chunk.id for chunk in old.chunks}
-    for use in Walk(original.reader.store, pool).uses(original.head.root):
+    for use in Walk(original.reader.repository, pool).uses(original.head.root):
         if use.chunk and use.chunk.id in digests:
             digests[use.chunk.id] = use.digest
     wanted = set(digests.values())
-    copies = {u.digest: u.chunk for u in Walk(store, pool).uses(head.root) if u.digest in wanted}
+    copies = {
+        u.digest: u.chunk for u in Walk(repository, pool).uses(head.root) if u.digest in wanted
+    }
     places = defaultdict(set)
     for path, offset, size in old.ranges:
         for extent in original.open(path).extents(offset, size):
@@ -100,11 +98,11 @@ def _touches(
     return {chunk.id: Touch(chunk, places[chunk.id]) for chunk in chunks}
 
 
-def _has_workset(store: Store, id: str, chunks: set[bytes]) -> bool:
+def _has_workset(repository: Repository, id: str, chunks: set[bytes]) -> bool:
     with suppress(NotFoundError, CorruptError):
-        found = records.workset(store, id)
-        damaged = {listed.key.removeprefix(keys.DAMAGED) for listed in store.list(keys.DAMAGED)}
+        found = repository.records.read_workset(id)
+        damaged = repository.records.damaged_packs()
         for pack in sorted(found.packs):
-            records.pack_contents(store, pack)
+            repository.packs.contents(pack)
         return chunks == {chunk.id for chunk in found.chunks} and not damaged & found.packs
     return False

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from snapfs import records, refs
 from snapfs.errors import CorruptError, NotFoundError, ReadOnlyError, UnsupportedError
 from snapfs.format import record
 from snapfs.format.head import Head
@@ -26,9 +25,11 @@ from snapfs.maintenance.results import (
 )
 from snapfs.reader import Node, Snapshot
 from snapfs.reader.snapshot import Extent
+from snapfs.repository.records import CONNECTIONS
 from snapfs.restore.steps.reseed import cloned
 
-# Each one's metadata has to be read. Those with the most packs in common say nearly all.
+# How many other snapshots are compared for shared chunks. Each one's metadata has to be read, and
+# those with the most packs in common account for nearly all sharing.
 RELATIVES = 16
 LARGEST_HOT_FILES = 10
 
@@ -90,16 +91,16 @@ def chunks(snapshot: Snapshot) -> Iterator[Chunk]:
 
 
 def _place(chunk: Chunk) -> int:
-    """Stand for where a chunk lies. One that was stored again is not shared."""
+    """Return a number for where a chunk lies. Two stored copies of it don't count as shared."""
     return hash((chunk.pack, chunk.offset))
 
 
 def _sharing(snapshot: Snapshot, own: Ref, stored: Mapping[int, int]) -> Sharing | None:
-    store, packs = snapshot.reader.store, set(snapshot.head.packs)
+    repository, packs = snapshot.reader.repository, set(snapshot.head.packs)
 
     def related(ref: Ref) -> Head | None:
         with suppress(*_UNREADABLE):
-            head = refs.head(store, refs.resolve(store, ref))
+            head = repository.refs.head(repository.refs.resolve(ref))
             return None if packs.isdisjoint(head.packs) else head
         return None
 
@@ -109,14 +110,14 @@ def _sharing(snapshot: Snapshot, own: Ref, stored: Mapping[int, int]) -> Sharing
         return set()
 
     try:
-        others = [ref for ref in refs.names(store) if ref != own]
+        others = [ref for ref in repository.refs.names() if ref != own]
     except ReadOnlyError:
         return None
     heads: dict[str, Head] = {}
     names: defaultdict[str, list[str]] = defaultdict(list)
-    with ThreadPoolExecutor(records.CONNECTIONS) as pool:
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
         for ref, head in zip(others, pool.map(related, others), strict=True):
-            # Asked for by its id, a snapshot doesn't share with its own names.
+            # A snapshot that was asked for by its id is not compared with its own refs.
             if head and not (own.id and head.id == snapshot.id):
                 heads[head.id] = head
                 names[head.id].append(str(ref))
@@ -163,7 +164,7 @@ def _cloned_generators(description: Mapping[str, Any]) -> list[ClonedGenerator] 
 
 
 def _needs(description: Mapping[str, Any]) -> Needs | None:
-    """Pick from a description, which also holds the workload's variables and so its secrets."""
+    """Pick only these fields: a description also has the workload's variables, and so secrets."""
     if "runtime" not in description:
         return None
     host, gpu = description.get("host", {}), description.get("gpu", {})

@@ -1,4 +1,4 @@
-"""Marking: which keys the refs and the young pins keep alive.
+"""Marking: finding the keys that refs and unexpired pins keep alive.
 
 Refs are read before pins, because whoever moves a ref pins its old target first. Whatever can't
 be read stops the marking, since it might have kept anything alive.
@@ -8,50 +8,55 @@ from collections.abc import Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
 
-from snapfs import pins, records, refs
 from snapfs.errors import CorruptError, NotFoundError
 from snapfs.format import keys
 from snapfs.format.head import Head
 from snapfs.format.ref import Ref, Target
 from snapfs.publish.pipeline import in_order
-from snapfs.store.base import Listed, Store
+from snapfs.repository import Repository
+from snapfs.repository.pins import keys_of
+from snapfs.repository.records import CONNECTIONS
 
 
 class Marks:
-    def __init__(self, store: Store, pool: Executor, cutoff: float, also: Iterable[str] = ()):
+    def __init__(
+        self, repository: Repository, pool: Executor, cutoff: float, also: Iterable[str] = ()
+    ):
         """Mark from fresh listings. Pins count if they were written after `cutoff`."""
-        self._store = store
+        self._repository = repository
         self.keys = set(also)
         self.hot: set[str] = set()  # The packs that working sets use.
         self.cold: set[str] = set()  # The packs that snapshots use.
-        self.spares: dict[str, bytes] = {}  # By id, the heads that only a ref still holds.
+        self.spares: dict[str, Head] = {}  # By id, the heads that only a ref still holds.
         self.named: set[str] = set()  # The packs, of either kind, that a ref leads to.
         self.targets: dict[str, Target] = {}  # By id, what the refs name.
         self._plain: dict[str, Ref] = {}  # By id, a ref that holds no spare.
 
-        names = refs.names(store)
+        names = repository.refs.names()
         for ref, target in zip(names, pool.map(self._target, names), strict=True):
             if target:
                 self.keys.add(keys.SNAPSHOTS + target.id)
                 self.targets[target.id] = target
                 if target.spare:
-                    self._keep(Head(target.spare, target.id))
-                    self.spares[target.id] = target.spare
+                    self.spares[target.id] = Head(target.spare, target.id)
+                    self._keep(self.spares[target.id])
                 else:
                     self._plain[target.id] = ref
 
-        listed = own(store, keys.PINS).values()
+        listed = repository.list_own(keys.PINS).values()
         young = (pin.key for pin in listed if pin.modified > cutoff)
-        for pinned in in_order(pool, self._pin, young, records.CONNECTIONS):
+        for pinned in in_order(pool, self._pin, young, CONNECTIONS):
             self.keys.update(pinned)
 
         self.ids = sorted(names_below(keys.SNAPSHOTS, self.keys))
-        for head in in_order(pool, self._head, self.ids, records.CONNECTIONS):
+        for head in in_order(pool, self._head, self.ids, CONNECTIONS):
             if head:
                 self._keep(head)
                 self.spares.pop(head.id, None)
 
-        self.worksets = sorted(names_below(keys.WORKSETS, own(store, keys.WORKSETS)) & {*self.ids})
+        self.worksets = sorted(
+            names_below(keys.WORKSETS, repository.list_own(keys.WORKSETS)) & {*self.ids}
+        )
         for id, packs in zip(self.worksets, pool.map(self._workset, self.worksets), strict=True):
             self.hot |= packs
             if id in self.targets:
@@ -60,22 +65,22 @@ class Marks:
         self.keys.update(keys.PACKS + pack for pack in self.hot)
 
     def _keep(self, head: Head) -> None:
-        self.keys |= pins.keys_of(head)
+        self.keys |= keys_of(head)
         self.cold.update(head.packs)
         if head.id in self.targets:
             self.named.update(head.packs)
 
     def _target(self, ref: Ref) -> Target | None:
         try:
-            return refs.resolve(self._store, ref)
-        except NotFoundError:  # Removed since the listing, and so pinned.
+            return self._repository.refs.resolve(ref)
+        except NotFoundError:  # It was removed since the listing, which pinned its snapshot.
             return None
         except CorruptError as error:
             raise _stopped(f"the ref {ref} is damaged", _repair(ref)) from error
 
     def _pin(self, key: str) -> list[str]:
         try:
-            return records.key_list(self._store, key, "pin")
+            return self._repository.records.read_key_list(key, "pin")
         except NotFoundError:  # A collection that began later found it expired.
             return []
         except CorruptError as error:
@@ -84,7 +89,7 @@ class Marks:
     def _head(self, id: str) -> Head | None:
         ref = self._plain.get(id)
         try:
-            return records.head(self._store, id)
+            return self._repository.records.read_head(id)
         except NotFoundError as error:
             if ref and id not in self.spares:
                 raise _stopped(f"the snapshot of {ref} is missing", _repair(ref)) from error
@@ -95,15 +100,10 @@ class Marks:
             raise _stopped(f"the pinned snapshot {id} is damaged", _WAIT) from error
 
     def _workset(self, id: str) -> set[str]:
-        # Nobody can use a damaged one, and every start works without it.
+        # A damaged working set doesn't stop the marking: nobody can use it, and no start needs it.
         with suppress(NotFoundError, CorruptError):
-            return records.workset(self._store, id).packs
+            return self._repository.records.read_workset(id).packs
         return set()
-
-
-def own(store: Store, prefix: str) -> dict[str, Listed]:
-    """List what snapfs wrote below a prefix, by key."""
-    return {listed.key: listed for listed in store.list(prefix) if keys.is_own(listed.key)}
 
 
 def names_below(prefix: str, among: Iterable[str]) -> set[str]:

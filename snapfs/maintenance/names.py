@@ -2,44 +2,51 @@
 
 from contextlib import suppress
 
-from snapfs import pins, refs
 from snapfs.errors import CorruptError, NotFoundError, SnapfsError
 from snapfs.format import keys
 from snapfs.format.ref import Ref, Target
-from snapfs.store.base import Store
+from snapfs.repository import Repository
+from snapfs.repository.pins import keys_of
 
 
-def tag(store: Store, source: Ref, new: Ref) -> str:
+def tag(repository: Repository, source: Ref, new: Ref) -> str:
     """Point `new` at what `source` names, and return its id."""
-    # What a ref was seen to name is safe for the grace period: whoever moves it pins that.
-    named = next(iter(_tags(store, source).values()), None) if source.id else None
-    head = refs.head(store, named or refs.resolve(store, source))
+    # A snapshot that a ref was just seen to name is safe for the grace period, because whoever
+    # moves that ref pins it. A snapshot that no ref names needs a pin first.
+    named = next(iter(_tags(repository, source).values()), None) if source.id else None
+    head = repository.refs.head(named or repository.refs.resolve(source))
     if source.id and not named:
-        doomed = pins.protect(store, pins.keys_of(head))
+        doomed = repository.pins.protect(keys_of(head))
         if any(key.startswith(keys.PACKS) for key in doomed):
             raise SnapfsError(
                 f"{source} has no tag, and `snapfs gc` is removing it. Publish it again."
             )
-    # A head that someone has stored since may be a repair, which must stay.
-    refs.point(store, new, head, replace=False)
+    # If someone has stored another head for this id meanwhile, it may be a repair and must stay.
+    repository.refs.point(new, head, replace=False)
     return head.id
 
 
-def remove(store: Store, ref: Ref, *, every_tag: bool) -> list[Ref]:
-    """Remove a tag. Given an id, remove that tag, or `every_tag`, only where it names the id."""
-    found = [t for t in _tags(store, ref) if every_tag or t.tag == ref.tag] if ref.id else [ref]
+def remove(repository: Repository, ref: Ref, *, every_tag: bool) -> list[Ref]:
+    """Remove a tag, and return the refs that were removed.
+
+    If `ref` has an id, its tag is removed only if it names that id. With `every_tag`, so is each
+    other tag of the name that does.
+    """
+    found = (
+        [t for t in _tags(repository, ref) if every_tag or t.tag == ref.tag] if ref.id else [ref]
+    )
     if not found:
         cause = f"no tag of {ref.name} names" if every_tag else f"{ref.name}:{ref.tag} doesn't name"
-        raise NotFoundError(f"{cause} {ref.id} in {store.url}. `snapfs ls` shows the refs.")
+        raise NotFoundError(f"{cause} {ref.id} in {repository.url}. `snapfs ls` shows the refs.")
     for each in found:
-        refs.remove(store, each)
+        repository.refs.remove(each)
     return found
 
 
-def _tags(store: Store, ref: Ref) -> dict[Ref, Target]:
+def _tags(repository: Repository, ref: Ref) -> dict[Ref, Target]:
     found = {}
-    for each in refs.names(store, ref.name):
+    for each in repository.refs.names(ref.name):
         with suppress(NotFoundError, CorruptError):
-            if (target := refs.resolve(store, each)).id == ref.id:
+            if (target := repository.refs.resolve(each)).id == ref.id:
                 found[each] = target
     return found

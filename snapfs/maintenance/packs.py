@@ -3,15 +3,13 @@
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from snapfs import records
 from snapfs.errors import CorruptError, NotFoundError
-from snapfs.format import keys, record
 from snapfs.format.pack import Chunk
 from snapfs.maintenance import walk
 from snapfs.reader.queue import neighbours
-from snapfs.store.base import ReadableStore
+from snapfs.repository import Repository
 
-# Above a pack's size, so that a whole one takes one request. It is read chunk by chunk.
+# This exceeds a pack's size, so a whole pack takes one request. It is still read chunk by chunk.
 REQUEST_BYTES = 128 << 20
 
 MISSING = "it is missing"
@@ -29,46 +27,42 @@ class PackDamage(NamedTuple):
 
 
 def check(
-    store: ReadableStore,
+    repository: Repository,
     pack: str,
     used: Collection[int],
     read: Callable[[list[Chunk]], list[Chunk]],
 ) -> PackDamage | None:
-    """Check that a pack lists the chunks in use, and the bytes of those that `read` picks."""
+    """Check that a pack lists the chunks in use, then check the bytes of those that `read` picks.
+
+    `used` has the `hash` of each chunk that is in use.
+    """
     try:
-        contents = records.pack_contents(store, pack)
+        contents = repository.packs.contents(pack)
     except NotFoundError:
         return PackDamage(MISSING, set(used))
     except CorruptError:
         return PackDamage(UNLISTED, set())
     chosen = read(contents)
-    bad = set(used).difference(map(hash, contents)) | unreadable(store, chosen)
-    if chosen and chosen[0] is contents[0] and not _starts_well(store, pack):
+    bad = set(used).difference(map(hash, contents)) | unreadable(repository, chosen)
+    if chosen and chosen[0] is contents[0] and not _has_valid_header(repository, pack):
         return PackDamage(BAD_START, bad)
     return PackDamage(f"{len(bad)} of its chunks can't be read", bad) if bad else None
 
 
-def unreadable(store: ReadableStore, chunks: Iterable[Chunk]) -> set[int]:
+def unreadable(repository: Repository, chunks: Iterable[Chunk]) -> set[int]:
     return {
         hash(chunk)
         for request in neighbours(chunks, REQUEST_BYTES)
-        for chunk, data in walk.read(store, request)
+        for chunk, data in walk.read_uncached(repository, request)
         if data is None
     }
 
 
-def _starts_well(store: ReadableStore, pack: str) -> bool:
-    line = record.first_line("pack")
-
-    def attempt() -> None:
-        with store.stream(keys.PACKS + pack, 0, len(line)) as stream:
-            if stream.read(len(line)) != line:
-                raise CorruptError(BAD_START)
-
+def _has_valid_header(repository: Repository, pack: str) -> bool:
     try:
-        records.checked(attempt)
+        repository.packs.check_header(pack)
     except CorruptError:
         return False
-    except NotFoundError:  # Collected just now. Its chunks tell whether that matters.
+    except NotFoundError:  # `gc` has just removed it. If that matters, its chunks' reads say so.
         pass
     return True

@@ -1,7 +1,7 @@
-"""Merging the index segments, and rebuilding from the packs what they lack.
+"""Merging the index segments, and rebuilding missing hints from the packs.
 
-The new segments are stored before the old ones go, and only those that were read go. So a crash
-or a second collection leaves hints twice over, and never loses one.
+The new segments are stored before the old ones are deleted, and only segments that were read are
+deleted. So a crash or a concurrent collection may duplicate hints, but never loses one.
 """
 
 from collections.abc import Collection, Iterator
@@ -9,25 +9,26 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from typing import NamedTuple
 
-from snapfs import records
 from snapfs.errors import CorruptError, NotFoundError
 from snapfs.format import keys, segment
 from snapfs.format.segment import PREFIX, Hints
-from snapfs.store.base import Listed, Store
+from snapfs.repository import Repository
+from snapfs.store.base import Listed
 
-# A million hints, or 256 GiB of chunks. A publisher holds a few segments in memory at once.
+# This holds a million hints, which cover 256 GiB of chunks. It is limited because a publisher
+# holds a few segments in memory at once.
 SEGMENT_BYTES = 8 << 20
 
 
 class Merged(NamedTuple):
-    before: int  # Segments.
+    before: int  # The number of segments.
     after: int
     rebuilt: int  # Packs that had no hints.
-    chunks: dict[str, int]  # How many each pack holds.
+    chunks: dict[str, int]  # The number of chunks in each pack.
 
 
 def merge(
-    store: Store,
+    repository: Repository,
     pool: Executor,
     listed: dict[str, Listed],
     packs: Collection[str],
@@ -35,11 +36,11 @@ def merge(
     dry_run: bool = False,
     only_to_repair: bool = False,
 ) -> Merged:
-    """Replace the listed segments by as few as hold the hints of exactly these packs."""
+    """Replace the listed segments by the fewest that hold the hints of exactly these packs."""
 
     def read(key: str) -> list[Hints] | None:
         try:
-            return records.read(store, key, segment.parse)
+            return repository.records.read(key, segment.parse)
         except NotFoundError:  # Another collection has merged it.
             return []
         except CorruptError:
@@ -47,7 +48,7 @@ def merge(
 
     def rebuild(pack: str) -> Hints | None:
         with suppress(NotFoundError, CorruptError):
-            return Hints.of(pack, records.pack_contents(store, pack))
+            return Hints.of(pack, repository.packs.contents(pack))
         return None
 
     old = sorted(listed, key=lambda key: listed[key].modified)
@@ -60,15 +61,15 @@ def merge(
     rebuilt = [each for each in pool.map(rebuild, lost) if each]
     kept = [*rebuilt, *(each for pack, each in hints.items() if pack in packs)]
     groups = list(_groups(kept))
-    # Rewriting makes every publisher load the index again, so it needs a reason.
+    # Rewriting makes every publisher load the index again, so it is done only when it helps.
     untidy = len(groups) < len(old) or len(kept) < len(hints)
     chunks = {each.pack: len(each.prefixes) // PREFIX for each in kept}
     if not (damaged or rebuilt or (untidy and not only_to_repair)):
         return Merged(len(old), len(old), 0, chunks)
     if not dry_run:
         for group in groups:
-            store.put(keys.INDEX + keys.fresh_name(), [segment.serialize(group)])
-        list(pool.map(store.delete, old))
+            repository.records.write(keys.INDEX + keys.fresh_name(), segment.serialize(group))
+        list(pool.map(repository.delete, old))
     return Merged(len(old), len(groups), len(rebuilt), chunks)
 
 

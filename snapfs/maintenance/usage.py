@@ -1,7 +1,7 @@
 """Which chunks of which packs are in use.
 
-A chunk is remembered by its `hash`, which covers its id and its place, in a quarter of the memory.
-Nothing is ever deleted on this word.
+A chunk is remembered by its `hash`, which covers its id and its place and takes a quarter of the
+memory. Hashes can collide, so the result only feeds reports and never decides a deletion.
 """
 
 from collections import defaultdict
@@ -9,22 +9,22 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 
-from snapfs import records, refs
 from snapfs.errors import CorruptError, NotFoundError
 from snapfs.format.head import Head
 from snapfs.format.pack import Chunk
 from snapfs.format.ref import Target
 from snapfs.maintenance.walk import Walk
 from snapfs.publish.pipeline import in_order
-from snapfs.store.base import ReadableStore
+from snapfs.repository import Repository
+from snapfs.repository.records import CONNECTIONS
 
 
 class Usage:
-    def __init__(self, store: ReadableStore, pool: Executor, *, strict: bool = False) -> None:
-        self._store, self._pool = store, pool
-        self._walk = Walk(store, pool, strict=strict)
+    def __init__(self, repository: Repository, pool: Executor, *, strict: bool = False) -> None:
+        self._repository, self._pool = repository, pool
+        self._walk = Walk(repository, pool, strict=strict)
         self.packs: defaultdict[str, set[int]] = defaultdict(set)
-        self.unreadable = False  # Whether any metadata was.
+        self.unreadable = False  # Whether any metadata could not be read.
 
     def add(self, chunks: Iterable[Chunk]) -> None:
         for chunk in chunks:
@@ -41,21 +41,24 @@ class Usage:
     def add_snapshots(self, targets: Iterable[Target]) -> None:
         def read(target: Target) -> Head | None:
             with suppress(NotFoundError, CorruptError):
-                return refs.head(self._store, target)
+                return self._repository.refs.head(target)
             return None
 
-        for head in in_order(self._pool, read, targets, records.CONNECTIONS):
+        for head in in_order(self._pool, read, targets, CONNECTIONS):
             if head:
                 self.add_head(head)
 
     def dead_bytes(self, packs: Iterable[str], counts: Mapping[str, int]) -> int:
-        """Add up the unused chunks. `counts` spares reading a pack whose chunks are all in use."""
+        """Add up the stored bytes of unused chunks.
+
+        `counts` has the number of chunks in each pack, so that a fully used pack needn't be read.
+        """
 
         def dead(pack: str) -> int:
             used = self.packs.get(pack, ())
             with suppress(NotFoundError, CorruptError):
                 if len(used) != counts.get(pack):
-                    chunks = records.pack_contents(self._store, pack)
+                    chunks = self._repository.packs.contents(pack)
                     return sum(chunk.stored for chunk in chunks if hash(chunk) not in used)
             return 0
 

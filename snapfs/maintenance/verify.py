@@ -9,21 +9,22 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
-from snapfs import records, refs
 from snapfs.errors import CorruptError, NotFoundError, StoreError
-from snapfs.format import keys, record
+from snapfs.format import keys
 from snapfs.format.head import Head
 from snapfs.format.pack import Chunk
 from snapfs.format.ref import Ref, Target
 from snapfs.maintenance import packs, segments
-from snapfs.maintenance.mark import names_below, own
+from snapfs.maintenance.mark import names_below
 from snapfs.maintenance.usage import Usage
 from snapfs.maintenance.walk import Walk
 from snapfs.publish.pipeline import in_order
+from snapfs.repository import Repository
+from snapfs.repository.records import CONNECTIONS
 from snapfs.results import Progress
-from snapfs.store.base import ReadableStore, Store
+from snapfs.store.base import ReadableStore  # TEMPORARY
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +39,13 @@ class SnapshotDamage(NamedTuple):
 
 
 class Verification:
-    def __init__(self, store: ReadableStore, pool: Executor, ref: Ref | None) -> None:
-        self._store, self._pool, self._only = store, pool, ref
-        self._usage = Usage(store, pool, strict=True)
+    def __init__(
+        self, repository: Repository | ReadableStore, pool: Executor, ref: Ref | None
+    ) -> None:
+        if isinstance(repository, ReadableStore):  # TEMPORARY
+            repository = Repository(cast(Any, None), repository)
+        self._repository, self._pool, self._only = repository, pool, ref
+        self._usage = Usage(repository, pool, strict=True)
         self._targets: dict[str, Target] = {}
         self._refs: defaultdict[str, list[Ref]] = defaultdict(list)
         self._hot: dict[str, dict[str, set[int]]] = {}  # Each working set's chunks, by pack.
@@ -62,12 +67,12 @@ class Verification:
             for pack, chunks in hot.items():
                 self._usage.packs[pack] |= chunks
 
-        whole = self._store if isinstance(self._store, Store) and not self._only else None
+        whole = self._repository if self._repository.is_writable and not self._only else None
         if whole:
-            list(self._pool.map(self._read_pin, own(whole, keys.PINS)))
-        index = own(whole, keys.INDEX) if whole else {}
-        # Unused packs count too: the next publish may point at them.
-        listed = names_below(keys.PACKS, own(whole, keys.PACKS)) if whole else set()
+            list(self._pool.map(self._read_pin, whole.list_own(keys.PINS)))
+        index = whole.list_own(keys.INDEX) if whole else {}
+        # Unused packs are checked too, because the next publish may reuse their chunks.
+        listed = names_below(keys.PACKS, whole.list_own(keys.PACKS)) if whole else set()
         self._check_packs(sorted(listed | self._usage.packs.keys()), quick, progress)
         if self._damage or self._usage.unreadable:
             self._find_affected()
@@ -84,7 +89,7 @@ class Verification:
     def _read_refs(self) -> None:
         def read(ref: Ref) -> Target | None:
             try:
-                return refs.resolve(self._store, ref)
+                return self._repository.refs.resolve(ref)
             except NotFoundError:
                 if self._only:
                     raise
@@ -93,18 +98,18 @@ class Verification:
                 self.damaged.append(SnapshotDamage([ref], None, [], metadata=True))
             return None
 
-        names = [self._only] if self._only else refs.names(self._store)
+        names = [self._only] if self._only else self._repository.refs.names()
         for ref, target in zip(names, self._pool.map(read, names), strict=True):
             if target:
                 self._refs[target.id].append(ref)
                 self._targets[target.id] = target
 
     def _heads(self) -> Iterator[Head]:
-        """Yield the heads that can be read. They are many and large, so none is kept."""
+        """Yield the heads that can be read. None is kept, as they may be many and large."""
 
         def read(id: str) -> Head | None:
             try:
-                return refs.head(self._store, self._targets[id])
+                return self._repository.refs.head(self._targets[id])
             except (NotFoundError, CorruptError) as error:
                 missing = isinstance(error, NotFoundError)
                 if missing and self._only and self._only.id:
@@ -114,11 +119,11 @@ class Verification:
                 del self._targets[id]
                 return None
 
-        return filter(None, in_order(self._pool, read, list(self._targets), records.CONNECTIONS))
+        return filter(None, in_order(self._pool, read, list(self._targets), CONNECTIONS))
 
     def _read_workset(self, id: str) -> None:
         try:
-            for chunk in records.workset(self._store, id).chunks:
+            for chunk in self._repository.records.read_workset(id).chunks:
                 self._hot.setdefault(id, {}).setdefault(chunk.pack, set()).add(hash(chunk))
         except NotFoundError:
             pass
@@ -127,7 +132,7 @@ class Verification:
 
     def _read_pin(self, key: str) -> None:
         try:
-            records.key_list(self._store, key, "pin")
+            self._repository.records.read_key_list(key, "pin")
         except NotFoundError:
             pass
         except CorruptError:
@@ -143,7 +148,7 @@ class Verification:
                     self.bytes += sum(chunk.stored for chunk in chosen)
                 return chosen
 
-            damage = packs.check(self._store, pack, used, choose)
+            damage = packs.check(self._repository, pack, used, choose)
             collected = damage and damage.problem == packs.MISSING and not used
             return None if collected else damage
 
@@ -168,20 +173,21 @@ class Verification:
         files: set[bytes | None] = set()
         untried: defaultdict[Chunk, list[bytes | None]] = defaultdict(list)
         listed, is_affected = set(head.packs), False
-        for chunk, _, path, unreadable in Walk(self._store, self._pool, strict=True).uses(
-            head.root
-        ):
+        walk = Walk(self._repository, self._pool, strict=True)
+        for chunk, _, path, unreadable in walk.uses(head.root):
             damage = self._damage.get(chunk.pack) if chunk else None
             if chunk is None or chunk.pack not in listed:
                 self.problems[keys.SNAPSHOTS + head.id] = "its metadata breaks the format's rules"
                 files.add(path)
             elif unreadable or (damage and hash(chunk) in damage.chunks):
-                self._damage.setdefault(chunk.pack, packs.PackDamage("a block is damaged", set()))
+                self._damage.setdefault(
+                    chunk.pack, packs.PackDamage("a metadata block is damaged", set())
+                )
                 files.add(path)
             elif damage and damage.of_whole_pack:
                 is_affected = True
                 untried[chunk].append(path)
-        bad = packs.unreadable(self._store, untried)
+        bad = packs.unreadable(self._repository, untried)
         files.update(path for chunk in untried if hash(chunk) in bad for path in untried[chunk])
         if files or is_affected:
             named = sorted(path for path in files if path is not None)
@@ -191,9 +197,9 @@ class Verification:
         # Publishers find out for themselves that a pack is missing.
         for pack, damage in self._damage.items():
             if damage.problem != packs.MISSING:
-                if not isinstance(self._store, Store):
-                    raise StoreError(f"{self._store.url} is read-only. Use the URL behind it.")
-                self._store.put(keys.DAMAGED + pack, [record.serialize("damaged", damage.problem)])
+                if not self._repository.is_writable:
+                    raise StoreError(f"{self._repository.url} is read-only. Use the URL behind it.")
+                self._repository.records.mark_damaged(pack, damage.problem)
 
 
 _RECORD_AGAIN = "it is damaged, which only slows a start: record it again"

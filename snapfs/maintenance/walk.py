@@ -1,21 +1,20 @@
-"""Reading chunks and pages straight from a store. No cache may vouch for what is being checked."""
+"""Walking a snapshot's metadata straight from the store, since a cache could hide damage there."""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import suppress
 from typing import NamedTuple
 
-from snapfs import records
 from snapfs.chunker.ids import Bytes
-from snapfs.errors import CorruptError, NotFoundError
-from snapfs.format import keys, record
+from snapfs.errors import CorruptError
+from snapfs.format import record
 from snapfs.format.block import MetadataBlock
 from snapfs.format.pack import Chunk
 from snapfs.publish.pipeline import in_order
 from snapfs.reader.queue import neighbours
-from snapfs.store.base import ReadableStore
+from snapfs.repository import Repository
 
-# Blocks are fetched in requests of about this size, a few ahead of their use.
+# Metadata blocks are fetched in requests of about this size, a few ahead of their use.
 BLOCK_REQUEST = 256 << 10
 REQUESTS_AHEAD = 8
 
@@ -29,48 +28,33 @@ class Use(NamedTuple):
     unreadable: bool = False
 
 
-def read(store: ReadableStore, chunks: list[Chunk]) -> Iterator[tuple[Chunk, Bytes | None]]:
+def read_uncached(
+    repository: Repository, chunks: list[Chunk]
+) -> Iterator[tuple[Chunk, Bytes | None]]:
     """Yield neighbours in one pack with their plain bytes, or with None where they are damaged."""
-    done, at = 0, chunks[0].offset
-    doubtful = []
-    try:
-        with store.stream(keys.PACKS + chunks[0].pack, at, chunks[-1].end - at) as stream:
-            for chunk in chunks:
-                stored = memoryview(stream.read(chunk.end - at))[chunk.offset - at :]
-                done, at = done + 1, chunk.end
-                try:
-                    yield chunk, chunk.decode(stored)
-                except CorruptError:
-                    doubtful.append(chunk)
-    except (NotFoundError, CorruptError):  # The pack is missing, or ends here.
-        yield from ((chunk, None) for chunk in chunks[done:])
-    for chunk in doubtful:
-        yield chunk, _read_again(store, chunk)
-
-
-def _read_again(store: ReadableStore, chunk: Chunk) -> Bytes | None:
-    def attempt() -> Bytes:
-        with store.stream(keys.PACKS + chunk.pack, chunk.offset, chunk.stored) as stream:
-            return chunk.decode(stream.read(chunk.stored))
-
-    with suppress(NotFoundError, CorruptError):
-        return records.checked(attempt)
-    return None
+    unread = dict.fromkeys(chunks)
+    with suppress(CorruptError):  # The pack is missing or ends early.
+        for chunk, result in repository.packs.read(chunks):
+            del unread[chunk]
+            yield chunk, None if isinstance(result, CorruptError) else result
+    yield from unread.items()
 
 
 class Walk:
-    """Visits the blocks below any number of roots, and a block that they share only once."""
+    """Visits the metadata blocks below any number of roots. A shared block is visited only once."""
 
-    def __init__(self, store: ReadableStore, pool: Executor, *, strict: bool = False) -> None:
-        """With `strict`, each entry is also held to the format's rules."""
-        self._store, self._pool, self._strict = store, pool, strict
+    def __init__(self, repository: Repository, pool: Executor, *, strict: bool = False) -> None:
+        """With `strict`, each entry is also checked against the format's rules."""
+        self._repository, self._pool, self._strict = repository, pool, strict
         self._seen: set[tuple[Chunk, bytes | None]] = set()
 
     def uses(self, block: MetadataBlock, path: bytes | None = None) -> Iterator[Use]:
         """Yield all that a block of entries, or of one file's extents, leads to."""
         try:
             if block.rows and path is not None:
-                raise record.damaged("the snapshot's metadata", "a block of extents holds entries")
+                raise record.damaged(
+                    "the snapshot's metadata", "a metadata block of extents holds entries"
+                )
             for index, row in enumerate(block.rows):
                 name = block.entry(index).path if self._strict else row.key
                 if row.items:
@@ -105,4 +89,4 @@ class Walk:
                     yield from self.uses(lower, path)
 
     def _fetch(self, chunks: Iterable[Chunk]) -> list[tuple[Chunk, Bytes | None]]:
-        return list(read(self._store, list(chunks)))
+        return list(read_uncached(self._repository, list(chunks)))

@@ -8,13 +8,13 @@ from contextlib import closing, contextmanager
 from snapfs.errors import NotFoundError
 from snapfs.mount import mountinfo
 from snapfs.mount.connection import Connection, load_libfuse
-from snapfs.reader import Reader, Snapshot
+from snapfs.reader import BaseReader, Snapshot
 from snapfs.text import printable
 
 
 @contextmanager
 def serving(
-    reader: Reader, snapshot: Snapshot, path: str | os.PathLike[str], subtree: bytes = b""
+    reader: BaseReader, snapshot: Snapshot, path: str | os.PathLike[str], subtree: bytes = b""
 ) -> Iterator[None]:
     """Serve a directory of `snapshot` at `path` while the block runs. One at a time per process.
 

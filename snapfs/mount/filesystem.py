@@ -20,11 +20,11 @@ import pyfuse3
 import trio
 from pyfuse3 import EntryAttributes, FUSEError, ReaddirToken, RequestContext
 
-from snapfs.errors import CorruptError, SnapfsError
+from snapfs.errors import SnapfsError
 from snapfs.format import limits
 from snapfs.format.head import Head
 from snapfs.mount.nearby import Nearby
-from snapfs.reader import File, Node, NotReady, Reader, Snapshot
+from snapfs.reader import BaseReader, File, Node, NotReady, Snapshot
 from snapfs.reader.ahead import ReadAhead
 from snapfs.telemetry import trace
 from snapfs.text import printable
@@ -52,7 +52,6 @@ class MountedTree:
 
     def __init__(self, snapshot: Snapshot, root: Node, base: int = 0, parent: int = ROOT) -> None:
         self.snapshot = snapshot
-        self.head = snapshot.head
         self.root = root
         self.base = base
         self.parent = parent
@@ -106,7 +105,7 @@ class Filesystem(pyfuse3.Operations):
 
     on_init: Callable[[], None]
 
-    def __init__(self, reader: Reader, tree: MountedTree | None) -> None:
+    def __init__(self, reader: BaseReader, tree: MountedTree | None) -> None:
         self._reader = reader
         self._trees = {0: tree} if tree else {}
         self._files: dict[int, tuple[MountedTree, File, ReadAhead]] = {}
@@ -187,7 +186,8 @@ class Filesystem(pyfuse3.Operations):
 
         def read(tree: MountedTree, node: Node) -> bytes:
             nonlocal noted
-            if fh not in self._files or self._files[fh][0] is not tree:  # Or since repaired.
+            # A mount of a whole store may have closed this snapshot and opened it again.
+            if fh not in self._files or self._files[fh][0] is not tree:
                 file = tree.snapshot.file(node)
                 self._files[fh] = tree, file, ReadAhead(file)
             _, file, ahead = self._files[fh]
@@ -237,28 +237,13 @@ class Filesystem(pyfuse3.Operations):
                         return work(tree, node)
                 except NotReady as pending:
                     await self._wait(partial(_until_ready, pending))
-                except CorruptError:
-                    if not (repaired := await self._repaired(tree)):
-                        raise
-                    tree, node = repaired, None
+                    if pending.failure:
+                        raise pending.failure from None
         except FUSEError:
             raise
         except Exception as error:
             what = f"/{printable(node.entry.path)}" if node else f"inode {inode}"
             raise failure(f"can't {verb} {what}", error) from None
-
-    async def _repaired(self, tree: MountedTree) -> MountedTree | None:
-        """Return the tree anew if publishing again has moved its chunks since it was opened."""
-        snapshot = tree.snapshot
-        with suppress(SnapfsError):
-            head = await self._in_thread(partial(self._reader.current_head, snapshot.id))
-            if head.serialized != tree.head.serialized:
-                snapshot.head = head
-                root = await self._in_thread(partial(snapshot.node, tree.root.ino))
-                tree = MountedTree(snapshot, root, tree.base, tree.parent)
-                self._trees[tree.base >> NODE_BITS] = tree
-                return tree
-        return None
 
     async def _in_thread(self, call: Callable[[], T], timeout: float | None = None) -> T:
         async def wait() -> T:

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from snapfs import pins, refs, tuning
+from snapfs import tuning
 from snapfs.errors import NotFoundError, ReadOnlyError
 from snapfs.format.ref import Ref
 from snapfs.mount.connection import Connection, load_libfuse
@@ -25,19 +25,21 @@ def serve(
 ) -> None:
     """Answer until the filesystem is unmounted, or until SIGTERM."""
     tuning.for_serving()
-    gc.disable()  # Importing makes no garbage, and looking for some slows it by a tenth.
+    gc.disable()  # Garbage collection during imports frees nothing and slows them by a tenth.
     earlier = status.facts()
     ref = Ref.parse(plan.ref) if plan.ref is not None else None
     if ref and earlier:
         ref = ref._replace(id=earlier["id"])  # The tag may have moved since.
-    # What a dead server had recorded is lost, and half a working set must not replace a whole one.
-    record = plan.record and not earlier
+    # A server that takes over doesn't record. What its predecessor had noted is lost, and half a
+    # working set must not replace a whole one.
+    recording = plan.record and not earlier
     with (
         trace.timeline(plan.trace),
         Reader(plan.settings) as reader,
         ThreadPoolExecutor(1, "open") as opener,
     ):
-        opening = opener.submit(_open, reader, ref, record, not earlier)
+        opening = opener.submit(_open, reader, ref, recording, not earlier)
+        # These imports are slow, so they run while the other thread waits for the store.
         with trace.span("phase", "import"):
             load_libfuse()
             from snapfs.mount.filesystem import ROOT, Filesystem, MountedTree
@@ -53,30 +55,30 @@ def serve(
 
         with (
             metrics.exported(plan.settings, "mount", os.path.basename(status.path)),
-            pins.renewing(reader.store, filesystem.in_use),
+            reader.repository.pins.renewing(filesystem.in_use),
         ):
             loop = RequestLoop(connection.fd, filesystem)
             signal.signal(signal.SIGTERM, lambda *_: loop.stop())
             named = {"ref": ref and str(ref), "id": snapshot and snapshot.id}
             status.note(ready=True, recording=plan.record, **named)
-            log.info("serving %s at %s", ref or reader.store.url, plan.path)
+            log.info("serving %s at %s", ref or reader.repository.url, plan.path)
             ready()
             loop.wait()
         connection.detach()
         status.note(ended=True)
-        if snapshot and record and not snapshot.touched:
+        if snapshot and recording and not snapshot.touched:
             log.warning("nothing was read from %s, so the working set stays as it was.", plan.path)
             status.note(recording=False)
-        elif snapshot and record:
+        elif snapshot and recording:
             from snapfs.publish import workset
 
             workset.save(plan.settings, snapshot)
             status.note(recorded=True)
 
 
-def _open(reader: Reader, ref: Ref | None, record: bool, first: bool) -> Snapshot | None:
+def _open(reader: Reader, ref: Ref | None, recording: bool, first: bool) -> Snapshot | None:
     if ref:
-        return reader.open(ref, record=record)
+        return reader.open(ref, recording=recording)
     if first:
         _check(reader)
     return None
@@ -85,9 +87,11 @@ def _open(reader: Reader, ref: Ref | None, record: bool, first: bool) -> Snapsho
 def _check(reader: Reader) -> None:
     """Fail now, rather than at the first `ls`, if the store is down or refuses us."""
     try:
-        refs.names(reader.store, "snapfs")
+        reader.repository.refs.names("snapfs")
     except ReadOnlyError:
         try:
-            refs.resolve(reader.store, Ref("snapfs"))
+            reader.repository.refs.resolve(Ref("snapfs"))
         except NotFoundError:
-            log.info("%s can't be listed: paths work, but listings are empty", reader.store.url)
+            log.info(
+                "%s can't be listed: paths work, but listings are empty", reader.repository.url
+            )

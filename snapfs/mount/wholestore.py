@@ -16,7 +16,6 @@ import pyfuse3
 import trio
 from pyfuse3 import EntryAttributes, FUSEError, ReaddirToken, RequestContext
 
-from snapfs import refs
 from snapfs.errors import (
     CorruptError,
     NotFoundError,
@@ -38,7 +37,7 @@ from snapfs.mount.filesystem import (
     list_dots,
 )
 from snapfs.mount.journal import Journal
-from snapfs.reader import Reader
+from snapfs.reader import Reader, Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +55,9 @@ IN_USE_SECONDS = 86_400.0
 
 
 class StoreFilesystem(Filesystem):
-    """MountedTree 0 is the root. The journal holds NAME, NAME:TAG@ID or NAME@ID for each other."""
+    """Tree 0 is the root. The journal labels each other tree as NAME, NAME:TAG@ID or NAME@ID."""
+
+    _reader: Reader
 
     def __init__(self, reader: Reader, journal: Journal) -> None:
         super().__init__(reader, None)
@@ -64,14 +65,16 @@ class StoreFilesystem(Filesystem):
         self._tags: dict[Ref, int] = {}  # The latest answer for each tag.
         self._used: set[str] = set()  # The snapshots in which a file has been opened.
         self._listings: dict[int, list[tuple[bytes, int]]] = {}
-        self._opened: dict[int, Head] = {}  # By file handle.
+        self._opened: dict[int, Snapshot] = {}  # The snapshot of each open file, by its handle.
         self._asked: dict[int, float] = {}  # When each tree last had a request.
 
     def in_use(self) -> list[Head]:
         since = time.monotonic() - IN_USE_SECONDS
         trees = self._trees.copy().items()
-        recent = [tree.snapshot.head for n, tree in trees if self._asked.get(n, since) > since]
-        return list({head.id: head for head in (*recent, *self._opened.copy().values())}.values())
+        recent = [tree.snapshot for n, tree in trees if self._asked.get(n, since) > since]
+        heads = (snapshot.head for snapshot in (*recent, *self._opened.copy().values()))
+        # After a repair, two heads with the same id may be in use, each with its own packs.
+        return list({head.serialized: head for head in heads}.values())
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
         if not self._is_ours(parent_inode):
@@ -122,9 +125,9 @@ class StoreFilesystem(Filesystem):
             self._used.add(label)
             stream = partial(self._reader.open, Ref.parse(label))
             trio.lowlevel.start_thread_soon(stream, lambda _: None)
-        head = await self._answer("open", inode, lambda tree, _: tree.snapshot.head)
+        snapshot = await self._answer("open", inode, lambda tree, _: tree.snapshot)
         opened = await super().open(inode, flags, ctx)
-        self._opened[opened.fh] = head
+        self._opened[opened.fh] = snapshot
         return opened
 
     async def release(self, fh: int) -> None:
@@ -168,7 +171,7 @@ class StoreFilesystem(Filesystem):
             return self._inode(str(ref))
         ref = Ref.parse_name(f"{name}:{word}")
         try:
-            resolve = partial(refs.resolve, self._reader.store, ref)
+            resolve = partial(self._reader.repository.refs.resolve, ref)
             target = await self._in_thread(
                 resolve, KNOWN_TAG_TIMEOUT if ref in self._tags else None
             )
@@ -185,7 +188,7 @@ class StoreFilesystem(Filesystem):
     def _names(self, name: str) -> Sequence[Ref] | None:
         """Return None where the store can't be listed."""
         try:
-            return refs.names(self._reader.store, name or None)
+            return self._reader.repository.refs.names(name or None)
         except ReadOnlyError:
             return None
 
@@ -197,7 +200,7 @@ class StoreFilesystem(Filesystem):
 
         def resolve(ref: Ref) -> tuple[str, str] | None:
             try:
-                return ref.tag, f"{ref}@{refs.resolve(self._reader.store, ref).id}"
+                return ref.tag, f"{ref}@{self._reader.repository.refs.resolve(ref).id}"
             except NotFoundError:  # Removed since the listing.
                 return None
             except (CorruptError, UnsupportedError) as error:

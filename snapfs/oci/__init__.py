@@ -44,7 +44,7 @@ def load_rootfs(
         if os.path.isdir(spec):
             if os.path.exists(os.path.join(spec, "oci-layout")):
                 raise UsageError(f"it is an OCI layout. Give it as oci:{printable(spec)}")
-            return Scan(spec, [writer.store.url, *leave_out]), {}
+            return Scan(spec, [writer.repository.url, *leave_out]), {}
         size = os.path.getsize(spec) if os.path.isfile(spec) else None
         return _flatten([Layer("", partial(read_file, spec), size)], writer, False), {}
 

@@ -1,4 +1,4 @@
-"""From plain chunks to places in the store, in parallel and in bounded memory.
+"""Giving each plain chunk a place in the store, in parallel and in bounded memory.
 
 Batches of chunks pass through four steps in order: hash (on all cores), look up, encode what is
 new (on all cores), and pack. The caller's thread drives them, so no state here needs a lock.
@@ -20,33 +20,34 @@ from snapfs.publish.packer import Packer
 from snapfs.publish.pipeline import Stage
 from snapfs.publish.reusable import ReusablePacks
 from snapfs.publish.reuse import Reuse
-from snapfs.reader import Reader
+from snapfs.reader import BaseReader
 from snapfs.reader.queue import AHEAD
-from snapfs.store.base import Store
+from snapfs.repository import Repository
 from snapfs.telemetry import trace
 
-# A batch makes the hand-over between threads cheap beside the work itself.
+# Chunks move in batches, so that passing them between threads costs little compared to the work.
 BATCH_BYTES = 4 << 20
 BATCH_CHUNKS = 512
 
-# Past this, more threads only wait for the one that reads and cuts.
+# More threads than this would only wait for the single thread that reads and cuts the files.
 THREADS = min(len(os.sched_getaffinity(0)), 12)
 CONNECTIONS = 24
 
-# A long publish shares its hints every so many packs, so that if it is killed, a repeat from
-# another machine finds most of them. One from this machine finds all in the local index.
+# A long publish stores an index segment after every so many packs. If it is killed, a repeat from
+# another machine then finds most of its packs. A repeat from this machine finds all of them in the
+# local index.
 PACKS_IN_SEGMENT = 64
-# On a slow link that many take long. So it also shares after these seconds, and again each time
-# that it has run twice as long.
+# On a slow link that many packs take long. So a segment is also stored after this many seconds,
+# and again each time that the publish's running time has doubled.
 FIRST_SHARE = 2.0
 
 
 class PendingChunk:
-    """A chunk on its way in: either its bytes, or a reader that can fetch them."""
+    """A chunk that is being published. It has either its bytes, or a reader that can fetch them."""
 
     __slots__ = ("data", "id", "origin", "size")
 
-    def __init__(self, data: Bytes = b"", origin: tuple[Reader, Chunk] | None = None) -> None:
+    def __init__(self, data: Bytes = b"", origin: tuple[BaseReader, Chunk] | None = None) -> None:
         self.data = data
         self.origin = origin
         self.id = origin[1].id if origin else b""
@@ -54,18 +55,18 @@ class PendingChunk:
 
 
 class ChunkSink:
-    def __init__(self, store: Store, cache: str, stack: ExitStack) -> None:
-        self._store = store
+    def __init__(self, repository: Repository, stack: ExitStack) -> None:
+        self._repository = repository
         cores = ThreadPoolExecutor(THREADS, "encode")
         network = ThreadPoolExecutor(CONNECTIONS, "upload")
         for pool in (cores, network):
             stack.callback(pool.shutdown, cancel_futures=True)
-        stack.callback(store.close)  # First, so that uploads stop retrying.
+        stack.callback(repository.close)  # This runs first, so that uploads stop retrying.
         with trace.span("phase", "index"):
-            self._index = Index(store, cache, network)
+            self._index = Index(repository, network)
         stack.callback(self._index.close)
-        self._reusable = ReusablePacks(store, self._index, network)
-        self._packer = Packer(store, network, self._pack_closed, self._stored)
+        self._reusable = ReusablePacks(repository, self._index, network)
+        self._packer = Packer(repository, network, self._pack_closed, self._stored)
         self._reuse: Reuse[PendingChunk] = Reuse()
         self._hashing = Stage(cores, _hash, THREADS + 1)
         self._encoding = Stage(cores, _encode, max(THREADS + 1, 6))
@@ -75,7 +76,7 @@ class ChunkSink:
         self._unshared: list[Hints] = []
         self._hint_bytes = 0
         self._began, self._share_after = time.monotonic(), FIRST_SHARE
-        # Every id so far, with None while its place isn't known yet.
+        # Where each chunk so far is stored, by id. None means that this isn't decided yet.
         self.places: dict[bytes, Chunk | None] = {}
         self.new_bytes = 0
 
@@ -90,15 +91,18 @@ class ChunkSink:
             self._push()
 
     def add_block(self, data: bytes) -> Chunk:
-        """Store a block now. Blocks are read one by one, so a lone old one costs nothing more."""
+        """Give a metadata block its place now.
+
+        A stored copy is always reused: blocks are read one by one, so that adds no request.
+        """
         id = chunk_id(data)
         place = self.places.get(id) or next(iter(self._reusable.find([id])[0]), None)
-        place = place or self._packer.add(id, len(data), codec.encode(data), "blocks")
+        place = place or self._packer.add(id, len(data), codec.encode(data), "metadata")
         self.places[id] = place
         return place
 
     def settle(self) -> None:
-        """Give every chunk so far its place."""
+        """Empty the pipeline, so that every chunk that was added has its place."""
         self._push()
         for batch in self._hashing.drain():
             self._look_up(batch)
@@ -137,7 +141,7 @@ class ChunkSink:
         )
 
     def _own_pack(self, pending: PendingChunk) -> str | None:
-        if pending.origin and pending.origin[0].store.url == self._store.url:
+        if pending.origin and pending.origin[0].repository.url == self._repository.url:
             return pending.origin[1].pack
         return None
 
@@ -171,10 +175,10 @@ class ChunkSink:
 
     def _share(self) -> None:
         if self._unshared:
-            key, serialized = keys.INDEX + keys.fresh_name(), segment.serialize(self._unshared)
-            self._store.put(key, [serialized])
+            key = keys.INDEX + keys.fresh_name()
+            sent = self._repository.records.write(key, segment.serialize(self._unshared))
             self._index.add(self._unshared, key)
-            self._hint_bytes += len(serialized)
+            self._hint_bytes += sent
             self._unshared = []
 
 
@@ -197,8 +201,8 @@ def _encode(batch: list[PendingChunk]) -> list[tuple[PendingChunk, bytes]]:
     return encoded
 
 
-def _origins(batch: list[PendingChunk]) -> dict[Reader, list[Chunk]]:
-    origins: dict[Reader, list[Chunk]] = {}
+def _origins(batch: list[PendingChunk]) -> dict[BaseReader, list[Chunk]]:
+    origins: dict[BaseReader, list[Chunk]] = {}
     for pending in batch:
         if pending.origin:
             origins.setdefault(pending.origin[0], []).append(pending.origin[1])

@@ -12,13 +12,12 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from typing import TypeVar
 
-from snapfs import records
 from snapfs.chunker.ids import chunk_id
 from snapfs.errors import CorruptError, NotFoundError, UnsupportedError
 from snapfs.format import keys, segment
 from snapfs.format.segment import PREFIX, Hints
 from snapfs.publish.pipeline import in_order
-from snapfs.store.base import Store
+from snapfs.repository import Repository
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +37,11 @@ _LOCK_WAIT = 10.0
 
 
 class Index:
-    def __init__(self, store: Store, cache: str, network: Executor) -> None:
-        self._store, self._network = store, network
+    def __init__(self, repository: Repository, network: Executor) -> None:
+        self._repository, self._network = repository, network
+        cache = repository.settings.cache
         folder = os.path.join(cache, "index")
-        self._path = os.path.join(folder, chunk_id(os.fsencode(store.url)).hex()[:32])
+        self._path = os.path.join(folder, chunk_id(os.fsencode(repository.url)).hex()[:32])
         try:
             for level in (cache, folder):
                 os.makedirs(level, 0o700, exist_ok=True)
@@ -60,7 +60,7 @@ class Index:
         numbers = [_numbers(id[:PREFIX])[0] for id in ids]
 
         def look_up() -> list[list[str]]:
-            with self._db:  # Or each query would lock the file and check it for changes.
+            with self._db:  # Outside a transaction, each query would lock and recheck the file.
                 self._db.execute("BEGIN")
                 return [self._packs(query, number) for number in numbers]
 
@@ -76,7 +76,7 @@ class Index:
         return self._use(lambda: set(self._packs("SELECT id FROM packs WHERE NOT shared")))
 
     def add(self, packs: Sequence[Hints], segment: str | None = None) -> None:
-        """Note packs, which are in the segment with that key or in none yet."""
+        """Add packs' hints. `segment` is the key of the segment that holds them, if one does."""
         self._use(lambda: self._insert(packs, segment))
 
     def _open(self, path: str) -> None:
@@ -89,7 +89,7 @@ class Index:
             raise
 
     def _import(self) -> None:
-        segments = sorted(self._store.list(keys.INDEX), key=lambda listed: listed.modified)
+        segments = sorted(self._repository.list(keys.INDEX), key=lambda listed: listed.modified)
         known = {key for (key,) in self._db.execute("SELECT key FROM segments")}
         if not known <= {listed.key for listed in segments}:  # A collection has merged them.
             with self._db:
@@ -103,7 +103,7 @@ class Index:
 
     def _read(self, key: str) -> list[Hints] | None:
         try:
-            return records.read(self._store, key, segment.parse)
+            return self._repository.records.read(key, segment.parse)
         except (NotFoundError, CorruptError, UnsupportedError) as error:
             log.info("an index segment is left out: %s", error)
             return None

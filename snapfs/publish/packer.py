@@ -3,38 +3,37 @@
 from collections.abc import Callable
 from concurrent.futures import Executor
 
-from snapfs.format import keys
 from snapfs.format.pack import Chunk, PackBuilder
 from snapfs.publish.pipeline import Stage
-from snapfs.store.base import Store
+from snapfs.repository import Repository
 
-# The small end of what S3 moves efficiently: more uploads fit in the same memory.
+# About the smallest object that S3 uploads efficiently, so that many uploads fit in little memory.
 PACK_BYTES = 16 << 20
 
-# A pack's list of contents is read whole by later publishers.
+# This bounds a pack's list of contents, which later publishers read whole.
 PACK_CHUNKS = 16384
 
-# At 85 MB/s a connection, enough for what a few cores can cut, hash and compress.
+# At 85 MB/s a connection, this many uploads keep up with a few cores that cut, hash and compress.
 UPLOADS = 8
 
 
 class Packer:
-    """`on_closed` hears of a pack before its upload, and `on_stored` after it."""
+    """`on_closed` is called with each pack before its upload, and `on_stored` after it."""
 
     def __init__(
         self,
-        store: Store,
+        repository: Repository,
         network: Executor,
         on_closed: Callable[[PackBuilder], None] = lambda pack: None,
         on_stored: Callable[[str], None] = lambda pack: None,
     ) -> None:
-        self._store, self._on_closed, self._on_stored = store, on_closed, on_stored
+        self._packs, self._on_closed, self._on_stored = repository.packs, on_closed, on_stored
         self._uploads = Stage(network, self._upload, UPLOADS)
         self._open: dict[str, PackBuilder] = {}
         self.uploaded_bytes = 0
 
     def add(self, id: bytes, size: int, stored: bytes, kind: str = "data") -> Chunk:
-        """Place a chunk beside the last one of its kind."""
+        """Add a chunk to the open pack of its kind, and return where it will lie."""
         pack = self._open.get(kind) or self._open.setdefault(kind, PackBuilder())
         chunk = pack.add(id, size, stored)
         if pack.size >= PACK_BYTES or len(pack.chunks) >= PACK_CHUNKS:
@@ -55,9 +54,7 @@ class Packer:
             self._note(*uploaded)
 
     def _upload(self, pack: PackBuilder) -> tuple[str, int]:
-        parts = pack.finish()
-        self._store.put(keys.PACKS + pack.id, parts)
-        return pack.id, sum(map(len, parts))
+        return pack.id, self._packs.write(pack)
 
     def _note(self, pack: str, size: int) -> None:
         self.uploaded_bytes += size

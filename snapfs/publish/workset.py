@@ -1,10 +1,8 @@
 """Storing a working set, so that later starts stream it in a few large requests."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from itertools import chain
 
-from snapfs import pins
 from snapfs.chunker import codec
 from snapfs.format import keys
 from snapfs.format.pack import Chunk
@@ -13,12 +11,13 @@ from snapfs.publish.packer import UPLOADS, Packer
 from snapfs.publish.pipeline import in_order
 from snapfs.reader.queue import AHEAD, HOT, REQUEST_BYTES, neighbours
 from snapfs.reader.snapshot import Snapshot, Touch
+from snapfs.repository import Repository
 from snapfs.settings import Settings
-from snapfs.store import writable_store_of
 from snapfs.telemetry import trace
 
-# A range that fills most of a request streams as fast where it lies as from a hot pack. Leaving
-# such ranges alone keeps a model's weights from being stored twice.
+# Scattered chunks are copied into packs of the working set's own. A range that fills most of a
+# request streams just as fast from where it is, so it stays there. That keeps a model's weights
+# from being stored twice.
 IN_PLACE = REQUEST_BYTES[HOT] * 3 // 4
 
 # Chunks that one thread copies at a time: about 4 MiB.
@@ -40,19 +39,19 @@ def save(settings: Settings, snapshot: Snapshot) -> WorkingSet:
 
     with (
         trace.span("phase", "record"),
-        # The pool ends last, once closing the store has cut off its requests.
-        ThreadPoolExecutor(UPLOADS + 2, "record") as pool,
-        closing(writable_store_of(settings)) as store,
+        # The pool shuts down last, after closing the repository has ended its threads' retries.
+        ThreadPoolExecutor(UPLOADS + 2, "recording") as pool,
+        Repository.open(settings, writable=True) as repository,
     ):
-        packer = Packer(store, pool)
+        packer = Packer(repository, pool)
         batches = (scattered[at : at + _BATCH] for at in range(0, len(scattered), _BATCH))
         stored = chain.from_iterable(in_order(pool, encode, batches, 3))
         moved = {c.id: packer.add(c.id, c.size, s) for c, s in zip(scattered, stored, strict=True)}
         packer.finish()
         chunks = [moved.get(chunk.id, chunk) for group in groups for chunk in group]
         workset = WorkingSet(chunks, _ranges([touched[chunk.id] for chunk in chunks]))
-        pins.pin(store, [keys.SNAPSHOTS + snapshot.id])
-        store.put(keys.WORKSETS + snapshot.id, [workset.serialize()], mutable=True)
+        repository.pins.pin([keys.SNAPSHOTS + snapshot.id])
+        repository.records.write_workset(snapshot.id, workset)
     return workset
 
 

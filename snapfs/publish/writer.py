@@ -1,4 +1,4 @@
-"""Writing one snapshot: file contents in any order, entries in the table's order, then a name."""
+"""Writing one snapshot: file contents in any order, entries in the table's order, then a ref."""
 
 import stat
 from collections import deque
@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
-from snapfs import refs
 from snapfs.chunker.boundaries import cut
 from snapfs.errors import SnapfsError
 from snapfs.format import head, limits
@@ -18,13 +17,15 @@ from snapfs.format.ref import Ref
 from snapfs.format.table import EntryTable, ItemTable
 from snapfs.publish.chunks import ChunkSink, PendingChunk
 from snapfs.reader.snapshot import File
+from snapfs.repository import Repository
 from snapfs.results import Progress, Published
 from snapfs.settings import Settings
-from snapfs.store import writable_store_of
+from snapfs.store import require_writable  # TEMPORARY
 from snapfs.telemetry import trace
 from snapfs.text import printable
 
-# Entries wait for their chunks' places. Past this many, the pipeline is emptied for them.
+# An entry waits in memory until all of its chunks have a place. When more than this many wait, the
+# pipeline is emptied so that they can go on.
 MAX_WAITING = 20_000
 
 
@@ -43,12 +44,13 @@ class Writer:
     """Nothing is visible in the store until `commit`, and a failure leaves only unused packs."""
 
     def __init__(self, settings: Settings, progress: Progress | None = None) -> None:
-        self.store = writable_store_of(settings)
+        self.repository = Repository.open(settings, writable=True)
+        self.store = require_writable(self.repository._store)  # TEMPORARY
         self.total: int | None = None  # The bytes to expect, for `progress`.
         self._progress = progress
         with ExitStack() as stack:
-            stack.callback(self.store.close)
-            self._sink = ChunkSink(self.store, settings.cache, stack)
+            stack.callback(self.repository.close)
+            self._sink = ChunkSink(self.repository, stack)
             self._stack = stack.pop_all()
         self._entries = EntryTable(self._store_block)
         self._waiting: deque[tuple[Entry, Content | None]] = deque()
@@ -64,11 +66,11 @@ class Writer:
         self._stack.close()
 
     def write(self, blocks: Iterable[bytes | int]) -> Content:
-        """Take in a file, as blocks of bytes and lengths of holes."""
+        """Add a file's content, given as runs of bytes and lengths of holes."""
         return self._take(p if isinstance(p, int) else PendingChunk(p) for p in cut(blocks))
 
     def reuse(self, file: File) -> Content:
-        """Take in another snapshot's file, reading only the chunks that must be stored."""
+        """Add the content of another snapshot's file. Only chunks that must be stored are read."""
         reader = file.snapshot.reader
         return self._take(
             PendingChunk(origin=(reader, chunk)) if chunk else size
@@ -99,7 +101,7 @@ class Writer:
         self._enter_placed()
 
     def finish(self, description: Mapping[str, Any] | None = None) -> Head:
-        """Store all packs and return the head. No name leads to it yet."""
+        """Store all packs and return the head. The head is not stored yet, and no ref moves."""
         if self._head is None:
             with trace.span("phase", "upload"):
                 self._sink.settle()
@@ -110,10 +112,10 @@ class Writer:
         return self._head
 
     def commit(self, ref: Ref, description: Mapping[str, Any] | None = None) -> Published:
-        """Finish, unless that has been done, and point `ref` at the snapshot."""
+        """Call `finish` if the caller hasn't, and point `ref` at the snapshot."""
         done = self.finish(description)
         with trace.span("phase", "commit"):
-            sent = refs.point(self.store, ref, done)
+            sent = self.repository.refs.point(ref, done)
         return {
             "ref": str(ref),
             "id": done.id,

@@ -1,75 +1,90 @@
 """Chunks by id: from memory, from the disk cache, or from the store, and always checked.
 
-Each connection is a thread that takes a request from the queue, then reads, decodes and checks
-its chunks one by one as they arrive. Those steps release the GIL, so they use all cores.
+Each connection is a thread that takes a request from the queue, then receives, decodes and checks
+its chunks one by one. Those steps release the GIL, so the threads use all cores.
 """
 
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from queue import SimpleQueue
 
-from snapfs import records
 from snapfs.cache.disk import DiskCache
 from snapfs.cache.memory import MemoryCache
 from snapfs.chunker.ids import Bytes
-from snapfs.errors import CorruptError, NotFoundError, SnapfsError
-from snapfs.format import keys, record
+from snapfs.errors import CorruptError, SnapfsError
+from snapfs.format import record
 from snapfs.format.pack import Chunk
-from snapfs.reader.queue import DEMAND, FILL, HOT, Queue, Request, Want
+from snapfs.reader.queue import (
+    DEMAND,
+    FILL,
+    GPU,
+    HOT,
+    REQUEST_BYTES,
+    Queue,
+    Request,
+    Want,
+    neighbours,
+)
 from snapfs.reader.stragglers import CHECK_INTERVAL, Stragglers
-from snapfs.store.base import ReadableStore, Stream
+from snapfs.repository import Repository
 from snapfs.telemetry import trace
 
 log = logging.getLogger(__name__)
 
-# A connection to S3 moves about 50 MB/s once round trips are counted, and a core decodes what
-# ten of them bring. Demand has its own on top.
+# A connection to S3 moves about 50 MB/s once round trips are counted, and one core can decode what
+# ten of them deliver. Demand reads have connections of their own, in addition to the bulk ones.
 CORES = len(os.sched_getaffinity(0))
 BULK_CONNECTIONS = min(48, max(12, 3 * CORES))
 DEMAND_CONNECTIONS = 16
 
-# Holds what was read ahead, so that it isn't read from disk and hashed again.
+# The memory cache holds what was read ahead, so that it isn't read from disk and hashed again.
 MEMORY_BYTES = 96 << 20
 
 # Chunks go to the disk cache in batches, to take its lock less often. The count bounds open files.
 CACHE_BATCH_BYTES = 2 << 20
 CACHE_BATCH_CHUNKS = 24
 
-# The fill stops reading while a demand is under way, for this long at most: servers drop
-# connections that stand still.
+# The background fill stops reading while a demand read is under way. It pauses for this many
+# seconds at most, because servers drop connections that stand still.
 FILL_PAUSE = 0.5
 
-# How long `peek` repeats a failure instead of asking again. It covers the kernel's own retries.
+# For this many seconds, `peek` repeats a chunk's failure instead of asking the store again. That
+# covers the kernel's own retries of a failed read.
 FAILURE_MEMORY = 1.0
 
 
 class NotReady(Exception):
-    """Chunks that were asked for without waiting are on their way."""
+    """A read that must not wait needs an answer from the store first.
+
+    `when_ready(callback)` calls back once, maybe from another thread, when that answer is there.
+    If `failure` is set by then, the read has failed for good. Otherwise, repeat the read.
+    """
 
     def __init__(self, subscribe: Callable[[Callable[[], None]], None]) -> None:
         self.when_ready = subscribe
-        """Call back once, maybe from another thread, when asking again is worthwhile."""
+        self.failure: Exception | None = None
 
 
 class Fetcher:
-    def __init__(self, store: ReadableStore, disk: DiskCache) -> None:
-        self._store = store
+    def __init__(self, repository: Repository, disk: DiskCache) -> None:
+        self._repository = repository
         self._disk = disk
         self.memory: MemoryCache[Bytes] = MemoryCache(MEMORY_BYTES)
         self._queue = Queue(BULK_CONNECTIONS + DEMAND_CONNECTIONS, BULK_CONNECTIONS)
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
-        self._request_ended = threading.Condition(self._lock)  # Signalled when a request ends.
+        self._request_ended = threading.Condition(self._lock)
         self._taken: list[Request] = []  # Started, but not yet picked up by a thread.
-        self._free = 0
+        self._free = 0  # Threads that are waiting for a request.
         self._watching = False
         self._stragglers = Stragglers(self._queue)
         self._failures: dict[Chunk, tuple[float, Exception]] = {}
         self._closed = False
-        self._cores: SimpleQueue[None] = SimpleQueue()
+        self._cores: SimpleQueue[None] = SimpleQueue()  # A semaphore, with one item for each core.
         for _ in range(CORES):
             self._cores.put(None)
 
@@ -88,7 +103,8 @@ class Fetcher:
                 elif want.chunk == chunk:
                     raise want.error or AssertionError()
         if left := [chunk for chunk in chunks if chunk.id not in found]:
-            # They shared a fetch from another place, such as a hot pack that is gone.
+            # These joined a fetch of the same id from another pack, such as a working set's, and
+            # that fetch failed. Now fetch them from their own packs.
             found.update(zip((chunk.id for chunk in left), self.get(left, rank), strict=True))
         return _in_order(chunks, found)
 
@@ -103,8 +119,32 @@ class Fetcher:
             raise NotReady(lambda callback: self._subscribe(wants.values(), callback))
         return _in_order(chunks, found)
 
+    def get_directly(self, chunks: Sequence[Chunk], rank: int) -> list[Bytes]:
+        """Like `get`, but read the store on the calling thread, and don't fill the disk cache.
+
+        This is for the memory of a GPU restore from a local store, where every core is busy and the
+        driver is waiting. With no round trips to hide, the queue would only add a change of threads
+        for each request, and a copy on the same disk that the chunk came from.
+        """
+        found: dict[Chunk, Bytes] = {}
+        for chunk in chunks:
+            data = self.memory.get(chunk.id) or self._disk.chunk(chunk.id, chunk.size)
+            if data and len(data) == chunk.size:
+                found[chunk] = data
+        with suppress(SnapfsError):
+            for group in neighbours(set(chunks) - found.keys(), REQUEST_BYTES[GPU]):
+                for chunk, result in self._repository.packs.read(group, retry=False):
+                    if isinstance(result, CorruptError):
+                        raise result
+                    found[chunk] = result
+            if rank != GPU and chunks:  # The reads before and after this one share these two.
+                for chunk in (chunks[0], chunks[-1]):
+                    self.memory.put(chunk.id, found[chunk], chunk.size)
+            return [found[chunk] for chunk in chunks]
+        return self.get(chunks, rank)  # After any failure, `get` retries or reports the cause.
+
     def prefetch(self, chunks: Iterable[Chunk], rank: int) -> None:
-        """Start to fetch those that no cache holds."""
+        """Start to fetch the chunks that no cache holds."""
         missing = [c for c in chunks if c.id not in self.memory and not self._disk.has(c.id)]
         if missing:
             with self._lock:
@@ -112,7 +152,7 @@ class Fetcher:
                 self._dispatch()
 
     def trim(self) -> None:
-        """Give back the memory that only speeds up reads."""
+        """Empty the memory cache, which only speeds up reads."""
         self.memory.clear()
 
     def close(self) -> None:
@@ -149,7 +189,7 @@ class Fetcher:
         with self._lock:
             if self._closed:
                 raise _closed()
-            for chunk in missing:  # One may have arrived since the look above.
+            for chunk in missing:  # One may have arrived since the caches were checked.
                 if (data := self.memory.get(chunk.id)) is not None:
                     found[chunk.id] = data
             wants = self._queue.add((c for c in missing if c.id not in found), rank)
@@ -159,7 +199,8 @@ class Fetcher:
     def _subscribe(self, wants: Iterable[Want], callback: Callable[[], None]) -> None:
         with self._lock:
             waiting = [want for want in wants if not want.done]
-            # Popping is atomic, so exactly one caller gets the last mark.
+            # Each chunk pops a mark when it is done. Popping is atomic, so only the last one gets
+            # the True, and the callback runs exactly once.
             marks = [True, *[False] * (len(waiting) - 1)]
             for want in waiting:
                 want.callbacks.append(lambda: callback() if marks.pop() else None)
@@ -175,7 +216,7 @@ class Fetcher:
                 self._work.notify()
             else:
                 _start(self._serve, f"fetch-{len(self._queue.active)}")
-        if self._queue.active and not self._watching and not self._store.local:
+        if self._queue.active and not self._watching and not self._repository.is_local:
             self._watching = True
             _start(self._watch, "stragglers")
 
@@ -202,75 +243,63 @@ class Fetcher:
                 self._request_ended.notify_all()
 
     def _run(self, request: Request) -> None:
-        first, last = request.wants[0].chunk, request.wants[-1].chunk
-        at = first.offset
+        """Deliver a request's chunks. A hedged request leaves all failures to the original one."""
+        wants = {want.chunk: want for want in request.wants}
         arrived: list[Want] = []
-        doubtful: list[Want] = []
         began = request.progress_at = time.monotonic()
+        is_first = True
+
+        @contextmanager
+        def receiving() -> Iterator[None]:
+            nonlocal is_first
+            self._let_demand_pass(request)
+            request.progress_at = time.monotonic()
+            yield
+            request.progress_at = None
+            if is_first:
+                is_first = False
+                self._stragglers.note_first_byte(time.monotonic() - began)
+
+        results = self._repository.packs.read(
+            list(wants),
+            retry=not request.is_hedge,
+            receiving=receiving,
+            decoding=lambda: nullcontext() if request.rank == DEMAND else self._holding_a_core(),
+        )
         try:
-            with self._store.stream(keys.PACKS + first.pack, at, last.end - at) as stream:
-                for want in request.wants:
-                    if self._closed:
-                        break
-                    stored = self._receive(request, stream, want.chunk, at)
-                    if at == first.offset:
-                        self._stragglers.note_first_byte(time.monotonic() - began)
-                    at = want.chunk.end
-                    try:
-                        self._deliver(want, self._open(want.chunk, stored, request), request.rank)
-                        arrived.append(want)
-                    except CorruptError:
-                        doubtful.append(want)
+            with closing(results):
+                for chunk, result in results:
+                    if not isinstance(result, CorruptError):
+                        self._deliver(wants[chunk], result, request.rank)
+                        arrived.append(wants[chunk])
+                    elif not request.is_hedge:
+                        self._fail([wants[chunk]], result)
                     if len(arrived) == CACHE_BATCH_CHUNKS or (
-                        arrived and at - arrived[0].chunk.offset >= CACHE_BATCH_BYTES
+                        arrived and chunk.end - arrived[0].chunk.offset >= CACHE_BATCH_BYTES
                     ):
                         self._keep(arrived)
-            for want in doubtful:
-                if not request.is_hedge:
-                    self._fetch_again(want, request.rank)
-                    arrived += [want] if want.data is not None else []
-        except NotFoundError as error:
-            raise record.damaged("the snapshot", f"{keys.PACKS}{first.pack} is missing") from error
+                    if self._closed and chunk != request.wants[-1].chunk:
+                        break
         finally:
             request.progress_at = None
             self._keep(arrived)
 
-    def _receive(self, request: Request, stream: Stream, chunk: Chunk, at: int) -> bytes:
+    def _let_demand_pass(self, request: Request) -> None:
+        """Pause a request of the background fill while a demand read is under way."""
         if request.rank == FILL:
             with self._lock:
                 self._request_ended.wait_for(
                     lambda: request.rank < FILL or not self._queue.demanded(), FILL_PAUSE
                 )
-        request.progress_at = time.monotonic()
-        if chunk.offset > at:
-            stream.read(chunk.offset - at)
-        stored = stream.read(chunk.stored)
-        request.progress_at = None
-        return stored
 
-    def _open(self, chunk: Chunk, stored: bytes, request: Request) -> Bytes:
-        """Decode on one thread a core: more would only pass the GIL and the CPU's cache around."""
-        if request.rank == DEMAND:
-            return chunk.decode(stored)
+    @contextmanager
+    def _holding_a_core(self) -> Iterator[None]:
+        """Limit decoding to one thread a core. More would compete for the GIL and the CPU cache."""
         self._cores.get()
         try:
-            return chunk.decode(stored)
+            yield
         finally:
             self._cores.put(None)
-
-    def _fetch_again(self, want: Want, rank: int) -> None:
-        """Tell a bit that flipped on the way from damage in the store, which fails one chunk."""
-        chunk = want.chunk
-
-        def attempt() -> Bytes:
-            trace.count("retries")
-            with self._store.stream(keys.PACKS + chunk.pack, chunk.offset, chunk.stored) as stream:
-                return chunk.decode(stream.read(chunk.stored))
-
-        try:
-            self._deliver(want, records.checked(attempt), rank)
-        except CorruptError as error:
-            self._fail([want], error)
 
     def _deliver(self, want: Want, data: Bytes, rank: int) -> None:
         with self._lock:
@@ -283,7 +312,7 @@ class Fetcher:
             callback()
 
     def _keep(self, arrived: list[Want]) -> None:
-        """Move chunks to the disk cache. Until then they stay wanted, so none is fetched twice."""
+        """Move chunks to the disk cache. They stay in the queue until then, to be fetched once."""
         self._disk.write([(w.chunk.id, w.data) for w in arrived if w.data is not None])
         with self._lock:
             self._forget(arrived)
@@ -306,12 +335,13 @@ class Fetcher:
 
     def _forget(self, wants: Iterable[Want]) -> None:
         for want in wants:
-            want.request = None  # Or the cycle would keep the data until the next collection.
+            # Break the reference cycle, which would keep the data until Python's next collection.
+            want.request = None
             if self._queue.wants.get(want.chunk.id) is want:
                 del self._queue.wants[want.chunk.id]
 
     def _watch(self) -> None:
-        """Send a second request for each straggler, for as long as any request is under way."""
+        """Send a hedged request for each straggler, for as long as any request is under way."""
         while True:
             time.sleep(CHECK_INTERVAL)
             with self._lock:

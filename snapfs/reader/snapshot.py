@@ -1,34 +1,48 @@
-"""A snapshot's tree and files, with each page and chunk fetched when it is first needed."""
+"""A snapshot's tree and files, with each metadata block and chunk fetched when it is first needed.
+
+Publishing a damaged snapshot again repairs it: that stores a new head with the same id, whose
+chunks lie in other packs. So when a read finds damage, it looks for a new head in the store. If
+there is one, the snapshot switches to it and the read is repeated, even in a file that is open.
+"""
 
 import stat
+import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from snapfs.chunker.ids import Bytes
-from snapfs.errors import NotFoundError
+from snapfs.errors import CorruptError, NotFoundError, SnapfsError
 from snapfs.format import record
 from snapfs.format.block import MetadataBlock
 from snapfs.format.entry import Entry, order
 from snapfs.format.head import Head
 from snapfs.format.pack import Chunk
+from snapfs.format.ref import Target
 from snapfs.format.workset import WorkingSet
+from snapfs.reader.base import BaseReader
+from snapfs.reader.fetcher import NotReady
 from snapfs.reader.queue import AHEAD, DEMAND, GPU, HOT, RANKS
+from snapfs.settings import Settings
 from snapfs.telemetry import trace
 from snapfs.text import printable
 
-if TYPE_CHECKING:
-    from snapfs.reader import Reader
+T = TypeVar("T")
 
-# When blocks are read in order, this many are fetched ahead, in about one request.
+# When metadata blocks are read in order, this many are fetched ahead, in about one request.
 BLOCKS_AHEAD = 16
 
 
 class Node(NamedTuple):
+    """An entry, and where it lies in the snapshot's metadata."""
+
     ino: int  # The entry's position, from 1.
     entry: Entry
     block: MetadataBlock
     row: int
+    head: Head  # The head that led to `block`. A repair may have replaced it since.
 
 
 class Extent(NamedTuple):
@@ -57,23 +71,38 @@ class Touch(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, reader: "Reader", head: Head, *, record: bool = False) -> None:
+    def __init__(
+        self,
+        reader: BaseReader,
+        head: Head,
+        *,
+        recording: bool = False,
+        record: bool = False,  # TEMPORARY
+    ) -> None:
+        recording |= record  # TEMPORARY
         self.reader = reader
-        self.head = head
+        self.head = head  # A repair replaces it, so look it up each time that it is needed.
         self.id = head.id
         self.description: dict[str, Any] = head.description
         self.workset: WorkingSet | None = None
-        self.recording = record
+        self.recording = recording
+        self.touched: dict[bytes, Touch] | None = {} if recording else None
+        # True from the moment that any read has failed with `CorruptError` and found no repair.
+        self.is_damaged = False
         self._direct = False
-        self.touched: dict[bytes, Touch] | None = {} if record else None
+        self._replacing_head = threading.Lock()
 
     def find(self, path: bytes) -> Node | None:
         """Look up a path, following no symbolic link."""
         key = order(path)
-        block, row, position = self._seek(key)
-        if row < len(block.keys) and block.keys[row] == key:
-            return Node(position + 1, block.entry(row), block, row)
-        return None
+
+        def find(head: Head) -> Node | None:
+            block, row, position = self._seek(head, key)
+            if row < len(block.keys) and block.keys[row] == key:
+                return Node(position + 1, block.entry(row), block, row, head)
+            return None
+
+        return self.with_repair(find)
 
     def node(self, ino: int) -> Node:
         for node in self._scan(ino - 1, b"", ahead=False) if ino > 0 else ():
@@ -83,7 +112,7 @@ class Snapshot:
     def children(self, directory: Node, start: int = 0) -> Iterator[Node]:
         prefix = directory.entry.path + b"\0"
         # The root's own key is the bare prefix, and no name starts with a zero byte.
-        return self._scan(self._seek(prefix + b"\1")[2] + start, prefix, ahead=False)
+        return self._scan(self._position(prefix + b"\1") + start, prefix, ahead=False)
 
     def walk(self, path: bytes = b"") -> Iterator[Node]:
         """Yield an entry and all below it, in the table's order, which puts parents first."""
@@ -92,7 +121,7 @@ class Snapshot:
             return
         yield self._require(path)
         for prefix in (path + b"\0", path + b"/"):
-            yield from self._scan(self._seek(prefix)[2], prefix, ahead=True)
+            yield from self._scan(self._position(prefix), prefix, ahead=True)
 
     def inode(self, node: Node) -> int:
         """Return the number that all names of a hard-linked file share."""
@@ -100,6 +129,7 @@ class Snapshot:
             return node.ino
         first = self.find(node.entry.link)
         if first is None or first.entry.link or first.entry.mode != node.entry.mode:
+            self.is_damaged = True
             raise record.damaged("the snapshot's metadata", "a hard link leads nowhere")
         return first.ino
 
@@ -125,8 +155,8 @@ class Snapshot:
             self.reader.fetcher.prefetch(self.workset.chunks, HOT)
 
     def read_memory_directly(self) -> None:
-        """Where the store is local, read `memory/` as `direct` does, and never ahead."""
-        self._direct = self.reader.store.local
+        """If the store is local, read `memory/` with `Fetcher.get_directly`, and never ahead."""
+        self._direct = self.reader.repository.is_local
 
     def is_direct(self, path: bytes) -> bool:
         return self._direct and path.startswith(b"memory/")
@@ -139,10 +169,19 @@ class Snapshot:
             trace.count(name, amount)
 
     def reopener(self) -> Callable[[], "Snapshot"]:
-        return self.reader.reopener(self.head)
+        return partial(_reopen, self.reader.settings, self.head.serialized)
+
+    def with_repair(self, read: Callable[[Head], T]) -> T:
+        """Return `read(head)`. If that finds damage that has been repaired, read the new head."""
+        while True:
+            head = self.head
+            try:
+                return read(head)
+            except CorruptError as error:
+                self._recover(head, error)
 
     def below(self, block: MetadataBlock, index: int, ahead: int = 0) -> MetadataBlock:
-        """Return the block that a link leads to, and start to fetch that many of the next ones."""
+        """Return the lower block that an item names, and start to fetch `ahead` more after it."""
         chunk = block.chunk(index)
         assert chunk is not None
         if self.touched is not None:
@@ -165,9 +204,48 @@ class Snapshot:
             raise NotFoundError(f"snapshot {self.id} has no {printable(path)}.")
         return node
 
-    def _seek(self, key: bytes) -> tuple[MetadataBlock, int, int]:
+    def _recover(self, failed: Head, error: CorruptError) -> None:
+        """Return once a repaired head has replaced `failed`. If there is none, raise `error`."""
+        if self.head is not failed:
+            return
+        if self.reader.may_wait:
+            if not self._look_for_repair(failed):
+                raise error
+            return
+
+        # Looking takes a request, which this thread must not wait for.
+        def look(callback: Callable[[], None]) -> None:
+            pending.failure = error
+            try:
+                if self._look_for_repair(failed):
+                    pending.failure = None
+            finally:
+                callback()
+
+        def subscribe(callback: Callable[[], None]) -> None:
+            threading.Thread(target=look, args=(callback,), name="repair", daemon=True).start()
+
+        pending = NotReady(subscribe)
+        raise pending from error
+
+    def _look_for_repair(self, failed: Head) -> bool:
+        """Switch to the stored head if it differs from `failed`, and say whether there is one."""
+        with suppress(SnapfsError):  # The caller reports the damage, which is the first cause.
+            stored = self.reader.head(Target(bytes.fromhex(self.id)))
+            with self._replacing_head:
+                if self.head is failed and stored.serialized != failed.serialized:
+                    self.head = stored
+        if self.head is failed:
+            self.is_damaged = True
+            return False
+        return True
+
+    def _position(self, key: bytes) -> int:
+        return self.with_repair(lambda head: self._seek(head, key)[2])
+
+    def _seek(self, head: Head, key: bytes) -> tuple[MetadataBlock, int, int]:
         """Return the block, row and position of the first entry that is not before `key`."""
-        block, position = self.head.root, 0
+        block, position = head.root, 0
         while block.level:
             index = max(bisect_right(block.keys, key) - 1, 0)
             position += block.starts[index]
@@ -178,19 +256,23 @@ class Snapshot:
     def _scan(self, position: int, prefix: bytes, ahead: bool) -> Iterator[Node]:
         """Yield entries from a position on, for as long as their keys start with `prefix`."""
         while position < self.head.entries:
-            block, row = self.head.root, position
-            while block.level:
-                index = bisect_right(block.starts, row) - 1
-                row -= block.starts[index]
-                if not row and not block.keys[index].startswith(prefix):
-                    return
-                block = self.below(block, index, BLOCKS_AHEAD if ahead else 0)
-            for at in range(row, max(len(block.keys), row + 1)):
-                entry = block.entry(at)
-                if not block.keys[at].startswith(prefix):
-                    return
-                position += 1
-                yield Node(position, entry, block, at)
+            head = self.head
+            try:
+                block, row = head.root, position
+                while block.level:
+                    index = bisect_right(block.starts, row) - 1
+                    row -= block.starts[index]
+                    if not row and not block.keys[index].startswith(prefix):
+                        return
+                    block = self.below(block, index, BLOCKS_AHEAD if ahead else 0)
+                for at in range(row, max(len(block.keys), row + 1)):
+                    entry = block.entry(at)
+                    if not block.keys[at].startswith(prefix):
+                        return
+                    position += 1
+                    yield Node(position, entry, block, at, head)
+            except CorruptError as error:
+                self._recover(head, error)  # A repaired head has each entry at the same position.
 
 
 class File:
@@ -199,37 +281,52 @@ class File:
         self.size = node.entry.size
         self._path = node.entry.path
         self._direct = snapshot.is_direct(self._path)
-        self._table = node.block.table(node.row)
+        self._ino = node.ino
+        # The top of the table of extents, with the head that it came from. Threads replace the
+        # pair as a whole, so it needs no lock.
+        self._top = snapshot.with_repair(lambda _: (node.head, node.block.table(node.row)))
 
     def extents(self, offset: int, size: int) -> list[Extent]:
         """Return the whole chunks and holes that overlap a range."""
-        found: list[Extent] = []
-        end = min(offset + size, self.size)
-        if offset < end:
-            self._collect(self._table, 0, offset, end, found)
-        return found
+        return self.snapshot.with_repair(lambda head: self._extents(head, offset, size))
 
     def read(self, offset: int, size: int, urgency: str = "demand") -> Bytes:
         """Return a range, which is short only at the end of the file."""
+        return self.snapshot.with_repair(lambda head: self._read(head, offset, size, urgency))
+
+    def prefetch(self, offset: int, size: int, urgency: str) -> None:
+        if not self._direct:
+            chunks = _chunks(self.extents(offset, size))
+            self.snapshot.reader.fetcher.prefetch(chunks, RANKS[urgency])
+
+    def _read(self, head: Head, offset: int, size: int, urgency: str) -> Bytes:
         rank = RANKS[urgency]
-        extents = self.extents(offset, size)
+        extents = self._extents(head, offset, size)
         touched = self.snapshot.touched
         if touched is not None and rank < GPU:
             for at, _, chunk in extents:
                 if chunk:
                     touched.setdefault(chunk.id, Touch(chunk, set())).places.add((self._path, at))
         reader = self.snapshot.reader
-        plain = iter((reader.direct.get if self._direct else reader.chunks)(_chunks(extents), rank))
+        get = reader.fetcher.get_directly if self._direct else reader.chunks
+        plain = iter(get(_chunks(extents), rank))
         pieces: list[Bytes] = []
         for at, length, chunk in extents:
             start, stop = max(offset - at, 0), min(offset + size - at, length)
             pieces.append(memoryview(next(plain))[start:stop] if chunk else bytes(stop - start))
         return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
-    def prefetch(self, offset: int, size: int, urgency: str) -> None:
-        if not self._direct:
-            chunks = _chunks(self.extents(offset, size))
-            self.snapshot.reader.fetcher.prefetch(chunks, RANKS[urgency])
+    def _extents(self, head: Head, offset: int, size: int) -> list[Extent]:
+        origin, table = self._top
+        if origin is not head:  # The snapshot was repaired, so the chunks lie elsewhere now.
+            node = self.snapshot.node(self._ino)
+            table = node.block.table(node.row)
+            self._top = node.head, table
+        found: list[Extent] = []
+        end = min(offset + size, self.size)
+        if offset < end:
+            self._collect(table, 0, offset, end, found)
+        return found
 
     def _collect(
         self, block: MetadataBlock, base: int, start: int, end: int, found: list[Extent]
@@ -243,8 +340,16 @@ class File:
                 continue
             lower = self.snapshot.below(block, index, min(stop - index - 1, BLOCKS_AHEAD))
             if lower.rows:
-                raise record.damaged("the snapshot's metadata", "a block of extents holds entries")
+                raise record.damaged(
+                    "the snapshot's metadata", "a metadata block of extents holds entries"
+                )
             self._collect(lower, at, start, end, found)
+
+
+def _reopen(settings: Settings, head: bytes) -> Snapshot:
+    snapshot = Snapshot(BaseReader(settings), Head(head))
+    snapshot.read_memory_directly()
+    return snapshot
 
 
 def _chunks(extents: list[Extent]) -> list[Chunk]:

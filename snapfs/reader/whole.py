@@ -29,13 +29,21 @@ def read_all(
 ) -> Iterator[tuple[Entry, int, Bytes | None]]:
     """Yield (entry, offset, data) for each chunk of an entry, then once with no data.
 
-    Holes are passed over, and so is the data of each hard link but the first.
+    Holes are skipped. A hard-linked file's data comes only with its first name.
     """
     for entry, extent in _with_progress(snapshot, progress):
         if extent is None:
             yield entry, entry.size, None
         elif extent.chunk:
-            yield entry, extent.offset, snapshot.reader.fetcher.get([extent.chunk], AHEAD)[0]
+            yield entry, extent.offset, _read(snapshot, entry, extent)
+
+
+def _read(snapshot: Snapshot, entry: Entry, extent: Extent) -> Bytes:
+    assert extent.chunk
+    with suppress(CorruptError):
+        return snapshot.reader.fetcher.get([extent.chunk], AHEAD)[0]
+    # A read through the file picks up a repair, or else reports the damage.
+    return snapshot.open(entry.path).read(extent.offset, extent.size, "ahead")
 
 
 def _with_progress(snapshot: Snapshot, progress: Progress | None) -> Iterator[_Step]:
@@ -85,18 +93,18 @@ def _steps(snapshot: Snapshot) -> Iterator[_Step]:
 def fill_cache(
     snapshot: Snapshot, only_hot: bool, progress: Progress | None = None
 ) -> dict[bytes, int]:
-    """Bring chunks into the cache, and return the size of each key that it needs with no store.
+    """Bring chunks into the cache, and return the size of each cache entry that this relies on.
 
-    The working set goes last, so it is the last to be evicted, and what the cache lost meanwhile
-    is fetched again.
+    With those entries, the snapshot can be read while the store is down. The working set is read
+    last, so that it is evicted last, and any of its chunks that were evicted meanwhile come back.
     """
     fetcher = snapshot.reader.fetcher
     sizes: dict[bytes, int] = {}
     if not only_hot:
-        blocks = snapshot.touched = {}
-        for _, extent in _with_progress(snapshot, progress):
+        blocks = snapshot.touched = {}  # The walk notes each metadata block here.
+        for entry, extent in _with_progress(snapshot, progress):
             if extent and extent.chunk:
-                sizes[extent.chunk.id] = len(fetcher.get([extent.chunk], AHEAD)[0])
+                sizes[extent.chunk.id] = len(_read(snapshot, entry, extent))
         sizes.update((id, block.chunk.size) for id, block in blocks.items())
     if snapshot.workset:
         for chunk in snapshot.workset.chunks:

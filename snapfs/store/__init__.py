@@ -1,6 +1,6 @@
 """Stores by URL: a directory, `s3://bucket/prefix`, or read-only `http(s)://`.
 
-Opening a store touches neither disk nor network, and loads only the kind that the URL names.
+Opening a store touches neither disk nor network, and imports only the kind that the URL names.
 """
 
 import os
@@ -10,12 +10,11 @@ from snapfs.settings import Settings
 from snapfs.store.base import ReadableStore, Store
 
 
-def store_of(settings: Settings) -> ReadableStore:
-    """Open the store of these settings, with their deadline and their credentials."""
+def store_of(settings: Settings) -> ReadableStore:  # TEMPORARY
     return open_store(settings.store, settings.retry_deadline, settings.aws_profile)
 
 
-def writable_store_of(settings: Settings) -> Store:
+def writable_store_of(settings: Settings) -> Store:  # TEMPORARY
     return open_writable(settings.store, settings.retry_deadline, settings.aws_profile)
 
 
@@ -46,7 +45,10 @@ def open_store(url: str, retry_deadline: float | None = None, profile: str = "")
 
 
 def open_writable(url: str, retry_deadline: float | None = None, profile: str = "") -> Store:
-    store = open_store(url, retry_deadline, profile)
+    return require_writable(open_store(url, retry_deadline, profile))
+
+
+def require_writable(store: ReadableStore) -> Store:
     if not isinstance(store, Store):
         raise ReadOnlyError(
             f"{store.url} can't be written or listed: HTTP stores are read-only. "

@@ -7,32 +7,37 @@ from urllib.parse import unquote, urlsplit
 
 from snapfs.errors import StoreError
 from snapfs.settings import Settings
-from snapfs.store import profile
-from snapfs.store.aws import Access
+from snapfs.store import open_store, profile
+from snapfs.store.base import ReadableStore
 from snapfs.store.retry import Transient
+from snapfs.store.s3 import S3Store
 
 _KEY_VARIABLES = "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"
 _CONTAINER_TOKEN = "AWS_CONTAINER_AUTHORIZATION_TOKEN"
 _URL_VARIABLES = "SNAPFS_STORE", "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"
-# Tokens have a few kilobytes. Of a larger file, the start identifies it.
+# A token has a few kilobytes. If its file is larger, searching for its start is enough.
 _MAX_TOKEN = 16 << 10
 
 
-def own_secrets(settings: Settings) -> dict[str, str]:
+def own_secrets(settings: Settings, store: ReadableStore | None = None) -> dict[str, str]:
     """Map each secret to where it comes from, in words that are safe to print.
 
-    AWS credentials count even if the store is a directory: `copy` would take a snapshot from
-    there to the bucket that they open.
+    AWS credentials count even if the store is a directory, because `copy` could take a snapshot
+    from there to the bucket that they give access to.
     """
+    if store is None:  # TEMPORARY: `store` is to be required.
+        url = settings.store if settings.store.lower().startswith("s3://") else "/"
+        with closing(open_store(url, settings.retry_deadline, settings.aws_profile)) as opened:
+            return own_secrets(settings, opened)
     found: dict[str, str] = {}
-    for secret, source in (*_of_aws(settings.aws_profile), *_of_urls(), *_in_use(settings)):
+    for secret, source in (*_of_aws(settings.aws_profile), *_of_urls(), *_in_use(store)):
         if secret:
             found.setdefault(secret, source)
     return found
 
 
 def _of_aws(own_profile: str) -> Iterator[tuple[str | None, str]]:
-    """Yield what signs requests, and what can be exchanged for keys that do."""
+    """Yield the keys that sign requests, and the tokens that can be exchanged for such keys."""
     environ = os.environ
     name = own_profile or environ.get("AWS_DEFAULT_PROFILE") or environ.get("AWS_PROFILE")
     name = name or "default"
@@ -40,7 +45,7 @@ def _of_aws(own_profile: str) -> Iterator[tuple[str | None, str]]:
         name = ""  # Keys in the environment win over the environment's profile.
     seen = set()
     last: dict[str, str] = {}
-    while name and name not in seen:  # A role's keys are had with those of its source profile.
+    while name and name not in seen:  # A role is assumed with its source profile's keys.
         seen.add(name)
         last = profile.read(name)
         for key in profile.KEYS[1:]:
@@ -72,21 +77,17 @@ def _of_urls() -> Iterator[tuple[str | None, str]]:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             yield parts.query, f"the query of {variable}"
             if parts.password:
-                # With its user, even a short password is too particular to match by chance.
+                # Joined to its user name, even a short password won't match by chance.
                 for secret in (f"{parts.username}:{parts.password}@", unquote(parts.password)):
                     yield secret, f"the password of {variable}"
 
 
-def _in_use(settings: Settings) -> Iterator[tuple[str | None, str]]:
-    """Yield the keys that sign now, which a program or the machine's role may have given."""
-    scheme, _, rest = settings.store.partition("://")
-    if scheme.lower() != "s3":
+def _in_use(store: ReadableStore) -> Iterator[tuple[str | None, str]]:
+    """Yield the keys that sign requests now. They may come from a program or the machine's role."""
+    if not isinstance(store, S3Store):
         return
-    # If their source fails, the next request to the store reports that.
-    with (
-        suppress(StoreError, Transient),
-        closing(Access(rest.partition("/")[0], profile=settings.aws_profile)) as access,
-    ):
-        _, secret, token = access.keys()
+    # If the source of the keys fails, the next request to the store reports that.
+    with suppress(StoreError, Transient):
+        _, secret, token = store._access.keys()
         yield secret, "the store's secret key"
         yield token, "the store's session token"

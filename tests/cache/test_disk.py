@@ -47,15 +47,15 @@ def test_what_was_read_last_stays_longest(tmp_path):
     assert [cache.has(id) for id in ids] == [True, False, False, False, *[True] * 6]
 
 
-def test_a_strangers_files_are_neither_counted_nor_evicted(tmp_path):
-    strangers = [tmp_path / "chunks" / name for name in ("2024/n.txt", "a/a.txt", "b/" + "a" * 64)]
-    for path in strangers:
+def test_files_that_snapfs_did_not_create_are_neither_counted_nor_evicted(tmp_path):
+    foreign = [tmp_path / "chunks" / name for name in ("2024/n.txt", "a/a.txt", "b/" + "a" * 64)]
+    for path in foreign:
         path.parent.mkdir(parents=True)
         path.write_bytes(bytes(MIB))
     cache = DiskCache(str(tmp_path), 10 * 4096)
     ids = [keep(cache, noise(4096, seed)) for seed in range(11)]
     assert sum(map(cache.has, ids)) == 8
-    assert all(path.exists() for path in strangers)
+    assert all(path.exists() for path in foreign)
 
 
 def test_a_stopped_holder_of_the_lock_makes_writes_misses(tmp_path, monkeypatch):

@@ -9,9 +9,9 @@ import boto3
 import pytest
 
 import snapfs
-from snapfs import pins, refs
+from snapfs import settings
 from snapfs.format.ref import Ref
-from snapfs.store import open_writable
+from snapfs.repository import Repository
 from tests.mount.waiting import until
 
 POLICIES = Path(__file__).parents[2] / "tools" / "deploy" / "policies"
@@ -62,19 +62,19 @@ def test_each_role_can_do_its_job_and_not_the_others(role, bucket, tmp_path):
         with denied():
             snapfs.Client(f"{bucket}-beside").publish("model", source)
 
-    with role("worker") as client, closing(open_writable(bucket)) as store:
+    with role("worker") as client, Repository.open(settings.load()) as repository:
         assert client.prefetch("model")["bytes"] == 300_000
         assert len(client.ls()) == 3
-        pins.renew(store, refs.head(store, refs.resolve(store, Ref("model"))))
+        repository.pins.renew(repository.refs.head(repository.refs.resolve(Ref("model"))))
         with pytest.raises(snapfs.NotFoundError):
             client.prefetch("missing")
         with denied():
             client.tag("old", "model")
 
-    with role("collector") as client, closing(open_writable(bucket)) as store:
+    with role("collector") as client, Repository.open(settings.load()) as repository:
         client.rm("old")
-        packs = len(list(store.list("packs/")))
-        until(lambda: client.gc(grace=0) and len(list(store.list("packs/"))) < packs)
+        packs = len(list(repository.list("packs/")))
+        until(lambda: client.gc(grace=0) and len(list(repository.list("packs/"))) < packs)
         client.extract("model", tmp_path / "copy")
         assert os.path.getsize(tmp_path / "copy" / "file") == 300_000
         with denied():

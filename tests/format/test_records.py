@@ -61,7 +61,7 @@ def test_a_pack_lists_its_own_chunks():
     assert pack.contents(builder.id, whole, len(whole)) == chunks
     assert [bytes(chunk.decode(whole[chunk.offset : chunk.end])) for chunk in chunks] == plain
     with pytest.raises(CorruptError, match="don't match its id"):
-        chunks[0].open(whole[chunks[2].offset : chunks[2].end])
+        chunks[0].decode(whole[chunks[2].offset : chunks[2].end])
     for name, data in (("0" * 32, whole), (builder.id, whole[:-1]), (builder.id, whole[1:])):
         with pytest.raises(CorruptError):
             pack.contents(name, data, len(data))

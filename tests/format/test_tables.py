@@ -1,4 +1,4 @@
-"""Paged tables, through the writer and the reader, with pages so small that trees grow deep."""
+"""Tables, through the writer and the reader, with metadata blocks so small that trees grow deep."""
 
 import pytest
 from hypothesis import given, settings

@@ -1,16 +1,15 @@
 import shutil
 import time
-from contextlib import closing
 
 import pytest
 
-from snapfs import CorruptError, UsageError, pins, settings
+from snapfs import CorruptError, UsageError, settings
 from snapfs.format.entry import Entry
 from snapfs.format.ref import Ref
 from snapfs.maintenance import segments
 from snapfs.publish import workset
 from snapfs.publish.writer import Writer
-from snapfs.store import open_writable
+from snapfs.repository import pins
 from tests.snapshots import FILE, FOLDER, MIB, flip, noise, read, reader, write
 
 A, B = noise(MIB, 1), noise(MIB, 2)
@@ -63,7 +62,7 @@ def test_dead_space_is_what_no_name_uses_in_a_pack_that_stays(client, objects):
 def test_a_working_set_lives_and_goes_with_its_snapshot(client, objects):
     write("a", {"f": A, "g": B})
     with reader() as opened:
-        snapshot = opened.open(Ref("a"), record=True)
+        snapshot = opened.open(Ref("a"), recording=True)
         snapshot.open(b"g").read(0, 1)
         workset.save(settings.load(), snapshot)
     objects.age()
@@ -81,14 +80,14 @@ def test_abandoned_uploads_go_and_strangers_files_stay(client, objects):
         writer.add(Entry(b"f", FILE), writer.write([A]))
         writer.finish()
     (objects.path / "unfinished" / ("0" * 32)).write_bytes(b"half")
-    strangers = {objects.path / name / "notes.txt" for name in ("packs", "index", "unfinished")}
-    for path in strangers:
+    foreign = {objects.path / name / "notes.txt" for name in ("packs", "index", "unfinished")}
+    for path in foreign:
         path.write_text("mine")
     assert client.gc()["packs"] == client.gc()["unfinished"] == 0
     objects.age()
     done = client.gc()
     assert (done["packs"], done["unfinished"]) == (1, 1)
-    assert set(objects("")) == strangers
+    assert set(objects("")) == foreign
 
 
 @pytest.mark.parametrize(("segment_bytes", "left"), [(8 << 20, 1), (100, 2)])
@@ -142,7 +141,7 @@ def test_a_reader_keeps_its_snapshot_past_the_grace_period(client, objects, monk
         client.rm("a")
         objects.age()
         before = len(objects("pins"))
-        with pins.renewing(opened.store, lambda: [snapshot.head]):
+        with opened.repository.pins.renewing(lambda: [snapshot.head]):
             while len(objects("pins")) == before:
                 time.sleep(0.01)
         client.gc()
@@ -152,9 +151,9 @@ def test_a_reader_keeps_its_snapshot_past_the_grace_period(client, objects, monk
 def test_a_fleet_shares_its_pins(objects):
     write("a", {"f": A})
     before = len(objects("pins"))
-    with reader() as opened, closing(open_writable(str(objects.path))) as store:
+    with reader() as opened:
         for _ in range(20):
-            pins.renew(store, opened.open(Ref("a")).head)
+            opened.repository.pins.renew(opened.open(Ref("a")).head)
     assert len(objects("pins")) - before in (1, 2)  # The hour may have turned.
 
 

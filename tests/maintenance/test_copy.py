@@ -33,7 +33,7 @@ def test_only_what_is_missing_is_read_and_sent(client, tmp_path):
 def test_the_working_set_comes_along_with_its_metadata(client, objects, tmp_path):
     write("a", FILES | {f"many/{number}": b"%d" % number for number in range(2500)})
     with reader() as opened:
-        snapshot = opened.open(Ref("a"), record=True)
+        snapshot = opened.open(Ref("a"), recording=True)
         snapshot.open(b"second").read(MIB, 1)
         snapshot.open(b"first").read(0, 1)
         snapshot.find(b"many/999")

@@ -45,7 +45,7 @@ def test_inspect_shows_what_is_hot(client, tmp_path):
     (tmp_path / "unused").write_bytes(NOISE[MIB:])
     client.publish("tree", tmp_path)
     with Reader(settings.load()) as reader:
-        snapshot = reader.open(Ref("tree"), record=True)
+        snapshot = reader.open(Ref("tree"), recording=True)
         snapshot.open(b"used").read(0, MIB)
         workset.save(settings.load(), snapshot)
     assert client.inspect("tree")["hot"]["largest"] == [{"path": "used", "bytes": MIB}]

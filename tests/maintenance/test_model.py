@@ -21,10 +21,14 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from snapfs import Client, NotFoundError, SnapfsError, pins, refs
+from snapfs import Client, NotFoundError, SnapfsError
 from snapfs.format import keys
 from snapfs.format.ref import Target
 from snapfs.maintenance import collect
+from snapfs.repository import Repository, pins
+from snapfs.repository.pins import Pins
+from snapfs.repository.refs import Refs
+from snapfs.settings import load
 from tests import snapshots
 from tests.maintenance.schedule import Command, Inline, MemoryStore
 
@@ -53,6 +57,7 @@ class Fleet(RuleBasedStateMachine):
         super().__init__()
         self.url = os.environ["SNAPFS_STORE"]
         self.store = self.stores[self.url] = MemoryStore(self.url, self.check)
+        self.repository = Repository.open(load())
         self.running, self.readers, self.failed = [], [], False
         self.numbers = itertools.count()
         keys.fresh_name = lambda: f"{next(self.numbers):032x}"
@@ -81,7 +86,7 @@ class Fleet(RuleBasedStateMachine):
     def tag(self, source, tree, name, pause):
         if tree is None:
             self.start(lambda: Client().tag(source, name), pause, NotFoundError)
-        else:  # It may be on its way out.
+        else:  # A collection may be deleting that snapshot.
             self.start(lambda: Client().tag(f"{source}@{self.ids[tree]}", name), pause, SnapfsError)
 
     @rule(name=names, pause=pauses)
@@ -109,7 +114,7 @@ class Fleet(RuleBasedStateMachine):
                 self.step(command)
             if renew:
                 for head in {head.serialized: head for head, _ in self.open_readers()}.values():
-                    pins.renew(self.store, head)
+                    self.repository.pins.renew(head)
                     self.readers.append((head, self.store.clock))
             self.store.clock += 1
 
@@ -124,7 +129,7 @@ class Fleet(RuleBasedStateMachine):
                 command.crash()
 
     def leaves_nothing_behind(self):
-        for ref in refs.names(self.store):
+        for ref in self.repository.refs.names():
             Client().rm(str(ref))
         Client().gc(grace=GRACE)
         self.store.clock += GRACE
@@ -156,10 +161,10 @@ class Fleet(RuleBasedStateMachine):
     def check(self):
         """A reader opens every name, by name and by id, and all readers read everything."""
         try:
-            for ref in refs.names(self.store):
-                target = refs.resolve(self.store, ref)
+            for ref in self.repository.refs.names():
+                target = self.repository.refs.resolve(ref)
                 for each in (target, Target(target.digest)):
-                    self.readers.append((refs.head(self.store, each), self.store.clock))
+                    self.readers.append((self.repository.refs.head(each), self.store.clock))
             self.readers = list({each[0].serialized: each for each in self.open_readers()}.values())
             for head, _ in self.readers:
                 assert self.read(head) == TREES[self.ids.index(head.id)]
@@ -203,23 +208,23 @@ def test_every_named_snapshot_reads_back_whole(fleet):
 
 
 def no_second_marking(patch):
-    def marks(store, pool, cutoff, *young):
-        return real(store, pool, cutoff, *young) if young else SimpleNamespace(keys=set())
+    def marks(repository, pool, cutoff, *young):
+        return real(repository, pool, cutoff, *young) if young else SimpleNamespace(keys=set())
 
     real = collect.Marks
     patch.setattr(collect, "Marks", marks)
 
 
 def no_look_at_what_is_doomed(patch):
-    patch.setattr(pins, "doomed", lambda store, wanted: set())
+    patch.setattr(Pins, "doomed", lambda self, wanted: set())
 
 
 def no_pin_before_reuse(patch):
-    patch.setattr(pins, "protect", pins.doomed)
+    patch.setattr(Pins, "protect", Pins.doomed)
 
 
 def no_pin_of_what_is_displaced(patch):
-    patch.setattr(refs, "_held_by", lambda store, ref: set())
+    patch.setattr(Refs, "_held_by", lambda self, ref: set())
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,8 @@ def test_damage_to_a_pack_as_a_whole(damage, quick, files, client, objects):
 @pytest.mark.parametrize("kind", ["refs", "snapshots", "packs"])
 def test_damaged_metadata(kind, client, objects):
     write("a", MANY)
-    pages = next(path for path in objects("packs") if b"2499" not in path.read_bytes()[:20_000])
-    flip(pages if kind == "packs" else objects(kind)[0], 40)
+    metadata = next(path for path in objects("packs") if b"2499" not in path.read_bytes()[:20_000])
+    flip(metadata if kind == "packs" else objects(kind)[0], 40)
     done = client.verify(quick=True)
     assert [each["metadata"] for each in done["damaged"]] == [True]
     assert [problem["key"].split("/")[0] for problem in done["problems"]] == [kind]
@@ -96,7 +96,7 @@ def test_damage_in_unused_data_is_kept_from_the_next_publish(client, objects):
 def test_a_damaged_working_set_harms_no_snapshot(client, objects):
     id = write("a", FILES)["id"]
     with reader() as opened:
-        snapshot = opened.open(Ref("a"), record=True)
+        snapshot = opened.open(Ref("a"), recording=True)
         snapshot.open(b"third").read(0, 1)
         workset.save(settings.load(), snapshot)
     flip(objects("packs")[-1], 100)

@@ -7,15 +7,16 @@ import sys
 import pytest
 
 import snapfs
-from snapfs import records
-from snapfs.store import open_writable
+from snapfs import settings
+from snapfs.repository import Repository
 from tests.mount.waiting import until
 
 # Mounts as `snapfs mount` does, but in this very process, whose pins are renewed sooner.
 SERVER = """
 import os, sys
-from snapfs import pins, settings
+from snapfs import settings
 from snapfs.mount import connection, journal, plan, server, status
+from snapfs.repository import pins
 pins.FIRST_RENEWAL = pins.RENEWAL = 0.05
 _, ref, path = sys.argv
 wanted = plan.Plan(settings.load(), ref or None, path, False, False, None, False)
@@ -42,6 +43,9 @@ def test_only_the_snapshot_in_use_is_pinned(ref, file, mountpoint, tmp_path_fact
             until(lambda: len(os.listdir(pins)) > 1)
         finally:
             server.terminate()
-    store = open_writable(str(home / "store"))
-    pinned = {key for pin in store.list("pins/") for key in records.key_list(store, pin.key, "pin")}
+    with Repository.open(settings.load()) as repository:
+        lists = [
+            repository.records.read_key_list(key, "pin") for key in repository.list_own("pins/")
+        ]
+    pinned = {key for listed in lists for key in listed}
     assert {key for key in pinned if key.startswith("snapshots/")} == {f"snapshots/{ids['used']}"}

@@ -33,7 +33,7 @@ def touch(snapshot, offsets):
 
 def record(offsets):
     with snapshots.reader(cache=settings.load().cache + "-recorder") as reader:
-        snapshot = reader.open(Ref("big"), record=True)
+        snapshot = reader.open(Ref("big"), recording=True)
         touch(snapshot, offsets)
         return workset.save(reader.settings, snapshot)
 
@@ -94,7 +94,7 @@ def test_read_ahead_grows_on_sequential_reads_and_stays_away_from_random_ones(li
     assert read(SCATTERED[:8], "random").fetched_bytes < 8 * MIB
 
 
-def test_a_straggler_gets_a_second_request(link, stored, monkeypatch):
+def test_a_straggler_gets_a_hedged_request(link, stored, monkeypatch):
     monkeypatch.setattr("snapfs.store.retry.FIRST_PATIENCE", 3600)  # So that no retry helps.
     with snapshots.reader() as reader:
         snapshot = reader.open(Ref("big"))
@@ -177,7 +177,7 @@ def test_a_pinned_id_refuses_another_snapshots_head(home):
         snapshots.read(f"a@{good}", "file")
 
 
-def test_a_full_link_gets_only_a_few_second_requests(link, stored):
+def test_a_full_link_gets_only_a_few_hedged_requests(link, stored):
     link.shape(total_rate=5e6)
     with snapshots.reader() as reader:
         assert reader.open(Ref("big")).open(b"file").read(0, 12 * MIB) == DATA[: 12 * MIB]

@@ -18,7 +18,7 @@ import pytest
 import snapfs
 from snapfs import settings
 from snapfs.errors import StoreError, UnavailableError, UsageError
-from snapfs.store import open_writable, writable_store_of
+from snapfs.store import open_writable
 from snapfs.store.aws import Access
 from snapfs.store.connection import split
 from tests.e2e.process.workloads import until
@@ -52,7 +52,8 @@ def test_the_profile_wins_over_the_environment(kind, workloads_keys, minio, home
         f"[profile base]\n{KEYS}"
     )
     before = dict(os.environ)
-    with closing(writable_store_of(settings.load())) as store:
+    chosen = settings.load()
+    with closing(open_writable(chosen.store, chosen.retry_deadline, chosen.aws_profile)) as store:
         store.put("packs/a", [b"data"])
         assert store.get("packs/a", limit=4) == b"data"
     assert os.environ == before

@@ -1,6 +1,6 @@
 """Fuzz targets. Each takes bytes, and may only return or raise one of the errors that it names.
 
-A checksum would stop every mutation at the door, so targets seal their input themselves.
+A wrong checksum would reject every mutation at once, so targets add the right one themselves.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,7 @@
 import io
 import stat
 import struct
+from types import SimpleNamespace
 
 import msgspec
 
@@ -72,6 +73,11 @@ def any_block(data):
 
 
 class RootOnly(Snapshot):
+    """A snapshot with no store behind it: there is no lower block, and no repair."""
+
+    def __init__(self, only):
+        super().__init__(SimpleNamespace(may_wait=True, head=lambda target: only), only)
+
     def below(self, block, index, ahead=0):
         block.chunk(index)
         raise CorruptError("there are no more blocks")
@@ -79,7 +85,7 @@ class RootOnly(Snapshot):
 
 def tree(data):
     """Search and list a root block as a mount does."""
-    snapshot = RootOnly(None, head.build(a_block(data), 0, {}, [PACK]))
+    snapshot = RootOnly(head.build(a_block(data), 0, {}, [PACK]))
     for node in snapshot.walk():
         assert snapshot.find(node.entry.path).ino == snapshot.node(node.ino).ino == node.ino
         snapshot.inode(node)

@@ -92,7 +92,7 @@ class StoreKills:
 def _read(store, name):
     with Reader(settings.load(store, cache=os.devnull, cache_size=0)) as reader:
         try:
-            reader.store.get(Ref(name).key, limit=1 << 20)
+            reader.repository.refs.resolve(Ref(name))
         except NotFoundError:
             return None
         file = reader.open(Ref(name), hot=False).open(b"data")

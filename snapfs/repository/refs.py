@@ -1,0 +1,125 @@
+"""Reading, moving and removing refs."""
+
+import time
+from contextlib import suppress
+
+from snapfs.errors import CorruptError, NotFoundError, ReadOnlyError, UnsupportedError
+from snapfs.format import keys
+from snapfs.format.head import Head
+from snapfs.format.ref import Ref, Target
+from snapfs.repository.packs import Packs
+from snapfs.repository.pins import Pins, keys_of
+from snapfs.repository.records import CONNECTIONS, Records
+from snapfs.store import require_writable
+from snapfs.store.base import ReadableStore, Store
+
+# A ref has fewer bytes than this, unless it holds a spare copy of its head.
+_PLAIN_REF = 160
+
+
+class Refs:
+    def __init__(self, store: ReadableStore, records: Records, packs: Packs, pins: Pins) -> None:
+        self._store, self._records, self._packs, self._pins = store, records, packs, pins
+
+    def names(self, name: str | None = None) -> list[Ref]:
+        """List all refs, or the tags of one name."""
+        if not isinstance(self._store, Store):
+            raise ReadOnlyError(
+                f"{self._store.url} can't be listed over HTTP. Name a ref, or use s3://."
+            )
+        listed = self._store.list(f"{keys.REFS}{name}/" if name else keys.REFS)
+        return sorted(ref for item in listed if (ref := Ref.from_key(item.key)))
+
+    def resolve(self, ref: Ref) -> Target:
+        """Return what a ref points at. A ref that carries an id takes no request."""
+        if ref.id:
+            return Target(bytes.fromhex(ref.id))
+        try:
+            return self._records.read(ref.key, Target.parse)
+        except NotFoundError as error:
+            raise self._no_ref(ref) from error
+
+    def head(self, target: Target, deadline: float | None = None) -> Head:
+        """Return a snapshot's stored head or, if that is missing, the spare copy in a ref."""
+        try:
+            return self._records.read_head(target.id, deadline)
+        except NotFoundError as error:
+            if spare := target.spare or self._find_spare(target):
+                return Head(spare, target.id)
+            raise NotFoundError(
+                f"there is no snapshot {target.id} in {self._store.url}. "
+                "`snapfs ls` shows the snapshots."
+            ) from error
+
+    def point(self, ref: Ref, new: Head, *, replace: bool = True) -> int:
+        """Store a head, then move a ref to it. Return the number of bytes sent.
+
+        The head's packs must be newly written or protected by a pin. The snapshot that the ref
+        named before is pinned, so that running replicas keep their data. Without `replace`, a
+        stored head with the same id stays as it is.
+        """
+        wanted = keys_of(new)
+        with suppress(NotFoundError):
+            wanted |= self._held_by(ref)
+        # A head's key is always the same, so a collection that has doomed it may delete it even
+        # after it is written again. In that case the ref carries a spare copy of the head.
+        is_doomed = keys.SNAPSHOTS + new.id in self._pins.protect(wanted)
+        spare = new.serialized if is_doomed else b""
+        self._require_packs(ref, new)
+        sent = 0
+        old = None
+        with suppress(NotFoundError, CorruptError):
+            old = self._records.read_head(new.id)
+        if old is None or (replace and old.serialized != new.serialized):
+            if old is not None:  # It has the same content in other packs, which may be in use.
+                self._pins.pin(keys_of(old))
+            sent = self._records.write_head(new)
+        target = Target(bytes.fromhex(new.id), int(time.time()), spare)
+        return sent + self._records.write(ref.key, target.serialize(), mutable=True)
+
+    def remove(self, ref: Ref) -> None:
+        """Delete a ref, even a damaged one, and pin what it named."""
+        try:
+            held = self._held_by(ref)
+        except NotFoundError as error:
+            raise self._no_ref(ref) from error
+        self._pins.pin(held)
+        require_writable(self._store).delete(ref.key)
+
+    def _held_by(self, ref: Ref) -> set[str]:
+        """Return the keys to pin so that what this ref names outlives the ref."""
+        try:
+            target = self._records.read(ref.key, Target.parse)
+            return keys_of(Head(target.spare)) if target.spare else {keys.SNAPSHOTS + target.id}
+        except CorruptError:
+            return set()
+
+    def _require_packs(self, ref: Ref, new: Head) -> None:
+        """Fail if a pack is gone, as when `gc` ran with a grace period shorter than the publish."""
+        from concurrent.futures import ThreadPoolExecutor  # A restore must not wait for it.
+
+        try:
+            with ThreadPoolExecutor(CONNECTIONS) as pool:
+                list(pool.map(self._packs.size, new.packs))
+        except NotFoundError as error:
+            raise CorruptError(
+                f"{ref} was left as it was, because {error} If `snapfs gc` removed it, give that a "
+                "longer --grace. Then publish the snapshot again."
+            ) from error
+
+    def _find_spare(self, target: Target) -> bytes:
+        """Search the refs for a head that a collection deleted just as it was published again."""
+        with suppress(ReadOnlyError):
+            for listed in require_writable(self._store).list(keys.REFS):
+                with suppress(NotFoundError, CorruptError, UnsupportedError):
+                    if listed.size > _PLAIN_REF:
+                        other = self._records.read(listed.key, Target.parse)
+                        if other.digest == target.digest and other.spare:
+                            return other.spare
+        return b""
+
+    def _no_ref(self, ref: Ref) -> NotFoundError:
+        return NotFoundError(
+            f"there is no ref {ref} in {self._store.url}. `snapfs ls` shows the refs, and --store "
+            "chooses another store."
+        )
