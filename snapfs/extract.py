@@ -1,8 +1,8 @@
 """Writing a snapshot's tree to disk.
 
-No name in a snapshot leads outside the folder. The folder starts empty, everything in it is
-created exclusively, and an entry's parent must be a directory that this run has made. Directories
-stay private until the end, so nobody else can swap one for a link meanwhile.
+No name in a snapshot can lead outside the folder, because the folder starts empty, everything in
+it is created exclusively, and an entry's parent must be a directory that this run has made.
+Directories stay private until the end, so nobody else can swap one for a link meanwhile.
 """
 
 import errno
@@ -83,7 +83,7 @@ class _Destination:
     def __init__(self, target: str) -> None:
         self._target = os.fsencode(os.path.realpath(target))
         self._mode = stat.S_IMODE(os.stat(target).st_mode)
-        # Directories get their own ACLs last, so only the target can pass one on.
+        # Directories get their own ACLs last, so a new file can inherit one only from the target.
         self._inherits = bool(_acls(self._target))
         self._directories: dict[bytes, Entry] = {}
         self._file: int | None = None
@@ -124,7 +124,7 @@ class _Destination:
     def finish_directories(self) -> None:
         for entry in reversed(self._directories.values()):
             self._apply(entry)
-        if os.geteuid():  # Files that belong to whoever extracts them are no surprise.
+        if os.geteuid():  # Users other than root expect to own what they extract.
             del self._left_out["owners"]
         for what, count in self._left_out.items():
             log.warning("%s left out: %d. Keeping them takes root, and a filesystem that has them.",

@@ -1,7 +1,7 @@
 """What every group of verbs shares.
 
-Verbs import what they need when they are called: a restore must not wait for the publisher's
-or the mount's libraries to load.
+A verb imports what it needs only when it is called, so that a restore doesn't wait for the
+publisher's or the mount's libraries to load.
 """
 
 import os
@@ -12,6 +12,8 @@ StrPath = str | os.PathLike[str]
 
 
 class Verbs:
+    """The base of the mixins that make up `Client`. It holds the settings."""
+
     def __init__(
         self,
         store: StrPath | None = None,

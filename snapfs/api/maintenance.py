@@ -58,7 +58,7 @@ class Damaged(TypedDict):
     refs: list[str]
     id: str | None  # None where the ref itself is damaged.
     files: list[str]
-    metadata: bool  # Some of it is unreadable, so more files may be lost than can be named.
+    metadata: bool  # Some metadata is unreadable, so more files may be lost than are listed.
 
 
 class Verified(TypedDict):

@@ -22,7 +22,7 @@ class Fetched(TypedDict):
     id: str
     entries: int
     bytes: int
-    fetched_bytes: int  # What came from the store rather than the cache.
+    fetched_bytes: int  # The bytes that came from the store rather than the cache.
 
 
 class Prefetched(Fetched):

@@ -3,9 +3,9 @@
 Nothing in it is trusted or needed. Files are written in place, with no rename and no sync,
 because whoever reads one checks it. Any failure here is a miss.
 
-The size limit holds across processes through one small file with the bytes in use. Under its
-lock a writer adds what it is about to write and creates the files at their full length, so an
-eviction's scan counts writes in progress too.
+One small file counts the bytes in use, so that the size limit holds across processes. While it
+holds that file's lock, a writer adds what it is about to write and creates its files at their full
+length. So an eviction's scan also counts the writes that are in progress.
 """
 
 import fcntl
@@ -20,10 +20,10 @@ from snapfs.chunker.ids import Bytes, chunk_id
 
 log = logging.getLogger(__name__)
 
-# An eviction scans every file, so it frees enough to make the next one rare.
+# An eviction has to scan every file. To make that rare, it frees all but this share of the limit.
 EVICT_TO = 0.8
 
-# Longer than an eviction takes. Past it, whoever holds the lock has been stopped.
+# Seconds to wait for the lock. An eviction takes less, so a holder that takes longer is stopped.
 LOCK_WAIT = 5.0
 
 _BLOCK = 4096
@@ -57,7 +57,7 @@ class DiskCache:
             fd = os.open(self._path(key), os.O_RDONLY | os.O_NONBLOCK)
             try:
                 data = os.read(fd, limit if limit <= _SMALL else min(limit, os.fstat(fd).st_size))
-                os.utime(fd)  # Evictions go by this time.
+                os.utime(fd)  # An eviction removes the files with the oldest times first.
                 return data
             finally:
                 os.close(fd)
@@ -67,7 +67,7 @@ class DiskCache:
     def tally(self, sizes: Mapping[bytes, int]) -> tuple[int, int]:
         """Return the room that these keys need, and how much of it is for those that aren't here.
 
-        It counts as a use of each, in order.
+        This also marks each key as recently used, in the given order.
         """
         missing = (size for key, size in sizes.items() if self.read(key, 1) is None)
         return sum(map(_on_disk, sizes.values())), sum(map(_on_disk, missing))
@@ -95,7 +95,7 @@ class DiskCache:
     def _reserve(
         self, items: Sequence[tuple[bytes, Bytes]], needed: int, stack: ExitStack
     ) -> list[int]:
-        # Inside the folder that it counts, so that deleting one deletes the other.
+        # The counter lies inside the folder that it counts, so deleting the folder resets it.
         usage = self._create(os.path.join(self._files, "usage"))
         try:
             self._lock(usage)
@@ -141,7 +141,7 @@ class DiskCache:
         return used
 
     def _scan(self) -> Iterator[tuple[int, int, str]]:
-        """Yield the cache's own files. The folder may hold a stranger's too."""
+        """Yield the cache's own files. The folder may also hold files that snapfs didn't create."""
         own = re.compile(re.escape(self._files) + r"/([0-9a-f])/\1[0-9a-f]{63}")
         for folder, _, names in os.walk(self._files):
             for path in filter(own.fullmatch, (f"{folder}/{name}" for name in names)):
@@ -164,7 +164,7 @@ class DiskCache:
 
 
 def object_key(key: str) -> bytes:
-    """Return what the copy of a store's object is kept under."""
+    """Return the cache's key for a copy of the store's object with this key."""
     return chunk_id(key.encode())
 
 

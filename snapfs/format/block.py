@@ -1,9 +1,9 @@
-"""Blocks: the nodes of the two kinds of table, a snapshot's entries and a file's extents.
+"""Metadata blocks: the nodes of the table of a snapshot's entries, or of one file's extents.
 
-A table is a B-tree whose blocks are stored as chunks. Each block has two halves. Its *content*
-names chunks and lower blocks by hash, and is all that the snapshot's id depends on. Its *places*
-say where those lie. A wrong place can only make a read fail, since what it leads to is checked
-against the content.
+A table is a B-tree whose blocks are stored as chunks. Each block has two parts. Its *content*
+names chunks and lower blocks by hash, and is the only part that the snapshot's id depends on. Its
+*places* say in which pack and at which offset those lie. A wrong place can only make a read fail,
+because the bytes that it leads to are checked against the content.
 """
 
 import stat
@@ -25,11 +25,12 @@ _BILLION = 10**9
 
 
 class Item(msgspec.Struct, array_like=True, gc=False):
-    """An extent at level 0, and a link to a block above that."""
+    """An extent at level 0. At a higher level, a link to a block one level down."""
 
-    weight: Annotated[int, msgspec.Meta(ge=1, le=limits.FILE)]  # Bytes, or entries.
+    # How many bytes of the file it covers or, in a table of entries, how many entries.
+    weight: Annotated[int, msgspec.Meta(ge=1, le=limits.FILE)]
     digest: bytes  # A chunk's id, the hash of a block's content, or empty for a hole.
-    key: bytes = b""  # In a table of entries, the first key below.
+    key: bytes = b""  # In a table of entries, the first key of the lower block.
 
 
 class Row(msgspec.Struct, array_like=True, gc=False):
@@ -74,7 +75,8 @@ class _Place(msgspec.Struct, array_like=True, gc=False):
 class _Stored(msgspec.Struct, array_like=True):
     content: bytes
     packs: list[record.PackId]
-    # One list for each row, with a place for each of its items; or one list, for the block's items.
+    # Each inner list has a place for each item. A block of rows has one such list for each row,
+    # and a block of items has a single one.
     places: list[list[_Place | None]]
 
 
@@ -122,7 +124,7 @@ class MetadataBlock:
             self.starts = [0, *accumulate(item.weight for item in self.items)]
             sound = len(places) == 1 and len(places[0]) == len(self.items)
         if not sound or self.weight > limits.FILE:
-            raise _damaged("a block's parts don't agree")
+            raise _damaged("a metadata block's parts don't agree")
         if any(self.keys) and any(left >= right for left, right in pairwise(self.keys)):
             raise _damaged("its entries are out of order")
 
@@ -130,7 +132,7 @@ class MetadataBlock:
     def decode(cls, data: Bytes, digest: bytes) -> "MetadataBlock":
         stored = record.decode(data, _Stored, _WHAT)
         if chunk_id(stored.content) != digest:
-            raise _damaged("a block doesn't match its hash")
+            raise _damaged("a metadata block doesn't match its hash")
         return cls(record.decode(stored.content, _HashedPart, _WHAT), stored.packs, stored.places)
 
     @property
@@ -150,19 +152,22 @@ class MetadataBlock:
         return Chunk(id, size, self._packs[place.pack], place.offset, place.stored)
 
     def check_below(self, index: int, block: "MetadataBlock") -> None:
-        """Make sure that `block` is what an item says, so that every search ends and agrees."""
+        """Check a lower block against the item that links to it.
+
+        This guarantees that every search ends, and that searches by key and by position agree.
+        """
         if index in self._checked:  # The item names it by its hash, so it can't have changed.
             return
         item = self.items[index]
         if (block.level, block.weight, block.keys[:1]) != (self.level - 1, item.weight, [item.key]):
-            raise _damaged("a block is not what its link says")
+            raise _damaged("a metadata block is not what its link says")
         if item.key and index + 1 < len(self.keys) and block.keys[-1] >= self.keys[index + 1]:
             raise _damaged("its entries are out of order")
         self._checked.add(index)
 
     def entry(self, index: int) -> Entry:
         if not self.rows:
-            raise _damaged("a block of entries holds none")
+            raise _damaged("a metadata block of entries holds none")
         row = self.rows[index]
         parent, _, name = row.key.partition(b"\0")
         entry = Entry(

@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     device: tuple[int, int] = (0, 0)  # Major and minor number of a device.
     xattrs: tuple[tuple[bytes, bytes], ...] = ()  # Sorted by name.
     nlink: int = 1  # How many names in this snapshot share the inode. 1 for a directory.
-    link: bytes = b""  # For every name of an inode but the first: that first name's path.
+    link: bytes = b""  # If this is a later name of a hard-linked file, the path of its first name.
 
     @property
     def name(self) -> bytes:
@@ -37,7 +37,7 @@ def order(path: bytes) -> bytes:
 
 
 def problem(entry: Entry) -> str | None:
-    """Say why an entry can't be in a snapshot. Writers and readers hold the same rules."""
+    """Say why an entry can't be in a snapshot. Writers and readers apply the same rules."""
     if stat.S_IFMT(entry.mode) not in _KINDS:
         return "has an unknown file type"
     if max(len(entry.path), len(entry.target), len(entry.link)) > limits.PATH:

@@ -1,4 +1,4 @@
-"""The head: a snapshot's one named object. It holds the root page and lists every pack in use."""
+"""A snapshot's head: the record that holds its root metadata block and lists all of its packs."""
 
 import builtins  # TEMPORARY
 import json
@@ -16,7 +16,7 @@ from snapfs.format.pack import ChunkSize
 
 
 class _IdInput(msgspec.Struct, array_like=True):
-    """What the id is the hash of."""
+    """A snapshot's id is the hash of this structure's encoding."""
 
     root: record.Digest
     size: record.Count
@@ -25,7 +25,7 @@ class _IdInput(msgspec.Struct, array_like=True):
 
 class _HeadBody(msgspec.Struct):
     identity: bytes
-    root: bytes  # The root block, stored like a chunk.
+    root: bytes  # The root metadata block, encoded like a chunk.
     root_size: ChunkSize
     packs: list[record.PackId]
 

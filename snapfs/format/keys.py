@@ -18,6 +18,6 @@ def fresh_name() -> str:
 
 
 def is_own(key: str) -> bool:
-    """Tell an object with a fresh name or an id from a stray file, which is to be left alone."""
+    """Say whether a key ends in a fresh name or an id. If not, snapfs didn't create the object."""
     name = key.partition("/")[2]
     return len(name) in (32, 64) and not name.strip("0123456789abcdef")

@@ -70,7 +70,7 @@ class PackBuilder:
 
 
 def contents_length(pack: str, tail: bytes, pack_size: int) -> int:
-    """Say how many of a pack's last bytes `contents` needs, from at least the last four."""
+    """Say how many of a pack's last bytes `contents` needs. `tail` must have at least four."""
     length = int.from_bytes(tail[-_FOOTER:], "little") + _FOOTER
     if length > min(limits.RECORD, pack_size - len(HEADER)):
         raise record.damaged(keys.PACKS + pack, "it doesn't end with a list of contents")

@@ -1,4 +1,4 @@
-"""The envelope around everything in a store: a line that says what it is, a body, a checksum."""
+"""Records, the envelope of what a store holds: a line that names the kind, a body, a checksum."""
 
 from typing import Annotated, TypeVar
 

@@ -17,7 +17,7 @@ _ID = re.compile(r"[0-9a-f]{64}")
 class Ref(NamedTuple):
     name: str
     tag: str = DEFAULT_TAG
-    id: str | None = None  # Where it is set, it alone decides which snapshot is meant.
+    id: str | None = None  # If it is set, it selects the snapshot and the tag is ignored.
 
     @classmethod
     def parse(cls, text: str) -> "Ref":
@@ -60,7 +60,7 @@ class Target(msgspec.Struct, frozen=True):
     """What a ref points at."""
 
     digest: record.Digest
-    created: record.Count = 0  # Seconds since 1970, by the writer's clock. Only ever shown.
+    created: record.Count = 0  # Seconds since 1970, by the writer's clock. Only for display.
     # A copy of the head, for when a collection may be about to delete `snapshots/ID`.
     spare: bytes = b""
 

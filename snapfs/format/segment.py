@@ -1,7 +1,7 @@
 """Index segments: hints that say in which pack to look for a chunk.
 
 A hint is only the start of an id. A publisher that follows one reads the pack's own list of
-contents, so a lost, stale or wrong segment costs space and never data.
+contents, so a lost, stale or wrong segment can waste space, but never loses data.
 """
 
 from collections.abc import Iterable

@@ -1,7 +1,7 @@
 """Building tables from the bottom up, in one pass and in bounded memory.
 
-Where a block ends follows from its content, as with chunks. So a tree always gives the same blocks
-and the same id, and a small change leaves most blocks as they were, to be deduplicated.
+Where a metadata block ends follows from its content, as with chunks. So a tree always gives the
+same blocks and the same id, and a small change leaves most blocks unchanged, to be deduplicated.
 """
 
 import zlib

@@ -22,7 +22,10 @@ class Marks:
     def __init__(
         self, repository: Repository, pool: Executor, cutoff: float, also: Iterable[str] = ()
     ):
-        """Mark from fresh listings. Pins count if they were written after `cutoff`."""
+        """Mark from fresh listings. Pins count if they were written after `cutoff`.
+
+        The keys in `also` are marked too.
+        """
         self._repository = repository
         self.keys = set(also)
         self.hot: set[str] = set()  # The packs that working sets use.
@@ -30,7 +33,7 @@ class Marks:
         self.spares: dict[str, Head] = {}  # By id, the heads that only a ref still holds.
         self.named: set[str] = set()  # The packs, of either kind, that a ref leads to.
         self.targets: dict[str, Target] = {}  # By id, what the refs name.
-        self._plain: dict[str, Ref] = {}  # By id, a ref that holds no spare.
+        self._plain: dict[str, Ref] = {}  # By id, a ref that holds no spare copy of the head.
 
         names = repository.refs.names()
         for ref, target in zip(names, pool.map(self._target, names), strict=True):
@@ -54,9 +57,8 @@ class Marks:
                 self._keep(head)
                 self.spares.pop(head.id, None)
 
-        self.worksets = sorted(
-            names_below(keys.WORKSETS, repository.list_own(keys.WORKSETS)) & {*self.ids}
-        )
+        with_workset = names_below(keys.WORKSETS, repository.list_own(keys.WORKSETS))
+        self.worksets = sorted(with_workset & {*self.ids})
         for id, packs in zip(self.worksets, pool.map(self._workset, self.worksets), strict=True):
             self.hot |= packs
             if id in self.targets:

@@ -9,9 +9,11 @@ class Share(TypedDict):
 
 
 class Sharing(TypedDict):
-    stored_bytes: int  # Of this snapshot's, those that some other ref uses too.
+    stored_bytes: int  # This snapshot's stored bytes that some other ref uses too.
     snapshots: list[Share]  # Largest share first.
-    complete: bool  # False if only the closest relatives were compared: then it is a lower bound.
+    complete: (
+        bool  # If False, only the most similar snapshots were compared, so more may be shared.
+    )
 
 
 class HotFile(TypedDict):
@@ -64,7 +66,7 @@ class Inspection(TypedDict):
     chunks: int
     packs: int
     parts: dict[str, int]  # Bytes in memory/, rootfs/ and the like. Empty for plain files.
-    gpu_bytes: int  # Of memory/.
+    gpu_bytes: int  # The part of memory/ that is GPU state.
     shared: Sharing | None  # None where the store can't be listed.
     hot: Hot | None  # None without a working set.
     needs: Needs | None  # None if it can't be restored.
@@ -75,12 +77,12 @@ class Change(TypedDict):
     path: str
     change: Literal["added", "removed", "changed"]
     what: list[str]  # Of a changed entry: "type", "content", "mode", "owner", "mtime" and so on.
-    new_bytes: int  # In chunks that the old snapshot has nowhere.
+    new_bytes: int  # Its bytes in chunks that the old snapshot doesn't have.
 
 
 class Difference(TypedDict):
-    old: str  # Ids.
-    new: str
+    old: str  # The id of the old snapshot.
+    new: str  # The id of the new one.
     changes: list[Change]
     description: list[str]  # Keys of the description that differ.
     new_bytes: int  # Each chunk counted once: what a worker that has the old one must fetch.

@@ -1,4 +1,4 @@
-"""Verifying snapshots: walk their metadata, check the packs, then name what any damage affects.
+"""Verifying snapshots: walk their metadata, check the packs, then list what any damage affects.
 
 A damaged pack is marked in the store. Publishers then store its chunks anew, and the head that
 they write replaces the damaged one under the same id: that is how publishing again repairs.
@@ -35,7 +35,7 @@ class SnapshotDamage(NamedTuple):
     refs: list[Ref]
     id: str | None  # None where the ref itself is damaged.
     files: list[bytes]
-    metadata: bool  # Whether some of it is unreadable, so that more files may be lost.
+    metadata: bool  # Whether some metadata is unreadable, so that more files may be lost.
 
 
 class Verification:

@@ -1,9 +1,9 @@
 """Snapshots as a read-only filesystem.
 
-A request comes through a `connection` to the `session`, whose `filesystem` answers it from the
-reader; `catalog` adds the name/tag/ levels of a whole store. For `snapfs mount`, `control` starts
-a `keeper`, which holds the connection and runs one `server` after another on it. A replica's
-supervisor serves its own mount through `embedded`.
+The kernel's requests arrive on a `connection`. The request `loop` passes each to the `filesystem`,
+which answers it from the reader. `wholestore` adds the NAME/TAG/ levels of a mount of a whole
+store. For `snapfs mount`, `control` starts a `keeper`, which holds the connection and replaces its
+`server` whenever that dies. A replica's supervisor serves its own mount through `embedded`.
 
-Only `session`, `filesystem` and `catalog` import trio and pyfuse3, which are slow to load.
+Only `loop`, `shortcut`, `filesystem` and `wholestore` import trio and pyfuse3, which load slowly.
 """

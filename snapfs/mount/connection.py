@@ -38,12 +38,13 @@ _WANTED = (
     | _CACHE_SYMLINKS
 )
 
-# The kernel also reads this much around each page fault, so more would fetch what nobody wants.
-# Read-ahead proper is the reader's, which can tell sequential reads from random ones.
+# The kernel's own read-ahead. It also reads this much around each page fault, so more would fetch
+# unwanted data. Larger read-ahead is left to the reader, which can tell when reads are sequential.
 READ_AHEAD = 128 << 10
-# Page-cache reads that may wait at once. The kernel's 12 would idle a link that is 30 ms long.
+# How many page-cache reads may be outstanding at once. The kernel's default of 12 would leave the
+# link mostly idle when the store is 30 ms away.
 MAX_BACKGROUND = 64
-# 1 MiB, the kernel's own limit: a large direct read is then few requests.
+# This allows reads of 1 MiB, the kernel's own limit, so a large direct read takes few requests.
 MAX_READ_PAGES = 256
 
 _MS_RDONLY, _MS_NOSUID, _MS_NODEV = 1, 2, 4
@@ -54,7 +55,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 class Connection:
     def __init__(self, path: str, source: str, *, allow_other: bool) -> None:
-        """Mount at `path`, a resolved directory. Requests wait until a session answers them."""
+        """Mount at `path`, a resolved directory. Requests wait until a server answers them."""
         self.path = path
         options = "default_permissions" + (",allow_other" if allow_other else "")
         fd = _mount_directly(path, source, options) if os.geteuid() == 0 else None
@@ -80,7 +81,7 @@ class Connection:
     def detach(self) -> None:
         """Take the mount off its path, unless it has gone already and another is there."""
         if self._mounted and mountinfo.at(self.path) == self._mounted and self.alive:
-            with suppress(SnapfsError):  # Someone else was faster.
+            with suppress(SnapfsError):  # Someone else has just unmounted it.
                 unmount(self.path, lazy=True)
 
     def close(self) -> None:
@@ -107,7 +108,8 @@ class Connection:
             MAX_READ_PAGES,
         )
         os.write(self.fd, _OUT_HEADER.pack(_OUT_HEADER.size + len(reply), 0, number) + reply)
-        # pyfuse3 reads with the GIL held, and a request vanishes when its sender is killed.
+        # A request vanishes if its sender is killed, so a read can find nothing even after a poll.
+        # pyfuse3 reads with the GIL held, so that read must not block.
         os.set_blocking(self.fd, False)
         return int(flags | more << 32)
 
@@ -115,7 +117,8 @@ class Connection:
 def greeting() -> int:
     """Return a descriptor with a first request queued on it, for libfuse to start from."""
     body = _INIT_IN.pack(*_VERSION, READ_AHEAD, _WANTED, 0)
-    # The reply goes to the real connection, which drops it: it never used this number.
+    # libfuse's reply goes to the real connection. The kernel drops it, since it never sent a
+    # request with this number.
     header = _IN_HEADER.pack(_IN_HEADER.size + len(body), _INIT, 1 << 62)
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours:

@@ -22,7 +22,7 @@ def serving(
     decides for itself about setuid programs and devices. This process must not map the mount's
     files, or touch them in any call that keeps the GIL: it would wait for itself.
     """
-    load_libfuse()
+    load_libfuse()  # This comes first, to explain a missing library before an import trips on it.
     from snapfs.mount.filesystem import Filesystem, MountedTree
     from snapfs.mount.loop import RequestLoop
 

@@ -2,8 +2,8 @@
 
 Snapshots never change, so the kernel may keep every answer for good, and no answer depends on an
 earlier one: inode numbers and file handles mean the same to a server that has just taken over.
-What the reader has at hand is answered at once, with no change of thread. Anything else parks its
-task until the reader calls back, so a thousand waiting reads cost no threads.
+A request that the reader's caches can serve is answered at once, on the same thread. Any other
+suspends its task until the reader calls back, so a thousand waiting reads cost no threads.
 """
 
 import errno
@@ -38,12 +38,13 @@ NAME_MAX = 255
 # Programs size their reads by this. It matches the kernel's read-ahead.
 BLOCK_SIZE = 128 << 10
 
-# An inode number is a tree's number above a node's. A file handle adds a serial number above
-# both, so that each opening of a file has its own read-ahead.
+# An inode number has a node's number in its low bits, and its tree's number above those. A file
+# handle adds a serial number above both, so that each opening of a file has its own read-ahead.
 NODE_BITS = limits.ENTRIES.bit_length()
 INODE_BITS = 54
 
-# Requests come in bursts for one file or folder. Each of these keeps its block of metadata alive.
+# Requests come in bursts for one file or folder, so recent nodes are cached. There are only a few,
+# because each keeps its metadata block in memory.
 RECENT_NODES = 32
 
 
@@ -94,14 +95,14 @@ def attributes(inode: int, mode: int, timeout: float) -> EntryAttributes:
 
 
 def list_dots(token: ReaddirToken, position: int, inode: int, parent: int) -> None:
-    """List what is left of positions 0 and 1. They always fit in an empty reply."""
+    """List "." and "..", at positions 0 and 1, from `position` on. They fit in any empty reply."""
     for index, (name, number) in enumerate(((b".", inode), (b"..", parent))):
         if index >= position:
             pyfuse3.readdir_reply(token, name, attributes(number, stat.S_IFDIR, 0), index + 1)
 
 
 class Filesystem(pyfuse3.Operations):
-    """Calls that write never get here, and the kernel stops sending those that we leave out."""
+    """The mount is read-only, and the kernel stops sending the operations that are missing here."""
 
     on_init: Callable[[], None]
 
@@ -124,7 +125,7 @@ class Filesystem(pyfuse3.Operations):
         return [self._trees[0].snapshot.head]
 
     def abandon(self) -> None:
-        """Fail every request that waits for the store, so that the session can end now."""
+        """Fail every request that waits for the store, so that the request loop can end now."""
         self._abandoned = True
         for scope in self._waits:
             scope.cancel()
@@ -191,7 +192,7 @@ class Filesystem(pyfuse3.Operations):
                 file = tree.snapshot.file(node)
                 self._files[fh] = tree, file, ReadAhead(file)
             _, file, ahead = self._files[fh]
-            if not noted and tree.snapshot.touched is None:  # It would blur a recording.
+            if not noted and tree.snapshot.touched is None:  # No read-ahead while recording.
                 noted = True
                 ahead.note(off, size)
             try:
@@ -253,7 +254,7 @@ class Filesystem(pyfuse3.Operations):
         return await self._wait(wait)
 
     async def _wait(self, wait: Callable[[], Awaitable[T]]) -> T:
-        """Wait, and let only `abandon` cut it short: a request that gets no answer hangs."""
+        """Wait, and let only `abandon` cancel it: an unanswered request hangs its caller."""
         if not self._abandoned:
             with trio.CancelScope(shield=True) as scope:
                 self._waits.add(scope)

@@ -1,4 +1,4 @@
-"""The one thing that a mount's servers must pass on: what each tree number stands for."""
+"""The only state that a mount's server passes to its successor: what each tree number means."""
 
 import os
 
@@ -24,7 +24,7 @@ class Journal:
         return label in self._numbers
 
     def number(self, label: str) -> int:
-        """Return a label's number. A new one is on file before the kernel can learn of it."""
+        """Return a label's number. A new label is written to the file before the kernel sees it."""
         if label not in self._numbers:
             self._size += os.pwrite(self._fd, f"{label}\n".encode(), self._size)
             self._numbers[label] = len(self._labels)

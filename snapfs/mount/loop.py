@@ -51,7 +51,7 @@ class RequestLoop:
             raise SnapfsError(f"the mount's server failed: {self._failure!r}") from self._failure
 
     def _run(self, fd: int) -> None:
-        # All that pyfuse3 logs is replies that came after their request was withdrawn.
+        # pyfuse3 only logs replies that came after their request was withdrawn, which are harmless.
         logging.getLogger("pyfuse3").setLevel(logging.CRITICAL)
         try:
             stand_in = greeting()

@@ -1,4 +1,4 @@
-"""What is mounted where, learnt without touching any mount: a dead or stalled one would hang us."""
+"""What is mounted where. This only reads /proc, because touching a stalled mount would hang."""
 
 import os
 import re

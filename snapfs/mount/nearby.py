@@ -1,7 +1,8 @@
 """Read-ahead across small files.
 
-Each would cost a round trip of its own, though neighbours in the tree are neighbours in a pack.
-So when two reads miss close together, the small files around the second are fetched as well.
+Each small file would cost a round trip of its own, although neighbours in the tree are neighbours
+in a pack. So when two files close together both miss the cache, the small files around the second
+are fetched as well.
 """
 
 import stat
@@ -15,27 +16,28 @@ from snapfs.reader.queue import AHEAD
 
 # Larger files are worth their own request, and have their own read-ahead.
 SMALL = 256 << 10
-# In entries. Programs go through a folder in any order, and archivers on into the next ones.
+# How many entries before and after a miss are fetched. Programs go through a folder in any order,
+# and archivers carry on into the next folders.
 BEHIND, BEYOND = 32, 96
-# One connection brings this in less than a round trip.
+# The most that one miss fetches. One connection delivers this in less time than a round trip.
 MAX_BYTES = 2 << 20
-# Misses to remember: an import comes back to a package after visiting dozens of others.
-MEMORY = 64
+# A Python import comes back to a package after visiting dozens of others.
+REMEMBERED_MISSES = 64
 
 
 class Nearby:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        self._misses: deque[int] = deque(maxlen=MEMORY)
+        self._misses: deque[int] = deque(maxlen=REMEMBERED_MISSES)
         self._hot: set[bytes] | None = None
 
     def missed(self, node: Node) -> None:
-        """Tell of a read that has to wait. Never fails: the read itself will."""
+        """Note a read that has to wait. This never fails, since the read itself reports errors."""
         if node.entry.size > SMALL or node.ino in self._misses or self._snapshot.recording:
             return
         if self._hot is None:
             self._hot = {path for path, _, _ in self._snapshot.hot_ranges()}
-        if node.entry.path in self._hot:  # The working set knows better what comes next.
+        if node.entry.path in self._hot:  # The working set already fetches what comes next.
             return
         if any(abs(node.ino - other) <= BEYOND + BEHIND for other in self._misses):
             with suppress(NotReady, SnapfsError):

@@ -1,8 +1,8 @@
-"""trio as pyfuse3 sees it, less the trips through the scheduler that a cache hit has no use for.
+"""A stand-in for trio inside pyfuse3, which skips the scheduler when a request hits the cache.
 
-pyfuse3 passes a fair lock and trio's epoll for each request, which costs three times what
-answering it does. It lets another module stand in for trio (that is how it runs on asyncio), and
-this one lets a task go straight on to the next request while no other has anything to do.
+For each request, pyfuse3 takes a fair lock and waits in trio's epoll, which costs three times as
+much as answering it. pyfuse3 lets another module stand in for trio (that is how it runs on
+asyncio). This one lets a task go straight on to the next request while no other task has work.
 """
 
 import itertools
@@ -12,9 +12,9 @@ from types import SimpleNamespace
 
 import trio
 
-# How long to wait for the next request without trio. It delays nothing but the session's end.
+# How long to wait for the next request without trio. It only delays the end of the loop.
 LINGER_MS = 20
-# A busy mount still lets trio run this often, to start spare tasks and to hear of its end.
+# A busy mount still lets trio run this often, to start spare tasks and to notice a stop request.
 REQUESTS_PER_TURN = 256
 
 

@@ -41,8 +41,8 @@ from snapfs.reader import Reader, Snapshot
 
 log = logging.getLogger(__name__)
 
-# How long the kernel trusts a tag. Each time that it asks again, one path lookup waits for the
-# store; a deployment that moves a tag expects to see it about at once.
+# How long the kernel caches a tag. Each time that it asks again, one path lookup waits for the
+# store. But a deployment that moves a tag expects to see the change almost at once.
 TAG_CACHE_SECONDS = 1.0
 # A tag that was seen before keeps its snapshot if the store takes longer than this to answer.
 KNOWN_TAG_TIMEOUT = 2.0
@@ -50,7 +50,8 @@ KNOWN_TAG_TIMEOUT = 2.0
 MAX_OPEN = 64
 # Tags are resolved this many at a time for a listing: enough to hide the round trips.
 RESOLVERS = 16
-# A snapshot with no open file counts as in use for this long after a request, and then may go.
+# A snapshot with no open file counts as in use for this long after a request. After that it is no
+# longer pinned.
 IN_USE_SECONDS = 86_400.0
 
 
@@ -77,7 +78,7 @@ class StoreFilesystem(Filesystem):
         return list({head.serialized: head for head in heads}.values())
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
-        if not self._is_ours(parent_inode):
+        if not self._is_above_snapshots(parent_inode):
             return await super().lookup(parent_inode, name, ctx)
         word = os.fsdecode(name)
         try:
@@ -92,7 +93,7 @@ class StoreFilesystem(Filesystem):
             raise failure(f"can't look up {word!r}", error) from None
 
     async def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes:
-        if self._is_ours(inode):
+        if self._is_above_snapshots(inode):
             return self._attributes(inode)
         return await super().getattr(inode, ctx)
 
@@ -101,7 +102,7 @@ class StoreFilesystem(Filesystem):
 
     async def readdir(self, fh: int, start_id: int, token: ReaddirToken) -> None:
         inode = fh & (1 << INODE_BITS) - 1
-        if not self._is_ours(inode):
+        if not self._is_above_snapshots(inode):
             return await super().readdir(inode, start_id, token)
         if start_id == 0 or fh not in self._listings:
             try:
@@ -120,7 +121,8 @@ class StoreFilesystem(Filesystem):
         return None
 
     async def open(self, inode: int, flags: int, ctx: RequestContext) -> pyfuse3.FileInfo:
-        # Only now, so that `ls -l` on a name doesn't fetch the working set of each of its tags.
+        # The working set is streamed only once a file is opened. Otherwise `ls -l` on a name would
+        # fetch that of each of its tags.
         if (label := self._label(inode)) not in self._used:
             self._used.add(label)
             stream = partial(self._reader.open, Ref.parse(label))
@@ -138,7 +140,7 @@ class StoreFilesystem(Filesystem):
         self._listings.pop(fh, None)
 
     async def _xattrs(self, inode: int) -> dict[bytes, bytes]:
-        return {} if self._is_ours(inode) else await super()._xattrs(inode)
+        return {} if self._is_above_snapshots(inode) else await super()._xattrs(inode)
 
     async def _tree(self, number: int) -> MountedTree:
         if number not in self._trees:
@@ -158,7 +160,7 @@ class StoreFilesystem(Filesystem):
     async def _find_name(self, name: str) -> int:
         if Ref.parse(name).name != name:
             raise NotFoundError(name)
-        # A name that was seen stays: it is only a way to its tags, which are checked themselves.
+        # A name that was seen before isn't checked again, because each lookup of a tag in it is.
         if name not in self._journal and await self._in_thread(partial(self._names, name)) == []:
             raise NotFoundError(name)
         return self._inode(name)
@@ -186,7 +188,7 @@ class StoreFilesystem(Filesystem):
         return self._tags[ref]
 
     def _names(self, name: str) -> Sequence[Ref] | None:
-        """Return None where the store can't be listed."""
+        """List all refs or one name's tags. Return None where the store can't be listed."""
         try:
             return self._reader.repository.refs.names(name or None)
         except ReadOnlyError:
@@ -218,13 +220,13 @@ class StoreFilesystem(Filesystem):
     def _label(self, inode: int) -> str:
         return self._journal[inode >> NODE_BITS]
 
-    def _is_ours(self, inode: int) -> bool:
-        """Tell the root and the names from what lies in a snapshot."""
+    def _is_above_snapshots(self, inode: int) -> bool:
+        """Say whether this is the root or a name's directory, and not part of a snapshot."""
         return "@" not in self._label(inode)
 
     def _attributes(self, inode: int) -> EntryAttributes:
         found = attributes(inode, stat.S_IFDIR | 0o555, TAG_CACHE_SECONDS)
         found.st_uid, found.st_gid = os.getuid(), os.getgid()
-        if not self._is_ours(inode):
-            found.attr_timeout = 0  # The kernel then asks for the real ones when it needs them.
+        if not self._is_above_snapshots(inode):
+            found.attr_timeout = 0  # These are placeholders, so the kernel must not cache them.
         return found

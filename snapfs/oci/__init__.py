@@ -1,8 +1,8 @@
-"""Root filesystems as people have them: a directory, a tar, an OCI layout or `docker save`.
+"""Reading a root filesystem from a directory, a tar, an OCI layout or `docker save`.
 
 Nothing is unpacked to disk. The layers' entries are flattened in memory, and only then are the
 lower layers read again for the files that survived: so what a layer deletes, such as a build's
-secrets, never reaches the store. The top layer is read once, so a plain tar may be a pipe.
+secrets, never reaches the store. The top layer is read only once, so a plain tar may be a pipe.
 """
 
 import hashlib
@@ -34,9 +34,9 @@ def load_rootfs(
 ) -> "tuple[Tree, dict[str, Any]]":
     """Return the tree of DIR, TAR, oci:DIR[:TAG] or docker-archive:FILE[:TAG], and its settings.
 
-    A DIR comes without the writer's store and the folders in `leave_out`.
+    The writer's store and the folders in `leave_out` are left out of a DIR.
     """
-    from snapfs.publish.tree import Scan
+    from snapfs.publish.tree import Scan  # Here, so that `identify` doesn't load the publisher.
 
     with _naming(spec):
         if image := _image(spec):
@@ -53,7 +53,7 @@ def identify(spec: str, leave_out: Iterable[str] = ()) -> str:
     """Return, without reading any layer, a value that changes whenever the root filesystem does.
 
     For an image it is the same on every machine. For a directory or a tar it comes from `stat`,
-    and includes the time of the last change, which no program can set back.
+    and includes the ctime, which no program can set back.
     """
     with _naming(spec):
         if image := _image(spec):
@@ -84,7 +84,7 @@ def _image(spec: str) -> Image | None:
                 "or docker-archive:FILE. For an image in a registry, `docker save` it first."
             )
         return None
-    # Paths and tags may both hold colons: the path is the longest start that exists.
+    # Paths and tags may both hold colons: the path is the longest prefix that exists.
     path = rest
     while not os.path.exists(path):
         path, colon, _ = path.rpartition(":")

@@ -13,7 +13,8 @@ from snapfs.oci.stream import ForwardReader, blocks_of, checked, decompressed, i
 
 # Registries refuse manifests over 4 MiB; a configuration with a long history can be larger.
 MAX_JSON_BYTES = 16 << 20
-# A compressed archive's JSON is kept from the first pass, up to this much: hundreds of images'.
+# The first pass over a compressed archive keeps its JSON files in memory, up to this many bytes.
+# That is enough for hundreds of images.
 KEPT_JSON_BYTES = 16 << 20
 
 
@@ -67,7 +68,7 @@ class _FolderBlobs:
 
 
 class _ArchiveBlobs:
-    """Nothing is unpacked. A compressed archive is inflated anew only for a read that goes back."""
+    """Files in a tar. A compressed one is inflated from its start again only to seek backwards."""
 
     def __init__(self, path: str) -> None:
         self._path = path

@@ -2,7 +2,7 @@
 
 The tree is held as inodes, as a filesystem would hold it, so a hard link keeps its bytes when a
 later layer replaces its target. Symbolic links are followed as they would be after `chroot`, and
-nothing is ever opened by name: there is no outside for an entry to reach.
+no file on the host is ever opened, so an entry can't reach outside the tree.
 """
 
 import heapq

@@ -1,7 +1,7 @@
 """One layer's tar, as entries and their bytes.
 
 `tarfile` parses the headers. It takes a damaged or missing header for the end of the archive, so
-this module looks at the end itself, and then reads on to the last byte for the digests' sake.
+this module looks at the end itself, and then reads on to the last byte to check the digests.
 """
 
 import logging
@@ -19,11 +19,11 @@ from snapfs.oci.stream import ForwardReader, checked, decompressed
 
 log = logging.getLogger(__name__)
 
-# A layer may unpack to the allowance plus so many times its stored size. gzip can't pass 1,032
-# times, and the allowance covers the runs of zeros that zstd shrinks further in real images.
+# A layer may unpack to the allowance plus this many times its stored size. gzip can't expand more
+# than 1,032 times. zstd can on runs of zeros, and the allowance covers those in real images.
 MAX_EXPANSION = 1100
 EXPANSION_ALLOWANCE_BYTES = 8 << 30
-# For any layer or file, and the only limit for a pipe, whose size is unknown.
+# This applies to any layer or file. It is the only limit for a pipe, whose size is unknown.
 MAX_LAYER_BYTES = 4 << 40
 # Long names and attributes are read whole. Linux allows 64 KiB for an attribute.
 MAX_HEADER_BYTES = 1 << 20
@@ -42,7 +42,7 @@ _VOLUME_LABEL = b"V"
 # `tar -g` puts times where POSIX has the start of a long name, and `tarfile` takes them for one.
 _GNU_TIMES = re.compile(rb".{257}ustar  \0.{80}([0-7 ]{11,}|[\x80\xff][^\0]*)\0", re.DOTALL)
 _XATTR = "SCHILY.xattr."
-# These describe the machine that built the layer, and would steer the overlay that runs it.
+# These describe the machine that built the layer, and would change how our overlay behaves.
 HOST_XATTRS = (b"trusted.overlay.", b"user.overlay.", b"security.selinux")
 
 
@@ -58,7 +58,8 @@ class Layer(NamedTuple):
 def entries(layer: Layer, warn: bool = True) -> Iterator[tuple[Entry, Iterator[bytes | int]]]:
     """Yield each entry with its bytes and holes, which can be read until the next one is taken."""
     stored = checked(layer.open(), layer.digest, "digest")
-    diff_id = None if layer.diff_id == layer.digest else layer.diff_id  # Uncompressed: one will do.
+    # An uncompressed layer's digest and diff id are equal, so one check is enough.
+    diff_id = None if layer.diff_id == layer.digest else layer.diff_id
     stream = TarStream(checked(decompressed(stored), diff_id, "diff id"), layer.size)
     has_digest = bool(layer.digest or layer.diff_id)
     for header in stream.headers(needs_end=not has_digest, any_tail=has_digest):
@@ -96,8 +97,9 @@ class TarStream(ForwardReader):
     def headers(self, needs_end: bool, any_tail: bool = False) -> Iterator[tarfile.TarInfo]:
         """Yield every header. A block of zeros ends them, and only zeros may follow it.
 
-        A digest makes up for a missing end, which some builders leave out. It also allows for
-        `any_tail`: container runtimes ignore whatever follows two blocks of zeros.
+        Some builders leave out that block. Where a digest proves that the layer is whole, it is not
+        required (`needs_end` is false), and anything may follow two blocks of zeros (`any_tail`),
+        as container runtimes allow.
         """
         ended = False
         if not self.at_end():
@@ -189,7 +191,10 @@ def _entry(header: tarfile.TarInfo) -> Entry:
 
 
 def _loses_acl(pax: Mapping[str, str]) -> bool:
-    """An ACL as text names the users of another machine. Only its attribute has their numbers."""
+    """Say whether an entry has an ACL only as text, which snapfs can't keep.
+
+    The text has the user names of another machine. Only the extended attribute has their numbers.
+    """
     # Without a mask, an access ACL only repeats the mode.
     return any(
         sign in pax.get(f"SCHILY.acl.{kind}", "") and f"{_XATTR}system.posix_acl_{kind}" not in pax

@@ -56,7 +56,7 @@ def this_platform() -> str:
 
 
 def find_image(blobs: Blobs, tag: str | None) -> Image:
-    others: list[str] = []  # The platforms that were passed over.
+    others: list[str] = []  # The platforms of the images that were skipped.
     try:
         # A new `docker save` has both. Only manifest.json is there for an image saved by its id.
         if blobs.size("manifest.json") is not None:
@@ -72,7 +72,7 @@ def find_image(blobs: Blobs, tag: str | None) -> Image:
 
 
 def _only(candidates: _Candidates, others: list[str]) -> Image:
-    """Return the first image, unless nothing but their order tells it from another."""
+    """Return the first image. Fail if a different one has the same platform and variant."""
     for first, variant in candidates:
         # The rest may be signatures, or lack their blobs.
         with suppress(LayerError, UnsupportedError):
@@ -123,7 +123,7 @@ def _saved_images(blobs: Blobs, tag: str | None, others: list[str]) -> _Candidat
 
 
 def _tagged(listed: list[Json], names: list[list[str]], tag: str | None) -> list[Json]:
-    """Return the items with this tag. Without one: all, unless they are different images."""
+    """Return the items with this tag. With no tag, return all if they have the same names."""
     if not listed:
         raise NotFoundError("it holds no image. Build or save the image again.")
     if tag is None and all(own == names[0] for own in names):
@@ -142,7 +142,7 @@ def _tagged(listed: list[Json], names: list[list[str]], tag: str | None) -> list
 
 
 def _manifests(blobs: Blobs, items: list[Json]) -> Iterator[tuple[Json, Json]]:
-    """Yield each manifest after the one of `items` that leads to it."""
+    """Yield (item, manifest) for each manifest that one of `items` is or leads to."""
     waiting = [(item, item) for item in reversed(items)]
     for _ in range(MAX_MANIFESTS):
         if not waiting:

@@ -18,7 +18,8 @@ from snapfs.text import printable
 
 # Large enough that hashing and inflating, not Python, take the time.
 BLOCK_BYTES = 1 << 20
-# zstd's decoder has no cap on its output, and a byte can stand for 32 KiB: this gives 128 MiB.
+# zstd's decoder has no cap on its output, and one byte can expand to 32 KiB. Feeding it this
+# many bytes at a time limits each output to 128 MiB.
 ZSTD_STEP_BYTES = 4096
 
 _Decoding = Generator[bytes, None, bytes]
@@ -119,10 +120,10 @@ def _zstd_frame(block: bytes, blocks: Iterator[bytes]) -> _Decoding:
 
 
 class ForwardReader:
-    """Blocks as a file that seeks forwards only, which is all that reading a tar takes."""
+    """A file-like view of blocks. It only seeks forwards, which is enough to read a tar."""
 
     def __init__(self, blocks: Iterator[bytes], file: IO[bytes] | None = None) -> None:
-        """If the blocks are just those of `file`, what is skipped is not read."""
+        """Give `file` if the blocks come straight from it. A seek then skips without reading."""
         self._blocks = blocks
         self._file = file
         self._block = memoryview(b"")

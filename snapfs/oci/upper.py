@@ -1,6 +1,6 @@
-"""A container's root filesystem now: the snapshot it started from, under its overlay's changes.
+"""A container's current root filesystem: the snapshot it started from, plus its overlay's changes.
 
-Only the overlay's upper folder is read. Every other file is taken over by its chunks' names.
+Only the overlay's upper folder is read. Every other file's chunks are reused without being read.
 """
 
 import stat

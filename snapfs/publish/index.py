@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Packs are numbered from old to new. `shared` ones are in a segment, so other workers know them.
+# Packs are numbered from old to new. A `shared` pack is in a segment, where other workers find it.
 _SCHEMA = """
 PRAGMA synchronous = OFF;
-PRAGMA cache_size = -24000; -- In KiB: a million chunks.
+PRAGMA cache_size = -24000; -- In KiB. This holds a million chunks.
 CREATE TABLE IF NOT EXISTS segments (key TEXT PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS packs (number INTEGER PRIMARY KEY, id TEXT UNIQUE, shared INTEGER);
 CREATE TABLE IF NOT EXISTS chunks (prefix INTEGER, pack INTEGER, PRIMARY KEY (prefix, pack))
@@ -67,7 +67,7 @@ class Index:
         return self._use(look_up)
 
     def after(self, pack: str, count: int) -> list[str]:
-        """Return the packs that were written next."""
+        """Return up to `count` packs that were written just after this one."""
         query = """SELECT id FROM packs WHERE number > (SELECT number FROM packs WHERE id = ?)
                    ORDER BY number LIMIT ?"""
         return self._use(lambda: self._packs(query, pack, count))
@@ -91,7 +91,7 @@ class Index:
     def _import(self) -> None:
         segments = sorted(self._repository.list(keys.INDEX), key=lambda listed: listed.modified)
         known = {key for (key,) in self._db.execute("SELECT key FROM segments")}
-        if not known <= {listed.key for listed in segments}:  # A collection has merged them.
+        if not known <= {listed.key for listed in segments}:  # `gc` has merged some segments.
             with self._db:
                 for table in ("segments", "packs", "chunks"):
                     self._db.execute(f"DELETE FROM {table}")

@@ -14,13 +14,14 @@ log = logging.getLogger(__name__)
 
 MAX_HOPS = 40  # The kernel gives up on a path after this many links.
 SHOWN = 3  # Enough links to recognize the pattern in one line.
-# Two links at each of 30 levels make a billion copies without any loop. This bounds a snapshot at a
-# multiple of what is on disk, and is far above what a tree that shares a folder needs.
+# How often a folder may be copied for the links to it. Two links at each of 30 levels would make
+# a billion copies without any loop. This limit keeps a snapshot to a multiple of what is on disk,
+# and is far above what a real tree with a shared folder needs.
 MAX_COPIES = 1000
 
 
 def warn_of_outward(tree: bytes, links: Mapping[bytes, bytes]) -> None:
-    """`links` has the target of every link in the tree, by the link's path from the tree's root."""
+    """Warn of links that lead out of a tree. `links` maps each link's path in it to the target."""
     if not (outward := [path for path in links if _leads_out(path, links)]):
         return
     named = ", ".join(f"{printable(path)} -> {printable(links[path])}" for path in outward[:SHOWN])
@@ -69,8 +70,8 @@ class Follower:
     def follow(self, link: bytes, trail: Collection[bytes]) -> tuple[bytes, os.stat_result]:
         """Return the real path and the status of what a link points to.
 
-        `trail` has the links that the walk followed on its way here. The folders in those paths,
-        and in `link`, are real.
+        `trail` has the links that the walk followed on its way here. In those paths and in `link`,
+        only the last component is a symbolic link.
         """
         try:
             found = os.stat(link)

@@ -1,4 +1,4 @@
-"""Parallel work that keeps its order and a bound on what is in flight."""
+"""Running jobs in parallel, with their results in order and a limit on how many are in flight."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ class Stage(Generic[A, B]):
         self._futures: deque[Future[B]] = deque()
 
     def push(self, job: A) -> Iterator[B]:
-        """Start a job, and yield the results that are due. Waits while the stage is full."""
+        """Start a job, and yield the results that are ready. Waits while the stage is full."""
         self._futures.append(self._pool.submit(self._work, job))
         while self._futures and (len(self._futures) > self._depth or self._futures[0].done()):
             yield self._futures.popleft().result()

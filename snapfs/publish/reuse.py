@@ -1,4 +1,4 @@
-"""Whether to point at an old chunk or to store it again. No I/O.
+"""Deciding whether to point at an old chunk or to store it again. This does no I/O.
 
 Pointing at a run of old chunks saves its bytes once, and costs a request at every restore. Long
 runs are always worth that. Short ones draw on a budget that grows with the data, so a snapshot
@@ -13,14 +13,16 @@ from snapfs.reader.queue import MAX_GAP
 
 T = TypeVar("T")
 
-# A dozen connections, 30 ms away, move 280 MB/s in requests of this size.
+# A run of this many stored bytes counts as long. In requests of this size, a dozen connections
+# move 280 MB/s from a store that is 30 ms away.
 LONG_RUN = 1 << 20
 
-# The budget: short runs allowed in any snapshot, and plain bytes that earn one more.
+# Every snapshot may reuse this many short runs, and one more for each so many plain bytes.
 FREE_SHORT_RUNS = 128
 BYTES_FOR_SHORT_RUN = 2 << 20
 
-# A run's chunks wait in memory, and a well-compressed run holds far more than it stores.
+# A run also counts as long at this many plain bytes. Its chunks wait in memory until it is decided,
+# and a well-compressed run takes far more memory than its stored size.
 MAX_WAITING = 8 << 20
 
 
@@ -43,7 +45,8 @@ class Reuse(Generic[T]):
                     return
             yield from self.flush()
         for place in places:
-            # A reader merges this with the earlier range, whatever lies between them in the file.
+            # This continues a range that is already reused. A reader fetches both in one request,
+            # whatever lies between them in the file, so it costs nothing.
             if _follows(place, self._ends.get(place.pack)):
                 self._ends[place.pack] = place.end
                 yield item, place
@@ -54,7 +57,7 @@ class Reuse(Generic[T]):
             yield item, None
 
     def flush(self) -> Iterator[tuple[T, Chunk | None]]:
-        """Decide the run that is still open, as a short one."""
+        """End the open run. It is short, so it is reused only if the budget allows."""
         if self._run and self._budget >= 1:
             self._budget -= 1
             yield from self._accept()

@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 Load = Callable[[Writer], Content]
 
-# Few system calls and few chunks that span two blocks, yet small enough for the allocator to
-# use the same memory again.
+# Files are read in blocks of this size. That is large enough for few system calls and few chunks
+# that span two blocks, and small enough for the allocator to reuse the same memory.
 BLOCK = 4 << 20
 
 
@@ -40,7 +40,7 @@ class Scan:
     ) -> None:
         """`leave_out` names folders of snapfs's own, which change as it publishes.
 
-        With `dereference`, each symbolic link gives way to a copy of what it points to.
+        With `dereference`, each symbolic link is replaced by a copy of what it points to.
         """
         self._given = given = os.fsencode(path)
         self._dereference = dereference
@@ -56,7 +56,8 @@ class Scan:
                 "Save it to a file, and publish that."
             )
         own = (os.fsencode(os.path.realpath(folder)) for folder in leave_out)
-        # A tree that lies in such a folder was asked for by name, and its links may stay in there.
+        # If the tree itself lies in such a folder, the user asked for it. So that folder is not
+        # left out, and links may lead into it.
         self._own = {folder for folder in own if not links.is_inside(self._root + b"/", folder)}
         self._left_out: set[bytes] = set()
         self._links: list[bytes] = []
@@ -76,7 +77,7 @@ class Scan:
                 log.warning("leaving out %s, which snapfs itself writes to", printable(folder))
 
     def warn_of_outward_links(self) -> None:
-        """This is not for a root filesystem, whose links all resolve inside it."""
+        """Don't call this for a root filesystem, whose links all resolve inside the container."""
         targets = {}
         for path in self._links:
             with _reading(full := os.path.join(self._root, path)):
@@ -92,7 +93,7 @@ class Scan:
             nlink = 1 if is_copy or stat.S_ISDIR(found.st_mode) else self._names[inode] or 1
             if inode in first and not is_copy:
                 entry, version = first[inode]
-                if _version(found) != version:  # It may even be a new file with the old number.
+                if _version(found) != version:  # Or a new file has reused the inode number.
                     raise _changed(full)
                 entry = entry._replace(path=path, link=entry.path)
             else:
@@ -107,7 +108,7 @@ class Scan:
             found = os.lstat(self._root)
         yield self._single or b"", self._root, found, False
         follower = links.Follower(self._own) if self._dereference else None
-        # Each has its path in the tree, its real path, and the links that were followed to it.
+        # For each directory left to list: its path in the tree, its real path, the links followed.
         directories: list[tuple[bytes, bytes, tuple[bytes, ...]]]
         directories = [] if self._single else [(b"", self._root, ())]
         while directories:

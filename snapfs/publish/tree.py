@@ -19,7 +19,7 @@ Tree = Iterable[tuple[Entry, Load | None]]
 
 
 def subtree(snapshot: Snapshot, path: bytes = b"") -> Tree:
-    """A directory of an existing snapshot, whose hard links all stay inside it."""
+    """Return a directory of an existing snapshot. Its hard links must all stay inside it."""
 
     def loader(node: Node) -> Callable[[Writer], Content]:
         return lambda writer: writer.reuse(snapshot.file(node))
@@ -38,7 +38,7 @@ def merge(trees: Mapping[bytes, Tree]) -> Tree:
 
 
 def private(tree: Tree) -> Tree:
-    """Let only the owner into a tree, as a process's memory needs."""
+    """Give a tree's root the mode 0700, because a process's memory may hold secrets."""
     for entry, load in tree:
         yield entry if entry.path else entry._replace(mode=stat.S_IFDIR | 0o700), load
 

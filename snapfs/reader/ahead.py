@@ -1,4 +1,4 @@
-"""Read-ahead that grows on sequential reads and stays away from random ones."""
+"""Read-ahead that grows on sequential reads and stays off for random ones."""
 
 from contextlib import suppress
 
@@ -9,10 +9,11 @@ from snapfs.reader.snapshot import File
 # The kernel sends its own read-ahead in parallel, so sequential reads arrive a little out of order.
 SLACK = 512 << 10
 
-# The window opens after this many bytes in a row, which one large read or fault doesn't reach.
+# Read-ahead starts after this many sequential bytes. One large read or page fault has fewer.
 SEQUENTIAL = 384 << 10
 
-# The window is this many times the run so far, up to what keeps a dozen connections busy.
+# The read-ahead window is this many times the sequential run so far. Its maximum is enough to keep
+# a dozen connections busy.
 GROWTH = 4
 MAX_WINDOW = 64 << 20
 
@@ -27,7 +28,7 @@ class ReadAhead:
         self._fetched_to = 0
 
     def note(self, offset: int, size: int) -> None:
-        """Tell of a read before making it. Never fails: the read itself will."""
+        """Call this before each read. It never fails, since the read itself reports any error."""
         if abs(offset - self._next) > SLACK:
             self._next, self._run, self._fetched_to = offset, 0, 0
         self._run += min(size, max(offset + size - self._next, 0))
@@ -36,7 +37,7 @@ class ReadAhead:
             return
         window = min(self._run * GROWTH, MAX_WINDOW)
         start, end = max(self._fetched_to, offset), self._next + window
-        # Top up in large steps, which make large requests.
+        # Extend the window only in large steps, so that the requests are large.
         if end - start >= window // 4 and start < self._file.size:
             with suppress(NotReady, SnapfsError):
                 self._file.prefetch(start, end - start, "ahead")

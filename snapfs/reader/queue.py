@@ -1,8 +1,9 @@
-"""What to request next. No I/O, no threads and no clock: the fetcher holds the lock and the time.
+"""Deciding what to request next. This has no I/O, threads or clock: the fetcher supplies those.
 
-Each wanted chunk belongs to one request, a range of neighbours in one pack. Requests start in
-order of urgency. Bulk ones leave connections free for demand, and the background fill starts
-only when nothing else is waiting or under way.
+Each wanted chunk belongs to one request, which is a range of neighbouring chunks in one pack.
+Requests start in the order of their rank. The ranks after `DEMAND` are bulk reads, and leave some
+connections free for demand reads. The background fill starts only when nothing else is waiting or
+under way.
 """
 
 from collections import deque
@@ -14,8 +15,8 @@ from snapfs.format.pack import Chunk
 DEMAND, AHEAD, HOT, GPU, FILL = range(5)
 RANKS = {"demand": DEMAND, "ahead": AHEAD, "hot": HOT, "gpu": GPU, "fill": FILL}
 
-# Bytes in a request, by rank. Someone waits for the first two, and one connection moves 1 MiB in
-# 12 ms; for bulk, larger requests cost less CPU and fewer round trips.
+# The most bytes in a request, by rank. Requests are small where a reader is waiting, and one
+# connection moves 1 MiB in 12 ms. For bulk reads, larger ones cost less CPU and fewer round trips.
 REQUEST_BYTES = (1 << 20, 4 << 20, 4 << 20, 8 << 20, 8 << 20)
 
 # Reading over a gap this small takes far less time than a request.
@@ -23,7 +24,7 @@ MAX_GAP = 32 << 10
 
 
 class Want:
-    """A chunk on its way. Everyone who waits for its id shares it."""
+    """A chunk that is queued or being fetched. Everyone who waits for its id shares this object."""
 
     __slots__ = ("callbacks", "chunk", "data", "error", "request")
 
@@ -43,9 +44,8 @@ class Request:
     def __init__(self, wants: list[Want], rank: int, is_hedge: bool = False) -> None:
         self.wants = wants  # In the order of their offsets.
         self.rank = rank
-        self.is_hedge = (
-            is_hedge  # A straggler's twin: it may deliver, but its failure doesn't count.
-        )
+        # A hedged request repeats one that is slow. It may deliver chunks, but never fails them.
+        self.is_hedge = is_hedge
         self.started = False
         self.has_hedge = False
         self.progress_at: float | None = None  # None while it isn't waiting for the store.
@@ -63,7 +63,7 @@ class Queue:
         return sum(map(len, self._waiting))
 
     def add(self, chunks: Iterable[Chunk], rank: int) -> list[Want]:
-        """Want these chunks at least this urgently."""
+        """Queue these chunks at this rank, or raise them to it if they are queued less urgently."""
         wants, unassigned = [], []
         for chunk in chunks:
             want = self.wants.get(chunk.id)
@@ -77,7 +77,7 @@ class Queue:
                     want.request = None
                     unassigned.append(want)
                 elif rank == DEMAND:
-                    # Its neighbours are what the same reader wants next: bring them along.
+                    # The same reader will want the neighbours next, so the whole request moves up.
                     self._waiting[request.rank].remove(request)
                     request.rank = rank
                     self._waiting[rank].append(request)
@@ -86,7 +86,7 @@ class Queue:
         return wants
 
     def stragglers(self, since: float) -> list[Request]:
-        """Return the requests that have been silent since before then, the most urgent first."""
+        """Return the requests that have received nothing since that time, the most urgent first."""
         silent = [r for r in self.active if (r.progress_at or since) < since and r.rank < FILL]
         return sorted((r for r in silent if not (r.is_hedge or r.has_hedge)), key=lambda r: r.rank)
 
@@ -107,7 +107,7 @@ class Queue:
                     request.started = True
                     self.active.add(request)
                     return request
-                # More urgent requests took some of its chunks: don't read over them.
+                # More urgent requests took some of its chunks. Split it, so as not to fetch those.
                 waiting.extendleft(reversed(_requests(left, rank)))
         return None
 

@@ -1,13 +1,17 @@
-"""When a silent request gets a twin. No threads and no clock, like the queue."""
+"""Deciding when a straggler, a request that has gone silent, gets a hedged request.
+
+A hedged request asks for the same bytes on another connection, and whichever delivers first wins.
+Like the queue, this has no threads and no clock.
+"""
 
 from snapfs.reader.queue import Queue
 
-# A request is a straggler when it has been silent this many times as long as a first byte
-# usually takes. The floor is above what sharing a full link explains.
+# A request is a straggler when it has been silent this many times as long as a first byte usually
+# takes, and for at least `FLOOR` seconds, which is longer than the delays of a busy link.
 FACTOR = 5
 FLOOR = 0.25
-# On a link that is simply full, every request looks late and twins only add to the load. So each
-# twin is paid for by this many finished requests, with a few in hand.
+# On a saturated link every request looks late, and hedging only adds to the load. So hedged
+# requests have a budget: this many finished requests earn one, and only a few can be saved up.
 REQUESTS_PER_HEDGE = 20
 MAX_SAVED_HEDGES = 3
 
@@ -27,7 +31,7 @@ class Stragglers:
         self._budget = min(self._budget + 1 / REQUESTS_PER_HEDGE, MAX_SAVED_HEDGES)
 
     def hedge(self, now: float) -> int:
-        """Queue a twin for each straggler that can be paid for, and return how many."""
+        """Queue a hedged request for each straggler that the budget covers, and return how many."""
         silent = self._queue.stragglers(now - max(FLOOR, FACTOR * self._first_byte))
         chosen = silent[: int(self._budget)]
         for request in chosen:

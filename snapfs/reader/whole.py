@@ -47,7 +47,7 @@ def _read(snapshot: Snapshot, entry: Entry, extent: Extent) -> Bytes:
 
 
 def _with_progress(snapshot: Snapshot, progress: Progress | None) -> Iterator[_Step]:
-    """An extent counts as done once the consumer asks for the next step."""
+    """Report progress. An extent counts as done once the consumer asks for the next step."""
     done = 0
     for entry, extent in _fetched_ahead(snapshot):
         yield entry, extent

@@ -56,7 +56,7 @@ def _of_aws(own_profile: str) -> Iterator[tuple[str | None, str]]:
         yield from ((environ.get(variable), variable) for variable in _KEY_VARIABLES)
     if not own_profile:
         yield _token(environ.get(file := "AWS_WEB_IDENTITY_TOKEN_FILE")), f"the token in {file}"
-    if not (own_profile and profile.KEYS[0] in last):  # Other profiles can fall back on a role.
+    if not (own_profile and profile.KEYS[0] in last):  # Without keys, boto3 may use a role.
         yield environ.get(_CONTAINER_TOKEN), _CONTAINER_TOKEN
         yield _token(environ.get(file := f"{_CONTAINER_TOKEN}_FILE")), f"the token in {file}"
 

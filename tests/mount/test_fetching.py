@@ -1,4 +1,4 @@
-"""What a mount asks of its store, and what it does when the store lets it down."""
+"""What a mount asks of its store, and what it does when the store fails."""
 
 import errno
 import json

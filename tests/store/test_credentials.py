@@ -1,4 +1,4 @@
-"""snapfs's own profile, and failures of what issues credentials, which are not the bucket's."""
+"""snapfs's own AWS profile, and failures of a source of credentials as opposed to the bucket."""
 
 import json
 import os

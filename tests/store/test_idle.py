@@ -1,4 +1,4 @@
-"""Pooled connections that a NAT has forgotten cost one try at most, and none once they are old."""
+"""Pooled connections that a NAT has dropped waste one try at most. Old ones are never tried."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

@@ -27,7 +27,7 @@ from tools.soaking.rig import Rig, footprint, require
 FAULTS = dict.fromkeys(
     ("throttle", "error", "reset", "cut", "flip", "flip_upload", "lose_reply", "ignore_range"), 0.01
 ) | {"stall": 0.0005, "stall_body": 0.0005}
-# Of every hundred kills. The rest hit publish, copy, gc, tag and rm.
+# How many of every hundred kills hit these. The rest hit publish, copy, gc, tag and rm.
 CHECKPOINTS, PAGERS, SERVERS = 4, 2, 3
 # What pools of idle connections and the allocator may add without a leak. One descriptor, or
 # 100 KB, for each kill would be far more.
@@ -92,7 +92,7 @@ def main():
     args = parser.parse_args()
     if os.geteuid():
         parser.error("checkpoints and restores need root. Run it with sudo.")
-    tuning.reuse_buffers()  # For its one arena: freed memory in others can't all be given back.
+    tuning.reuse_buffers()  # This keeps to one malloc arena. Others can't return all freed memory.
     began, footprints = time.monotonic(), {}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(None, "soak-", "/var/tmp")))

@@ -1,4 +1,4 @@
-"""Random kills. After each, every name must read back whole, as what it was or was to become."""
+"""Random kills. After each, every name must read back whole, with its old or its new data."""
 
 import multiprocessing
 import os

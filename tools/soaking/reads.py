@@ -18,7 +18,7 @@ from tools.soaking.rig import HANG, Failure, ask, require
 # More than a mount keeps in memory, so that reads keep reaching the store.
 MOUNTED_BYTES = 128 << 20
 READ_BYTES = 1 << 20
-# From a part of the fill to all of it.
+# The shorter time covers a part of the background fill, and the longer one all of it.
 CALLING_SECONDS = 0.5, 3
 
 
