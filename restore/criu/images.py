@@ -1,7 +1,7 @@
-"""CRIU's image files: a magic number, then protobuf messages, each behind its length.
+"""Reading and writing CRIU's image files.
 
-The parsers take bytes and do no I/O; `reading` is the one way from a folder to them. Field
-numbers are those of CRIU's `images/*.proto`.
+An image is two magic numbers followed by protobuf messages, each preceded by its length. The
+parsers take bytes and do no I/O. `reading` loads an image from a folder for them.
 """
 
 import os
@@ -11,58 +11,81 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from snapfs.restore.addresses import PAGE, Range
+from snapfs.restore.criu.fields import (
+    IMG_COMMON_MAGIC,
+    MAGIC,
+    PE_LAZY,
+    PE_PARENT,
+    PE_PRESENT,
+    FdTypes,
+    FileEntry,
+    PagemapEntry,
+    PagemapHead,
+    PstreeEntry,
+    RegFileEntry,
+    UnixSkEntry,
+)
 from snapfs.restore.criu.protobuf import Message
 from snapfs.restore.errors import ImageError
 
-# An image that is parsed here, such as a pagemap: room for millions of separate runs of pages.
+# The limit for an image that snapfs parses. A pagemap of this size lists millions of runs of pages.
 MAX_IMAGE_SIZE = 64 << 20
 MAX_PID = 1 << 22  # The kernel's own limit.
 
-_COMMON_MAGIC = 0x54564319
-_MAGIC = {
-    "fdinfo": 0x56213732,
-    "files": 0x56303138,
-    "ids": 0x54432030,
-    "mm": 0x57492820,
-    "pagemap": 0x56084025,
-    "pstree": 0x50273030,
-}
-PARENT, LAZY, PRESENT = 1, 2, 4
+REGULAR, UNIX, PRESENT = FdTypes.REG, FdTypes.UNIXSK, PE_PRESENT
 
-# The types of entries in files.img, and the field that holds the details of each.
-REGULAR, PIPE, FIFO, INET, UNIX, TTY = 1, 2, 3, 4, 5, 11
-LISTENING = 10  # The state of a socket.
-UNIX_EXTERNAL = 1  # A flag of a socket that is only a peer of the workload's.
-_DETAILS = {REGULAR: 3, PIPE: 18, FIFO: 17, INET: 4, UNIX: 16, TTY: 19}
+# For each type of open file, the field of its entry that holds its details.
+_DETAILS_FIELD = {
+    FdTypes.REG: FileEntry.REG,
+    FdTypes.PIPE: FileEntry.PIPE,
+    FdTypes.FIFO: FileEntry.FIFO,
+    FdTypes.INETSK: FileEntry.ISK,
+    FdTypes.UNIXSK: FileEntry.USK,
+    FdTypes.TTY: FileEntry.TTY,
+}
+# For each type that can have a path, the field of its details that holds the path.
+_PATH_FIELD = {FdTypes.REG: RegFileEntry.NAME, FdTypes.UNIXSK: UnixSkEntry.NAME}
 
 
 class Memory(NamedTuple):
     """Where the pages of one process lie in its pages file."""
 
-    name: str  # Of that file.
-    size: int
-    lazy: list[Range]  # What the pager places. CRIU reads all the rest itself.
+    name: str  # The name of the pages file.
+    size: int  # The size that the pages file must have.
+    lazy: list[Range]  # The pages that the pager places. CRIU reads all others itself.
 
     @property
     def path(self) -> bytes:
         return b"memory/" + self.name.encode()
 
 
-class Tree(NamedTuple):
-    pids: list[int]  # Of the processes, the first one first.
-    last_pid: int  # The highest that any thread, group or session needs.
-    parents: dict[int, int]  # Of each process, in the same order.
+class ProcessTree(NamedTuple):
+    pids: list[int]  # The root comes first, and each parent comes before its children.
+    last_pid: int  # The highest id of any process, thread, process group or session.
+    parents: dict[int, int]  # The parent of each process, in the order of `pids`.
 
 
 class OpenFile(NamedTuple):
+    """One entry of files.img."""
+
     id: int
-    type: int
-    details: Message
-    raw: bytes
+    type: int  # One of `FdTypes`.
+    details: Message  # The message for that type. It is empty for types that snapfs doesn't read.
+    raw: bytes  # The whole entry, as it is encoded.
+
+    @property
+    def path(self) -> bytes | None:
+        """The path of a regular file or a Unix socket, and None for any other type.
+
+        It is empty for a socket that is unbound or has an abstract name.
+        """
+        if self.type not in _PATH_FIELD:
+            return None
+        return self.details.text(_PATH_FIELD[self.type]).partition(b"\0")[0]
 
 
 def entries(kind: str, data: bytes) -> Iterator[Message]:
-    if data[:8] != struct.pack("=II", _COMMON_MAGIC, _MAGIC[kind]):
+    if data[:8] != struct.pack("=II", IMG_COMMON_MAGIC, MAGIC[kind]):
         raise ImageError(f"it is not a {kind} image")
     at = 8
     while at < len(data):
@@ -74,7 +97,7 @@ def entries(kind: str, data: bytes) -> Iterator[Message]:
 
 
 def build(kind: str, messages: Iterable[bytes]) -> bytes:
-    head = struct.pack("=II", _COMMON_MAGIC, _MAGIC[kind])
+    head = struct.pack("=II", IMG_COMMON_MAGIC, MAGIC[kind])
     return head + b"".join(struct.pack("=I", len(raw)) + raw for raw in messages)
 
 
@@ -84,19 +107,20 @@ def write(folder: str, name: str, kind: str, messages: Iterable[bytes]) -> None:
         file.write(data)
 
 
-def parse_tree(data: bytes) -> Tree:
+def parse_tree(data: bytes) -> ProcessTree:
     pids, last, parents = [], 0, {}
     for entry in entries("pstree", data):
-        pids.append(entry.number(1))
-        parents[pids[-1]] = entry.number(2)
-        # The first is the process itself, and for a zombie CRIU writes any number there.
-        threads = entry.numbers(5)[1:]
-        last = max(last, pids[-1], entry.number(3), entry.number(4), *threads)
+        pids.append(entry.number(PstreeEntry.PID))
+        parents[pids[-1]] = entry.number(PstreeEntry.PPID)
+        # Skip the first thread: its id is the pid, except in a zombie, where CRIU writes garbage.
+        threads = entry.numbers(PstreeEntry.THREADS)[1:]
+        group, session = entry.number(PstreeEntry.PGID), entry.number(PstreeEntry.SID)
+        last = max(last, pids[-1], group, session, *threads)
         if not pids[-1] or max(last, len(pids)) > MAX_PID:
             raise ImageError("it names a pid that can't exist")
     if not pids:
         raise ImageError("it names no process")
-    return Tree(pids, last, parents)
+    return ProcessTree(pids, last, parents)
 
 
 def parse_pagemap(data: bytes) -> Memory:
@@ -107,32 +131,45 @@ def parse_pagemap(data: bytes) -> Memory:
     lazy: list[Range] = []
     offset = end = 0
     for run in runs:
-        address, size, flags = run.number(1), (run.number(5) or run.number(2)) * PAGE, run.number(4)
-        if flags & PARENT or run.number(3):
+        address, size = run.number(PagemapEntry.VADDR), page_count(run) * PAGE
+        flags = run.number(PagemapEntry.FLAGS)
+        if flags & PE_PARENT or run.number(PagemapEntry.IN_PARENT):
             raise ImageError("it builds on an earlier dump (--prev-images-dir)")
-        if flags & ~(LAZY | PRESENT) or max(run.fields, default=0) > 5:
+        # `NR_PAGES` is the last field that CRIU 4.2 defines.
+        if flags & ~(PE_LAZY | PE_PRESENT) or max(run.fields, default=0) > PagemapEntry.NR_PAGES:
             raise ImageError("it uses a feature of a later CRIU, such as compressed pages")
-        if not flags & PRESENT:
+        if not flags & PE_PRESENT:
             raise ImageError("it was dumped without its pages (--lazy-pages)")
         if address % PAGE or not size or address < end or address + size > 1 << 64:
             raise ImageError("its pages are misaligned or out of order")
-        if flags & LAZY:
+        if flags & PE_LAZY:
             lazy.append(Range(address, size, offset))
         offset, end = offset + size, address + size
-    return Memory(f"pages-{head.number(1)}.img", offset, lazy)
+    return Memory(pages_file_name(head), offset, lazy)
+
+
+def pages_file_name(head: Message) -> str:
+    """Return the name of the pages file that a pagemap's first entry refers to."""
+    return f"pages-{head.number(PagemapHead.PAGES_ID)}.img"
+
+
+def page_count(run: Message) -> int:
+    """Return the number of pages in an entry of a pagemap."""
+    return run.number(PagemapEntry.NR_PAGES) or run.number(PagemapEntry.COMPAT_NR_PAGES)
 
 
 def parse_files(data: bytes) -> list[OpenFile]:
     return [
-        OpenFile(entry.number(2), kind, entry.message(_DETAILS.get(kind, 0)), entry.raw)
+        OpenFile(entry.number(FileEntry.ID), kind, details, entry.raw)
         for entry in entries("files", data)
-        for kind in [entry.number(1)]
+        for kind in [entry.number(FileEntry.TYPE)]
+        for details in [entry.message(_DETAILS_FIELD.get(kind, 0))]  # No field has the number 0.
     ]
 
 
 @contextmanager
 def reading(folder: str, name: str) -> Iterator[bytes]:
-    """Give an image's bytes to a block that parses them, and name the image if that fails."""
+    """Yield an image's bytes. If parsing them in the block fails, the error names the image."""
     try:
         try:
             with open(os.path.join(folder, name), "rb") as file:
@@ -153,7 +190,7 @@ def unusable(name: str, why: str) -> ImageError:
     )
 
 
-def tree(folder: str) -> Tree:
+def tree(folder: str) -> ProcessTree:
     with reading(folder, "pstree.img") as data:
         return parse_tree(data)
 

@@ -1,4 +1,4 @@
-"""The CRIU program: where it is, how to hold a dump open, and what its log says went wrong."""
+"""Running CRIU: finding it, holding a dump until it is stored, and explaining its failures."""
 
 import logging
 import os
@@ -17,12 +17,13 @@ logger = logging.getLogger(__name__)
 
 INSTALLED = "/usr/local/lib/snapfs/bin/criu"
 OLDEST = (4, 2)
-# Logs of failures are small, but a restore that fails in a loop must not fill the disk.
+# The number of failure logs to keep, so that a restore that fails in a loop can't fill the disk.
 KEPT_LOGS = 50
 
 COMMON_FLAGS = (
     "--no-default-config",
-    "--libdir=/proc/sys",  # Holds no plugin. CRIU's own for CUDA would compete with the GPU step.
+    # Name a folder with no plugins, because CRIU's CUDA plugin would conflict with the GPU step.
+    "--libdir=/proc/sys",
     "--manage-cgroups=ignore",  # A replica belongs in its supervisor's cgroup.
     "--shell-job",
     "--file-locks",
@@ -31,16 +32,18 @@ COMMON_FLAGS = (
 
 _GET_CRIU = "Run tools/setup in snapfs's source to install CRIU 4.2, or point SNAPFS_CRIU at one."
 
-# CRIU runs this at each stage. Only the process that stores the snapshot writes to the FIFO
-# `verdict`. If that dies, `read` fails, and CRIU lets the workload run on. Each FIFO is first
-# opened both ways, which never waits for a peer.
+# CRIU runs this action script at each stage. After the dump, with the workload still frozen, it
+# writes to the FIFO `dumped` and waits for a line on the FIFO `verdict`. The only writer of that is
+# the process that stores the snapshot. If that process dies, `read` fails, and CRIU lets the
+# workload run on. Each FIFO is first opened for both reading and writing, which never blocks.
 _HOLD_SCRIPT = """#!/bin/sh
 [ "$CRTOOLS_SCRIPT_ACTION" = post-dump ] || exit 0
 exec 3<>"$0.verdict" <"$0.verdict" 3>&-
 echo 1<>"$0.dumped" && read -r verdict && [ "$verdict" = stored ]
 """
 
-# A process that can't be stopped gets only a warning, and the error after it misleads.
+# The cause of a failure is an error line, with one exception. If CRIU can't stop a process, it logs
+# only a warning, and the error that follows is misleading.
 _CAUSE = r"(?:Error \(\S+\): |Warn .*: (?=Unable to interrupt))(.*)"
 _HARMLESS = r"RLIMIT_NOFILE|criu/kerndat\.c|(Dumping|Restoring) FAILED"
 SAME_FILES = (
@@ -49,14 +52,14 @@ SAME_FILES = (
 )
 _ADVICE = (
     (r"No space left", "Free some space, or point SNAPFS_STATE at a larger disk."),
-    (r"killed by signal 9", "If nobody did that, the kernel may have, for lack of memory."),
+    (r"killed by signal 9", "The kernel may have killed it for lack of memory."),
     (r"hsperfdata", "A JVM deletes that file when it ends. Start it with -XX:-UsePerfData."),
     (r"Can't open file|has bad (size|mode|build-ID)|Can't open (cwd|root|dir)", SAME_FILES),
     (r"userfaultfd|[Ll]azy pages", "This kernel may lack userfaultfd. Try --eager."),
     (r"already in use", "Stop what holds the address, or give the replica its own --netns."),
     (r"[Uu]nable to (interrupt|seize|attach)", "Detach any debugger or tracer from it first."),
     (r"nvidia", "Close what holds the GPU's device files open, such as NVML, first."),
-    (r"Can't get rlimit", "Another user's process takes CAP_SYS_RESOURCE. Give snapfs that."),
+    (r"Can't get rlimit", "snapfs needs CAP_SYS_RESOURCE for another user's process."),
     (r"io_uring", "CRIU can't dump io_uring. Turn it off in the workload."),
     (r"half of stream|[Ee]xternal socket", "Close its connections to other processes first."),
     (r"Can't dump file|Unknown shit|Can't handle non-regular", "Close or unmap that file first."),
@@ -82,14 +85,14 @@ def check_version() -> str:
     except OSError as error:
         raise RestoreError(f"can't run {path}: {error}. {_GET_CRIU}") from error
     if not (found := re.search(r"Version: ((\d+)\.(\d+)[\d.]*)", text)):
-        raise RestoreError(f"{path} doesn't tell its version as CRIU does. {_GET_CRIU}")
+        raise RestoreError(f"{path} doesn't print a version as CRIU does. {_GET_CRIU}")
     if (int(found[2]), int(found[3])) < OLDEST:
         raise RestoreError(f"{path} is CRIU {found[1]}, which is too old. {_GET_CRIU}")
     return found[1]
 
 
 def hold_script(folder: str) -> str:
-    """Write the action script that holds a dump open, and return its path."""
+    """Write the action script that makes CRIU wait after a dump, and return its path."""
     path = os.path.join(folder, "hold")
     with open(path, "w", encoding="ascii") as file:
         file.write(_HOLD_SCRIPT)
@@ -103,13 +106,15 @@ def hold_script(folder: str) -> str:
 def holding(
     inside: Namespaces, command: Sequence[str], log: str, name: str, workers: Sequence[int] = ()
 ) -> Iterator[bool]:
-    """Run a dump whose hold script lies beside `log`, and yield whether it got to be held.
+    """Run a dump, and yield True once it waits in its hold script, or False if it ended first.
 
-    Only a clean exit from the block lets the dump succeed. Its output goes to `log`. `name` is the
-    program's, and `workers` are processes outside its tree that do its work.
+    The dump succeeds only if the block exits without an exception. The command's output goes to
+    `log`, and the hold script must be in the same folder. `name` is what messages call the command.
+    `workers` are processes outside its tree whose activity also counts as its progress.
     """
     script = os.path.join(os.path.dirname(log), "hold")
-    # Unwound from the inside out, so the workload is let go before anything else goes on.
+    # `fifos` closes first, which ends the hold script. `waiting` then waits for the dump to exit,
+    # so the workload has been released by the time the caller goes on.
     with ExitStack() as waiting, ExitStack() as fifos:
         dumped, verdict = (
             fifos.enter_context(open(f"{script}.{fifo}", "r+b", buffering=0))
@@ -130,9 +135,10 @@ def holding(
 
 
 def _await_release(child: "subprocess.Popen[bytes]", name: str) -> None:
-    """Wait for a dump to let go of the workload.
+    """Wait for a dump to exit, which releases the workload.
 
-    It is never killed: the workload may be running CRIU's code, which only CRIU can take out again.
+    The dump is never killed. The workload may be running code that CRIU has injected into it, and
+    only CRIU can remove that code.
     """
     with suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGCONT)
@@ -146,7 +152,7 @@ def _await_release(child: "subprocess.Popen[bytes]", name: str) -> None:
 
 
 def explanation(log: str) -> str:
-    """Return the line of a log that tells why CRIU failed: later errors only follow from it."""
+    """Return the first real error in CRIU's log. The later ones are only its consequences."""
     try:
         with open(log, encoding="utf-8", errors="replace") as file:
             lines = [line.strip() for line in file if line.strip()]
@@ -155,11 +161,11 @@ def explanation(log: str) -> str:
     for line in lines:
         if (found := re.search(_CAUSE, line)) and not re.search(_HARMLESS, line):
             return found[1]
-    return lines[-1] if lines else "it ended without a word"
+    return lines[-1] if lines else "it exited with no error message"
 
 
 def failure(what: str, log: str, keep_in: str) -> RestoreError:
-    """Return the error for "CRIU can't `what`", and move the log to where it is kept."""
+    """Return the error for "CRIU can't `what`", and move the log to the folder `keep_in`."""
     try:
         check_version()
     except RestoreError as error:
@@ -170,7 +176,7 @@ def failure(what: str, log: str, keep_in: str) -> RestoreError:
 
 
 def _program(name: str) -> str | None:
-    """Do as `shutil.which`, whose module takes longer to load than CRIU takes to start."""
+    """Find a program like `shutil.which`. Importing shutil takes longer than starting CRIU."""
     paths = [name] if "/" in name else [os.path.join(at, name) for at in os.get_exec_path()]
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
@@ -181,7 +187,7 @@ def _keep(log: str, folder: str) -> str:
         os.makedirs(folder, 0o700, exist_ok=True)
         for old in sorted(n for n in os.listdir(folder) if n.startswith("criu-"))[:-KEPT_LOGS]:
             os.unlink(os.path.join(folder, old))
-        os.replace(log, path)  # Not a copy: the disk may be full.
+        os.replace(log, path)  # Move it, because the disk may be too full for a copy.
     except OSError:
         return ""
     return f"\nIts log is {path}"

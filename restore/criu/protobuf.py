@@ -1,19 +1,24 @@
 """Just enough of the protobuf wire format for CRIU's images.
 
-The protobuf library and CRIU's generated classes take longer to import than all images of a large
-process take to read with this.
+Importing the protobuf library and CRIU's generated classes takes longer than this module needs to
+read all the images of a large process.
 """
 
 from collections.abc import Iterator, Mapping
 
 from snapfs.restore.errors import ImageError
 
-_VARINT, _BYTES = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
+# The wire types. A field's key is its number, followed by three bits of wire type.
+_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_FIXED_SIZES = {_FIXED64: 8, _FIXED32: 4}
 
 
 class Message:
-    """Fields by number. As in protobuf, a missing field is empty and the last value wins."""
+    """A decoded message, whose fields are looked up by the numbers in the module `fields`.
+
+    As in protobuf, a missing field reads as zero or empty, and a field that occurs several times
+    has its last value. `numbers` and `messages` return all values of a repeated field.
+    """
 
     def __init__(self, raw: bytes) -> None:
         self.raw = raw

@@ -1,8 +1,10 @@
-"""Copying a snapshot's images to a local folder for CRIU, without the pages that can come later.
+"""Copying a snapshot's images to a local folder for CRIU, leaving out the lazy pages.
 
-A pages file has holes where the lazy pages would be, and lacks those that a child takes from its
-parent. Everything is asked for before anything is awaited, so for most snapshots this takes two
-round trips: pagemaps, then pages.
+The copy of a pages file has holes where the lazy pages would be. The pages that a child inherits
+from its parent are cut out of it, so the pages after them move forward.
+
+All reads of a stage are requested before the first is awaited. For most snapshots, staging
+therefore takes two round trips: one for the pagemaps and other small images, and one for the pages.
 """
 
 import os
@@ -14,41 +16,42 @@ from snapfs.restore.criu import images, pagemaps, sharing
 from snapfs.restore.criu.images import Memory
 from snapfs.restore.source import Source, SourceFile
 
-# Large enough for a request to reach the link's rate. With the threads, it bounds the memory used.
+# A request of this size reaches the network's full rate. Each thread holds one block in memory.
 BLOCK = 8 << 20
 THREADS = 8
-# Up to this much is asked for at once. Past it, the threads' own reads keep the link busy.
+# This much is requested up front. Beyond it, the threads' own reads keep the network busy.
 PREFETCH_LIMIT = 64 << 20
 # Runs this close together mostly share their chunks, so they are copied as one.
 JOIN_GAP = 32 << 10
-# Of one image, such as one process's pages. Planning its copy takes memory in proportion.
+# The limit for one image, such as a pages file. Planning a copy takes memory in proportion to it.
 MAX_FILE_SIZE = 8 << 40
 
-# What to copy of a file: (offset, size, how much earlier it lies in the copy).
+# The parts of a file to copy, as (offset, size, shift). Each is written at `offset - shift`.
 Spans = Sequence[tuple[int, int, int]]
 
 
 def stage(source: Source, folder: str, *, lazy: bool) -> dict[int, Memory]:
+    """Copy the images to a new `folder`, and return the memory of each process by its pid."""
     os.mkdir(folder, 0o700)
     files = {
         os.fsdecode(name): source.open(b"memory/" + name)
         for name in source.names(b"memory")
-        if name.endswith((b".img", b".json"))  # Not CRIU's logs. runc adds a JSON file.
+        if name.endswith((b".img", b".json"))  # This skips CRIU's logs. The JSON file is runc's.
     }
     for name, file in files.items():
         if file.size > MAX_FILE_SIZE:
             raise images.unusable(name, f"it is over the limit of {MAX_FILE_SIZE >> 40} TiB")
-    pages = {name: files.pop(name) for name in list(files) if name.startswith("pages-")}
+    pages_files = {name: files.pop(name) for name in list(files) if name.startswith("pages-")}
     _copy_all(folder, files, {})
     memories = pagemaps.memories(folder, rewrite=True)
     for memory in memories.values():
-        if memory.name not in pages or pages[memory.name].size != memory.size:
+        if memory.name not in pages_files or pages_files[memory.name].size != memory.size:
             raise images.unusable(memory.name, "it is missing, or not as long as its pagemap says")
     wanted = {}
     if lazy:
-        memories, borrowed = sharing.keep(folder, memories, pages)
-        wanted = {m.name: _read_by_criu(m, borrowed.get(pid, [])) for pid, m in memories.items()}
-    _copy_all(folder, pages, wanted)
+        memories, inherited = sharing.keep(folder, memories, pages_files)
+        wanted = {m.name: _read_by_criu(m, inherited.get(pid, [])) for pid, m in memories.items()}
+    _copy_all(folder, pages_files, wanted)
     return memories
 
 
@@ -60,9 +63,10 @@ def copy(file: SourceFile, fd: int) -> None:
     )
 
 
-def _read_by_criu(memory: Memory, borrowed: Sequence[Range]) -> Spans:
+def _read_by_criu(memory: Memory, inherited: Sequence[Range]) -> Spans:
+    """Return the parts of a pages file that are neither lazy nor inherited."""
     left_out = [(part.offset, part.size, 0) for part in memory.lazy]
-    left_out += [(part.offset, part.size, part.size) for part in borrowed]
+    left_out += [(part.offset, part.size, part.size) for part in inherited]
     spans: dict[int, list[tuple[int, int]]] = {}
     at = shift = 0
     for offset, size, cut in (*sorted(left_out), (memory.size, 0, 0)):

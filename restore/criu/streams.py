@@ -1,52 +1,76 @@
 """Pointing a dump's standard streams at the replica's pipes.
 
-What they led to (a terminal, a pipe, a socket, a log file) is gone or belongs to the original.
-CRIU's `--inherit-fd` alone can't tell stdin from stdout on one terminal, nor one /dev/null from
-another. So the staged images are edited: each such descriptor, in every process, becomes a file
-with a made-up name, which CRIU is then told to inherit. The snapshot itself stays as dumped.
+The terminal, pipe, socket or log file that a stream was connected to is gone, or still belongs to
+the original process. CRIU's `--inherit-fd` alone can't replace it, because that option can't tell
+stdin from stdout on one terminal, nor one /dev/null from another. So this module edits the staged
+images: each such descriptor, in every process, becomes a file with a made-up name, and CRIU is then
+told to inherit that file. The snapshot itself is not changed.
 """
 
 import os
 import stat
 
 from snapfs.restore.criu import images
-from snapfs.restore.criu.images import FIFO, PIPE, REGULAR, TTY, UNIX, UNIX_EXTERNAL, OpenFile
+from snapfs.restore.criu.fields import (
+    CTTY_INDEX,
+    USK_EXTERN,
+    FdinfoEntry,
+    FdTypes,
+    FifoEntry,
+    FileEntry,
+    FownEntry,
+    PipeEntry,
+    RegFileEntry,
+    TaskKobjIdsEntry,
+    TtyFileEntry,
+    UnixSkEntry,
+)
+from snapfs.restore.criu.images import OpenFile
 from snapfs.restore.criu.protobuf import Message, encode
 
 NAMES = ("snapfs/stdin", "snapfs/stdout", "snapfs/stderr")
 
-_DEV_TTY = 1006  # The index that CRIU gives it among terminals.
-_NO_OWNER = encode(dict.fromkeys(range(1, 6), 0))
+_NO_OWNER = encode(
+    dict.fromkeys(
+        (FownEntry.UID, FownEntry.EUID, FownEntry.SIGNUM, FownEntry.PID_TYPE, FownEntry.PID), 0
+    )
+)
 
 
 def redirect(folder: str, root: int, files: list[OpenFile]) -> None:
-    """Edit the images in `folder`, in which `root` is the first process."""
+    """Edit the images in `folder`, where `root` is the pid of the process tree's root."""
     with images.reading(folder, f"ids-{root}.img") as data:
-        tables = [entry.number(2) for entry in images.entries("ids", data)]
+        tables = [entry.number(TaskKobjIdsEntry.FILES_ID) for entry in images.entries("ids", data)]
     with images.reading(folder, f"fdinfo-{tables[0] if tables else 0}.img") as data:
-        standard = {entry.number(4): entry.number(1) for entry in images.entries("fdinfo", data)}
+        standard = {
+            entry.number(FdinfoEntry.FD): entry.number(FdinfoEntry.ID)
+            for entry in images.entries("fdinfo", data)
+        }
     streams = _leading_outside(standard, files) | _terminals(files)
     first_id = max((file.id for file in files), default=0) + 1
 
     def repoint(descriptor: Message) -> bytes:
-        choices, number = streams.get(descriptor.number(1)), descriptor.number(4)
+        choices = streams.get(descriptor.number(FdinfoEntry.ID))
+        number = descriptor.number(FdinfoEntry.FD)
         if not choices or (number == 0 and 0 not in choices):
             return descriptor.raw
         stream = number if number in choices else min(choices - {0}, default=0)
-        return encode(descriptor.fields | {1: first_id + stream, 3: REGULAR})
+        changes = {FdinfoEntry.ID: first_id + stream, FdinfoEntry.TYPE: FdTypes.REG}
+        return encode(descriptor.fields | changes)
 
     for name in os.listdir(folder):
         if name.startswith("fdinfo-"):
             with images.reading(folder, name) as data:
                 images.write(folder, name, "fdinfo", map(repoint, images.entries("fdinfo", data)))
-    # CRIU insists on a descriptor for every entry but a regular file's, which mappings share.
-    kept = [file.raw for file in files if file.id not in streams or file.type == REGULAR]
+    # CRIU rejects an entry that no descriptor refers to, so the replaced entries are dropped.
+    # Regular files are the exception, and they stay because a mapping may refer to them too.
+    kept = [file.raw for file in files if file.id not in streams or file.type == FdTypes.REG]
     added = [_named(first_id + stream, name) for stream, name in enumerate(NAMES)]
     images.write(folder, "files.img", "files", kept + added)
 
 
 def _leading_outside(standard: dict[int, int], files: list[OpenFile]) -> dict[int, set[int]]:
-    """Return the ids of the files to replace, each with the streams that it stood for."""
+    """Return the ids of the files to replace, each with the stream numbers that it served as."""
     by_id = {file.id: file for file in files}
     streams: dict[int, set[int]] = {}
     for stream in range(3):
@@ -57,46 +81,69 @@ def _leading_outside(standard: dict[int, int], files: list[OpenFile]) -> dict[in
 
 
 def _outside(file: OpenFile, stream: int, files: list[OpenFile]) -> list[OpenFile]:
-    """Return the entries that share a stream's far end, or none if that end is in the dump."""
+    """Return the entries to replace for one stream: all that lead to the same place as `file`.
+
+    There are none if the other end of its pipe or socket is in the dump too.
+    """
     alike = [other for other in files if other.type == file.type]
-    if file.type == REGULAR:
-        # Input from a file goes on where it was.
+    if file.type == FdTypes.REG:
+        # A file on stdin is not replaced, so the replica goes on reading at the same position.
         return [file, *(other for other in alike if _reopens(other, file))] if stream else []
-    if file.type == UNIX:
-        peers = [
-            other.details for other in alike if other.details.number(2) == file.details.number(8)
-        ]
-        return [file] if all(peer.number(6) & UNIX_EXTERNAL for peer in peers) else []
-    if file.type not in (PIPE, FIFO):
-        return []
-    same = [other for other in alike if other.details.number(2) == file.details.number(2)]
-    both_ends = len({other.details.number(3) & os.O_ACCMODE for other in same}) > 1
-    return [] if file.type == PIPE and both_ends else same
+    if file.type == FdTypes.UNIXSK:
+        inode = file.details.number(UnixSkEntry.PEER)
+        peers = [other.details for other in alike if other.details.number(UnixSkEntry.INO) == inode]
+        return [file] if all(peer.number(UnixSkEntry.UFLAGS) & USK_EXTERN for peer in peers) else []
+    if file.type == FdTypes.FIFO:
+        fifo = file.details.number(FifoEntry.PIPE_ID)
+        return [other for other in alike if other.details.number(FifoEntry.PIPE_ID) == fifo]
+    if file.type == FdTypes.PIPE:
+        pipe = file.details.number(PipeEntry.PIPE_ID)
+        ends = [other for other in alike if other.details.number(PipeEntry.PIPE_ID) == pipe]
+        modes = {end.details.number(PipeEntry.FLAGS) & os.O_ACCMODE for end in ends}
+        return [] if len(modes) > 1 else ends
+    return []
 
 
 def _reopens(other: OpenFile, log: OpenFile) -> bool:
-    """Tell whether an entry writes to the same log, as after opening /dev/stderr."""
+    """Tell whether `other` writes to the same file as `log`, as it does if it is /dev/stderr."""
     return (
-        other.details.text(6) == log.details.text(6)
-        and other.details.number(2) & os.O_ACCMODE == os.O_WRONLY
-        and stat.S_ISREG(other.details.number(10))  # Each /dev/null stands for itself.
+        other.details.text(RegFileEntry.NAME) == log.details.text(RegFileEntry.NAME)
+        and other.details.number(RegFileEntry.FLAGS) & os.O_ACCMODE == os.O_WRONLY
+        # Two opens of a device, such as /dev/null, have nothing to do with each other.
+        and stat.S_ISREG(other.details.number(RegFileEntry.MODE))
     )
 
 
 def _terminals(files: list[OpenFile]) -> dict[int, set[int]]:
-    """Do the same for terminals outside the dump, on any descriptor: CRIU can't reopen one."""
-    terminals = [file for file in files if file.type == TTY]
-    # A terminal's own id is even, and that of its master side is the next.
-    mastered = {file.details.number(2) // 2 for file in terminals if file.details.number(2) % 2}
-    if mastered:  # Then /dev/tty may stand for one of those.
-        mastered.add(_DEV_TTY)
+    """Return the ids of terminals whose master is outside the dump, with the streams each may be.
+
+    CRIU can't reopen such a terminal, so it is replaced on every descriptor, not only on 0 to 2.
+    """
+    terminals = [
+        (file, *divmod(file.details.number(TtyFileEntry.TTY_INFO_ID), 2))
+        for file in files
+        if file.type == FdTypes.TTY
+    ]
+    internal = {index for _, index, is_master in terminals if is_master}
+    if internal:  # /dev/tty may then refer to one of these, so it is left alone too.
+        internal.add(CTTY_INDEX)
     return {
-        file.id: {0} if file.details.number(3) & os.O_ACCMODE == os.O_RDONLY else {0, 1, 2}
-        for file in terminals
-        if file.details.number(2) // 2 not in mastered
+        file.id: {0} if mode == os.O_RDONLY else {0, 1, 2}
+        for file, index, _ in terminals
+        if index not in internal
+        for mode in [file.details.number(TtyFileEntry.FLAGS) & os.O_ACCMODE]
     }
 
 
 def _named(identifier: int, name: str) -> bytes:
-    details = encode({1: identifier, 2: os.O_RDWR, 3: 0, 5: _NO_OWNER, 6: f"/{name}".encode()})
-    return encode({1: REGULAR, 2: identifier, 3: details})
+    """Return an entry of files.img for a regular file with a made-up name."""
+    details = encode(
+        {
+            RegFileEntry.ID: identifier,
+            RegFileEntry.FLAGS: os.O_RDWR,
+            RegFileEntry.POS: 0,
+            RegFileEntry.FOWN: _NO_OWNER,
+            RegFileEntry.NAME: f"/{name}".encode(),
+        }
+    )
+    return encode({FileEntry.TYPE: FdTypes.REG, FileEntry.ID: identifier, FileEntry.REG: details})

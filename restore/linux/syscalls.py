@@ -66,7 +66,7 @@ def memfd_create(name: str) -> int:
     return _checked(libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC))
 
 
-def borrow(pid: int, fd: int) -> int | None:
+def copy_fd(pid: int, fd: int) -> int | None:
     """Return a copy of another process's descriptor, or None if it has just closed that."""
     process = pidfd_open(pid)
     try:

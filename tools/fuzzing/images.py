@@ -1,9 +1,10 @@
-"""Images of both kinds: CRIU's, and those of containers."""
+"""Fuzzing targets for the parsers of CRIU's images and of container images."""
 
 import gzip
 import hashlib
 import io
 import json
+import socket
 import tarfile
 
 import zstandard
@@ -11,18 +12,33 @@ import zstandard
 from snapfs.errors import SnapfsError
 from snapfs.oci import flatten, layer, manifest
 from snapfs.restore.criu import images, pagemaps, ports
+from snapfs.restore.criu.fields import (
+    MAP_ANONYMOUS,
+    MAP_PRIVATE,
+    PE_LAZY,
+    PE_PRESENT,
+    TCP_LISTEN,
+    FdTypes,
+    FileEntry,
+    InetSkEntry,
+    MmEntry,
+    PagemapEntry,
+    PagemapHead,
+    PstreeEntry,
+    VmaEntry,
+)
 from snapfs.restore.criu.protobuf import encode
 from snapfs.restore.errors import ImageError
 from tools.fuzzing import Target
 from tools.fuzzing.stored import CUT
 
-# A few bytes of a compressed layer can stand for gigabytes, which are valid and only slow.
+# A few bytes of a compressed layer can expand to gigabytes. That is valid, but too slow to fuzz.
 MOST_BLOCKS = 200
 
 
 def files(data):
     for file in images.parse_files(data):
-        if file.type == images.INET:
+        if file.type == FdTypes.INETSK:
             ports._bound(file.details)
 
 
@@ -44,7 +60,7 @@ def layers(data):
 
 
 def tar_headers(data):
-    """Like `layers`, with each header's checksum put right."""
+    """Like `layers`, with each header's checksum corrected first."""
     blocks = [bytearray(data[at : at + 512].ljust(512, b"\0")) for at in range(0, len(data), 512)]
     for block in blocks:
         if block[257:262] == b"ustar":
@@ -115,14 +131,34 @@ _CONFIG = _PLATFORM | {
     "rootfs": {"diff_ids": ["sha256:@"]},
     "config": {"Cmd": ["a"], "Env": ["A=b"], "User": "a"},
 }
+_PROCESS = {PstreeEntry.PID: 7, PstreeEntry.PGID: 7, PstreeEntry.SID: 7, PstreeEntry.THREADS: 8}
+_RUN = {
+    PagemapEntry.VADDR: 4096,
+    PagemapEntry.COMPAT_NR_PAGES: 2,
+    PagemapEntry.FLAGS: PE_PRESENT | PE_LAZY,
+    PagemapEntry.NR_PAGES: 2,
+}
+_LISTENER = {
+    InetSkEntry.FAMILY: socket.AF_INET,
+    InetSkEntry.TYPE: socket.SOCK_STREAM,
+    InetSkEntry.STATE: TCP_LISTEN,
+    InetSkEntry.SRC_PORT: 80,
+    InetSkEntry.SRC_ADDR: 1,
+}
+_MAPPING = {VmaEntry.START: 4096, VmaEntry.END: 8192, VmaEntry.FLAGS: MAP_PRIVATE | MAP_ANONYMOUS}
 
 TARGETS = {
-    "criu-pstree": criu(images.parse_tree, "pstree", {1: 7, 3: 7, 4: 7, 5: 8}),
-    "criu-pagemap": criu(images.parse_pagemap, "pagemap", {1: 1}, {1: 4096, 2: 2, 4: 6, 5: 2}),
+    "criu-pstree": criu(images.parse_tree, "pstree", _PROCESS),
+    "criu-pagemap": criu(images.parse_pagemap, "pagemap", {PagemapHead.PAGES_ID: 1}, _RUN),
     "criu-files": criu(
-        files, "files", {1: 4, 2: 1, 4: encode({3: 2, 4: 1, 6: 10, 7: 80, 11: 1})}, {1: 1, 3: b""}
+        files,
+        "files",
+        {FileEntry.TYPE: FdTypes.INETSK, FileEntry.ID: 1, FileEntry.ISK: encode(_LISTENER)},
+        {FileEntry.TYPE: FdTypes.REG, FileEntry.REG: b""},
     ),
-    "criu-mm": criu(pagemaps.parse_layout, "mm", {12: 1, 14: encode({1: 4096, 2: 8192, 6: 0x22})}),
+    "criu-mm": criu(
+        pagemaps.parse_lazy_mappings, "mm", {MmEntry.EXE_FILE_ID: 1, MmEntry.VMAS: encode(_MAPPING)}
+    ),
     "layers": Target(
         layers,
         (SnapfsError,),

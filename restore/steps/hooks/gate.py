@@ -1,8 +1,9 @@
-"""Keeps clients out of a replica until the host's `post-restore` has passed, whatever it runs.
+"""Keeps clients out of a replica until the host's `post-restore` hook has succeeded.
 
-A restored server accepts as soon as its threads run. So the staged images give each TCP listener a
-filter that drops every packet, and it is taken off from outside afterwards. A listener that has a
-filter already is left alone: that is `snapfs.app`'s own, or the program's.
+A restored server accepts connections as soon as its threads run. So `close` edits the staged images
+to give each TCP listener a socket filter that drops every packet, and `reopen` removes the filter
+from outside the process. This works for any program. A listener that already has a filter, from
+`snapfs.app` or from the program itself, is left alone.
 """
 
 import ctypes
@@ -13,25 +14,26 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from snapfs.restore.criu import images
+from snapfs.restore.criu.fields import TCP_LISTEN, FdTypes, FileEntry, InetSkEntry, SkOptsEntry
 from snapfs.restore.criu.images import OpenFile
 from snapfs.restore.criu.protobuf import encode
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import processes, syscalls
 
-_GET_FILTER, _DETACH_FILTER = 26, 27
-# BPF's "return 0", twice, which tells it from the filter of `snapfs.app`.
-_RETURN, _LENGTH = 0x06, 2
-_IN_KERNEL = struct.pack("HBBI", _RETURN, 0, 0, 0) * _LENGTH
-_OPTIONS, _FILTER = 14, 16  # Fields of a socket's entry, and of its options.
-_IN_IMAGE = encode({_FILTER: struct.pack("<Q", _RETURN << 48) * _LENGTH})
+_SO_GET_FILTER, _SO_DETACH_FILTER = 26, 27
+# The filter is BPF's "return 0" twice. The repetition distinguishes it from that of `snapfs.app`.
+_BPF_RET, _LENGTH = 0x06, 2
+_IN_KERNEL = struct.pack("HBBI", _BPF_RET, 0, 0, 0) * _LENGTH
+_IN_IMAGE = encode({SkOptsEntry.SO_FILTER: struct.pack("<Q", _BPF_RET << 48) * _LENGTH})
 
 
 def close(folder: str) -> None:
-    """Edit the staged images in `folder`."""
+    """Add the filter to the listeners in the staged images in `folder`."""
     images.write(folder, "files.img", "files", map(_filtered, images.files(folder)))
 
 
 def reopen(pids: Iterable[int]) -> None:
+    """Remove the filter from the sockets of these running processes."""
     for pid in pids:
         for name in processes.listing(f"/proc/{pid}/fd"):
             try:
@@ -47,24 +49,30 @@ def reopen(pids: Iterable[int]) -> None:
 
 def _filtered(file: OpenFile) -> bytes:
     details = file.details
-    if file.type != images.INET or details.number(6) != images.LISTENING:
+    if file.type != FdTypes.INETSK or details.number(InetSkEntry.STATE) != TCP_LISTEN:
         return file.raw
-    options = details.message(_OPTIONS)
-    if _FILTER in options.fields:
+    options = details.message(InetSkEntry.OPTS)
+    if SkOptsEntry.SO_FILTER in options.fields:
         return file.raw
-    old, new = (encode({_OPTIONS: raw}) for raw in (options.raw, options.raw + _IN_IMAGE))
-    return encode({1: file.type, 2: file.id, 4: details.raw.replace(old, new, 1)})
+    old, new = (encode({InetSkEntry.OPTS: raw}) for raw in (options.raw, options.raw + _IN_IMAGE))
+    edited = details.raw.replace(old, new, 1)
+    return encode({FileEntry.TYPE: file.type, FileEntry.ID: file.id, FileEntry.ISK: edited})
 
 
 def _detach(pid: int, number: int) -> None:
-    """Not through `socket.socket`, which may change the blocking mode that the workload shares."""
-    if (fd := syscalls.borrow(pid, number)) is None:
+    """Remove the filter from one socket of a process, if it is the filter that `close` added.
+
+    This calls libc, because `socket.socket` may change the blocking mode, for the workload too.
+    """
+    if (fd := syscalls.copy_fd(pid, number)) is None:
         return
     try:
         program = ctypes.create_string_buffer(len(_IN_KERNEL))
         length = ctypes.c_int(_LENGTH)  # In instructions, not bytes.
-        syscalls.libc.getsockopt(fd, socket.SOL_SOCKET, _GET_FILTER, program, ctypes.byref(length))
+        syscalls.libc.getsockopt(
+            fd, socket.SOL_SOCKET, _SO_GET_FILTER, program, ctypes.byref(length)
+        )
         if program.raw == _IN_KERNEL:
-            syscalls.libc.setsockopt(fd, socket.SOL_SOCKET, _DETACH_FILTER, bytes(4), 4)
+            syscalls.libc.setsockopt(fd, socket.SOL_SOCKET, _SO_DETACH_FILTER, bytes(4), 4)
     finally:
         os.close(fd)

@@ -1,4 +1,4 @@
-"""The memory in a set of CRIU images, as far as the search for OpenSSL's generators needs it."""
+"""Reads process memory from CRIU's images, for the search for OpenSSL's generators."""
 
 import os
 import re
@@ -8,26 +8,27 @@ from itertools import islice
 
 from snapfs.restore.addresses import PAGE
 from snapfs.restore.criu import images
+from snapfs.restore.criu.fields import MmEntry, PagemapEntry, VmaEntry
 from snapfs.restore.criu.protobuf import Message
 from snapfs.restore.errors import ImageError
 from snapfs.restore.steps.reseed import openssl
 
-# Room for a pagemap's first entry, which holds only the number of its pages file.
+# Enough bytes for a pagemap's first entry, which holds only the number of its pages file.
 _HEAD_SIZE = 64
 
 
 class DumpedMemory:
     def __init__(self, names: Iterable[str], read: Callable[[str, int, int], bytes]) -> None:
-        """`names` are those of the images, and `read(name, offset, size)` gives a part of one."""
+        """`names` lists the image files, and `read(name, offset, size)` returns part of one."""
         self._names, self.read = names, read
         self._mappings: dict[int, list[range]] = {}
 
     @cached_property
     def owners(self) -> dict[str, int]:
-        """The process that each pages file belongs to. A file of shared memory has none."""
+        """The pid that each pages file belongs to. Pages files of shared memory are left out."""
         found = (re.fullmatch(r"pagemap-(\d{1,7})\.img", name) for name in self._names)
         return {
-            f"pages-{head.number(1)}.img": pid
+            images.pages_file_name(head): pid
             for pid in (int(match[1]) for match in found if match)
             for head in islice(self._entries("pagemap", pid, _HEAD_SIZE), 1)
         }
@@ -43,9 +44,9 @@ class DumpedMemory:
         """Translate offsets in a process's pages file to addresses in the process."""
         left, start = sorted(offsets, reverse=True), 0
         for run in islice(self._entries("pagemap", pid), 1, None):
-            end = start + (run.number(5) or run.number(2)) * PAGE
+            end = start + images.page_count(run) * PAGE
             while left and left[-1] < end:
-                yield run.number(1) + left.pop() - start
+                yield run.number(PagemapEntry.VADDR) + left.pop() - start
             if not left:
                 return
             start = end
@@ -53,9 +54,9 @@ class DumpedMemory:
     def _is_mapped(self, pid: int, address: int) -> bool:
         if pid not in self._mappings:
             self._mappings[pid] = [
-                range(mapping.number(1), mapping.number(2))
+                range(mapping.number(VmaEntry.START), mapping.number(VmaEntry.END))
                 for entry in self._entries("mm", pid)
-                for mapping in entry.messages(14)
+                for mapping in entry.messages(MmEntry.VMAS)
             ]
         return any(address in mapping for mapping in self._mappings[pid])
 

@@ -1,3 +1,8 @@
+"""The parsers of CRIU's images.
+
+Field numbers and flags are spelled out here, so that these tests also check those in `fields`.
+"""
+
 from contextlib import suppress
 
 import pytest
@@ -10,9 +15,10 @@ from snapfs.restore.criu.protobuf import Message, encode
 from snapfs.restore.errors import ImageError
 
 PARENT, LAZY, PRESENT = 1, 2, 4
+VADDR, COMPAT_NR_PAGES, FLAGS, NR_PAGES = 1, 2, 4, 5  # The fields of a pagemap's entry.
 PARSERS = {
     "files": images.parse_files,
-    "mm": pagemaps.parse_layout,
+    "mm": pagemaps.parse_lazy_mappings,
     "pagemap": images.parse_pagemap,
     "pstree": images.parse_tree,
 }
@@ -20,12 +26,17 @@ fields = st.dictionaries(st.integers(1, 20), st.integers(0, 2**64 - 1) | st.bina
 
 
 def pagemap(*runs):
-    return images.build("pagemap", [encode({1: 7}), *map(encode, runs)])
+    pages_id = 1
+    return images.build("pagemap", [encode({pages_id: 7}), *map(encode, runs)])
+
+
+def run(address, count, flags):
+    return {VADDR: address, COMPAT_NR_PAGES: count, FLAGS: flags}
 
 
 def test_a_pagemap_places_lazy_pages_after_those_before_them():
     memory = images.parse_pagemap(
-        pagemap({1: PAGE, 2: 2, 4: PRESENT}, {1: 8 * PAGE, 2: 0, 4: PRESENT | LAZY, 5: 1 << 32})
+        pagemap(run(PAGE, 2, PRESENT), run(8 * PAGE, 0, PRESENT | LAZY) | {NR_PAGES: 1 << 32})
     )
     assert memory.name == "pages-7.img"
     assert memory.lazy == [Range(8 * PAGE, PAGE << 32, 2 * PAGE)]
@@ -35,11 +46,11 @@ def test_a_pagemap_places_lazy_pages_after_those_before_them():
 @pytest.mark.parametrize(
     ("runs", "cause"),
     [
-        ([{1: PAGE, 2: 1, 4: PARENT}], "earlier dump"),
-        ([{1: PAGE, 2: 1, 4: LAZY}], "--lazy-pages"),
-        ([{1: PAGE, 2: 1, 4: PRESENT, 6: 100}], "compressed"),
-        ([{1: 1, 2: 1, 4: PRESENT}], "misaligned"),
-        ([{1: PAGE, 2: 2, 4: PRESENT}, {1: 2 * PAGE, 2: 1, 4: PRESENT}], "out of order"),
+        ([run(PAGE, 1, PARENT)], "earlier dump"),
+        ([run(PAGE, 1, LAZY)], "--lazy-pages"),
+        ([run(PAGE, 1, PRESENT) | {NR_PAGES + 1: 100}], "compressed"),
+        ([run(1, 1, PRESENT)], "misaligned"),
+        ([run(PAGE, 2, PRESENT), run(2 * PAGE, 1, PRESENT)], "out of order"),
     ],
 )
 def test_a_pagemap_that_cannot_be_served_is_refused_by_name(runs, cause):
@@ -50,18 +61,33 @@ def test_a_pagemap_that_cannot_be_served_is_refused_by_name(runs, cause):
 def test_lazy_marks_follow_the_mappings_across_a_run():
     anonymous, file, locked = 0x22, 0x2, 0x2022
     kinds = [anonymous, anonymous, file, locked, anonymous]
-    mappings = [encode({1: n * PAGE, 2: (n + 1) * PAGE, 6: kind}) for n, kind in enumerate(kinds)]
-    mm = images.build("mm", [b"".join(encode({14: mapping}) for mapping in mappings)])
-    runs = pagemaps.marked(pagemap({1: PAGE, 2: 5, 4: PRESENT}), mm)
+    start, end, flags, vmas = 1, 2, 6, 14
+    mappings = [{start: n * PAGE, end: (n + 1) * PAGE, flags: kind} for n, kind in enumerate(kinds)]
+    mm = images.build("mm", [b"".join(encode({vmas: encode(mapping)}) for mapping in mappings)])
+    runs = pagemaps.marked(pagemap(run(PAGE, 5, PRESENT)), mm)
     memory = images.parse_pagemap(images.build("pagemap", runs))
     assert memory == ("pages-7.img", 5 * PAGE, [(PAGE, PAGE, 0), (4 * PAGE, PAGE, 3 * PAGE)])
 
 
 def test_the_last_pid_covers_threads_but_not_a_zombies_stray_number():
-    threaded = encode({1: 10, 3: 10, 4: 10, 5: 10}) + encode({5: 40})
-    zombie = encode({1: 11, 3: 10, 4: 10, 5: 0xDEADBEEF})
+    pid, pgid, sid, threads = 1, 3, 4, 5
+    threaded = encode({pid: 10, pgid: 10, sid: 10, threads: 10}) + encode({threads: 40})
+    zombie = encode({pid: 11, pgid: 10, sid: 10, threads: 0xDEADBEEF})
     tree = images.parse_tree(images.build("pstree", [threaded, zombie]))
     assert (tree.pids, tree.last_pid) == ([10, 11], 40)
+
+
+def test_only_regular_files_and_unix_sockets_have_a_path():
+    kind, regular, pipe, unix = 1, 1, 2, 5
+    reg, reg_name, usk, usk_name = 3, 6, 16, 11
+    entries = [
+        {kind: regular, reg: encode({reg_name: b"/log"})},
+        {kind: unix, usk: encode({usk_name: b"/door\0"})},
+        {kind: unix, usk: encode({usk_name: b"\0abstract"})},
+        {kind: pipe},
+    ]
+    files = images.parse_files(images.build("files", map(encode, entries)))
+    assert [file.path for file in files] == [b"/log", b"/door", b"", None]
 
 
 def test_a_huge_image_is_refused_unread(tmp_path):

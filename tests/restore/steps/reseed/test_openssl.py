@@ -7,6 +7,7 @@ import pytest
 
 from snapfs.restore.addresses import PAGE
 from snapfs.restore.criu import images
+from snapfs.restore.criu.fields import MmEntry, PagemapHead, VmaEntry
 from snapfs.restore.criu.protobuf import encode
 from snapfs.restore.steps.reseed import openssl
 from snapfs.restore.steps.reseed.source import MarkingSource
@@ -37,13 +38,14 @@ def pages(release, at, fork_id=PID, size=2 * PAGE, filler=0):
 
 
 class Snapshot:
-    """As much of a source as the search uses, for one process. It notes the reads of its pages."""
+    """A minimal `Source` with one process. It records each read of the pages file."""
 
     def __init__(self, memory, mapped=(HEAP, CODE)):
-        mappings = b"".join(encode({14: encode({1: at, 2: at + PAGE})}) for at in mapped)
+        vmas = [encode({VmaEntry.START: at, VmaEntry.END: at + PAGE}) for at in mapped]
+        mappings = b"".join(encode({MmEntry.VMAS: vma}) for vma in vmas)
         self.files = {
             b"pages-7.img": memory,
-            b"pagemap-%d.img" % PID: images.build("pagemap", [encode({1: 7})]),
+            b"pagemap-%d.img" % PID: images.build("pagemap", [encode({PagemapHead.PAGES_ID: 7})]),
             b"mm-%d.img" % PID: images.build("mm", [mappings]),
         }
         self.reads = []
