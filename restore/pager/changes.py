@@ -1,4 +1,4 @@
-"""What a round of memory calls did to the missing pages, whatever the order of its events. No I/O.
+"""Working out what a round of memory calls did to the missing pages. This module does no I/O.
 
 The kernel changes a mapping first, and queues the event only after it has dropped its lock. So the
 events of different threads can arrive in any order. `Space` therefore collects a round: all events
@@ -7,9 +7,9 @@ between two moments at which no call is under way, with at most one call from ea
 The calls of a round overlap in time. A correct program never makes two such calls on the same
 memory, so each one acts on the memory as it was before the round. There is one exception: the
 kernel can give a range that one call has vacated to another thread without an event, through a new
-mapping or one that grows in place. Two calls then name the same addresses, and only the first had
-the missing pages. What is mapped after the round usually shows which one that was. If it doesn't,
-the functions here raise `UnknownOrderError` and never guess.
+mapping or one that grows in place. Two calls then name the same addresses, and only the first acted
+on the missing pages. The mappings that exist after the round usually show which call came first. If
+they don't, the functions here raise `UnknownOrderError` and never guess.
 """
 
 from collections import Counter
@@ -25,7 +25,7 @@ MREMAP_FIXED = 2
 
 
 class Mremap(NamedTuple):
-    """The arguments of an `mremap`, with both sizes in whole pages."""
+    """The arguments of an `mremap`, with both sizes rounded up to whole pages."""
 
     address: int
     old_size: int
@@ -34,15 +34,17 @@ class Mremap(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """What the kernel can tell at the end of a round. Asking takes time, and is seldom needed."""
+    """Queries to the kernel at the end of a round. They are slow, so each is made only on need."""
 
     registered: Callable[[int], bool]  # Whether a page is in one of the userfaultfd's mappings.
     mremaps: Callable[[], Sequence[Mremap]]  # The calls that the held threads have just made.
-    # Whether any page of an (address, size) is in place. What grew during the round has none.
+    # Whether any page of an (address, size) is in place. Memory added during the round has none.
     touched: Callable[[int, int], bool]
 
 
 class Call(NamedTuple):
+    """A system call that has moved, unmapped or dropped the range from `start` to `end`."""
+
     kind: int  # REMAP, UNMAP, or REMOVE for a `madvise` that drops pages.
     start: int
     end: int
@@ -61,12 +63,13 @@ class Call(NamedTuple):
         return min(sizes, default=None)
 
     def lands_on(self, page: int, evidence: Evidence) -> bool:
+        """Tell whether this call has moved a mapping to where it covers `page`."""
         if self.kind != REMAP or page < self.target:
             return False
         return page < self.target + (self.new_size(evidence) or self.size)
 
     def is_shrinking(self, evidence: Evidence) -> bool:
-        """Tell whether this is the end of a mapping that an `mremap` has shortened in place."""
+        """Tell whether this unmaps the tail of a mapping that an `mremap` has shrunk in place."""
         return self.kind == UNMAP and any(
             (address + new_size, address + old_size) == (self.start, self.end)
             for address, old_size, new_size, flags in evidence.mremaps()
@@ -101,15 +104,16 @@ def calls(events: Sequence[Event]) -> list[Call]:
 
 
 def effect(made: Sequence[Call], pages: AddressMap, evidence: Evidence) -> Effect:
-    """Return what a round did."""
+    """Return how the calls `made` in one round have moved and dropped the missing `pages`."""
 
     def may_follow(later: Call, earlier: Call) -> bool:
-        """Tell whether the thread of `later` can have got addresses that `earlier` had vacated."""
+        """Tell whether `later` can have acted on addresses reused after `earlier` vacated them."""
         if made.count(earlier) == 1 and earlier.is_shrinking(evidence):
             return False  # No other thread's mapping can grow through the part that was kept.
         if later.start < earlier.start or (later.kind == UNMAP and later.end > earlier.end):
             return True
-        # The mapping would have grown from below, and the part below the call would be left.
+        # Otherwise a mapping must have grown into the vacated range from below. Its lower part is
+        # then still there, unless another call has removed it.
         below = later.start - PAGE
         if any(call.covers(below) for call in made if call is not earlier):
             return True
@@ -133,7 +137,10 @@ def effect(made: Sequence[Call], pages: AddressMap, evidence: Evidence) -> Effec
 
 
 def require_independent(events: Sequence[Event], pages: AddressMap) -> None:
-    """For a round in which a thread may have made several calls: their order must not matter."""
+    """Raise unless the order of these events makes no difference to the missing pages.
+
+    This is for a round in which a thread couldn't be held, and so may have made several calls.
+    """
     made = calls(events)
     for index, move in enumerate(made):
         if move.kind == REMAP and (page := move.missing(pages)) is not None:
@@ -154,11 +161,11 @@ def require_independent(events: Sequence[Event], pages: AddressMap) -> None:
 
 
 class Inheritance:
-    """What a child has to know of the round in which it was forked.
+    """Decides which calls of the round in which a child was forked also apply to that child.
 
     Each other call of that round took effect either before the fork or after it, and the child's
-    own mappings show which. A REMOVE never counts: its thread hadn't returned, so the child may
-    keep those pages, and if the call began after the fork, the child must.
+    own mappings show which. A REMOVE is never applied to the child. If it began after the fork, the
+    child must keep those pages. If it began before, it hadn't returned yet, so the child may too.
     """
 
     def __init__(self, made: Sequence[Call], pages: AddressMap, evidence: Evidence) -> None:
@@ -170,12 +177,13 @@ class Inheritance:
         for one, other in combinations(self._made, 2):
             if both := _overlap(one, other, pages):
                 raise UnknownOrderError(both.start)
-        # The parent runs on soon, so it is asked now.
+        # Query the parent's state now, because it runs on before the child's first round.
         asked = [*(page for _, page in self._undecided), *(call.start for call in self._made)]
         reused = set(filter(evidence.registered, asked)) if self._undecided else set()
         mremaps = evidence.mremaps() if self._undecided else ()
         self._parent = evidence._replace(registered=reused.__contains__, mremaps=lambda: mremaps)
-        # Any other move may have taken memory that grew after the fork, which no child can have.
+        # These calls acted on memory that existed before the round. Any other move may have acted
+        # on memory that was added after the fork, so its absence in the child proves nothing.
         self._on_old_memory = {
             call
             for call in (self._made if self._undecided else ())
@@ -207,7 +215,8 @@ class Inheritance:
 
         Usually it did if the child has no mapping there. But if one thread unmaps A while another
         moves B to A, a child may have either at that address. It has B if the move came first, and
-        so the question passes to the move. `asked` are the calls that have passed it on.
+        so the answer is that of the move. `asked` holds the calls whose answers already depend on
+        this one, which keeps the recursion from looping.
         """
         others = [other for other in self._made if other is not call]
         if not mapped(page):

@@ -1,9 +1,13 @@
 """One address space: a userfaultfd, and the map of the pages that it still lacks.
 
-A process goes on the moment its event is read. A copy made after that, from a look-up made before
-it, could bring back bytes that the process has dropped. So a look-up and its copy share a lock that
-is taken exclusively to read from the descriptor or to begin a round (see `changes`), and nothing is
-placed until the round is over. Nothing is fetched under the lock.
+`Space.place` is where a fault's bytes arrive. It looks up the addresses at which they are still
+missing, and copies them there with `userfaultfd.try_copy`.
+
+A thread that changes its mappings runs on as soon as its event has been read. If the pager looked
+up an address before that moment and copied to it afterwards, it could bring back bytes that the
+process has dropped. So a look-up and its copy happen under a shared lock, and the same lock is
+taken exclusively to read from the descriptor or to begin a round (see `changes`). No page is placed
+until the round is over. The lock is never held during a fetch.
 """
 
 import errno
@@ -19,19 +23,22 @@ from snapfs.restore.errors import LostPagesError, UnknownOrderError
 from snapfs.restore.linux import mappings, syscalls
 from snapfs.restore.pager import changes, userfaultfd
 from snapfs.restore.pager.changes import Effect, Evidence, Inheritance
-from snapfs.restore.pager.forks import children_among_threads, require_agreement, withheld
+from snapfs.restore.pager.forks import children_of_multithreaded, require_agreement, withheld
 from snapfs.restore.pager.threads import PAUSE, Hold, Owner
 from snapfs.restore.pager.userfaultfd import FAULT, FORK, Event
 
-# A copy keeps events and faults from being read. This much takes about half a millisecond.
+# No event or fault can be read during a copy. Copying this much takes about half a millisecond.
 MAX_COPY = 1 << 20
-# Fresh memory is mostly used upwards, and each fault on it costs a trip through Python.
+# A fault on fresh memory maps up to this many zeros. Such memory is mostly used in ascending order,
+# and each fault on it costs a trip through Python.
 ZERO_AHEAD = 2 << 20
-# Nothing signals the end of a call, so it is looked for very often for this long.
+# The kernel doesn't signal the end of a call. A round polls for it rapidly for this long after the
+# last event, and more slowly after that.
 BRIEF_CALL = 0.002
-# Between a call's effect and its event. Unmapping a terabyte takes less.
+# The longest wait between a call's effect and its event. Unmapping a terabyte takes less.
 EVENT_TIMEOUT = 120.0
-# Threads that call without a pause leave no moment for a copy. They are then held this much longer.
+# Threads that change their mappings without a pause would starve all copies. If no copy has been
+# made since the last round, the threads are held for up to this much longer.
 COPY_WINDOW = 0.01
 
 
@@ -40,22 +47,23 @@ class Space:
         self.fd = fd
         self.owner = owner
         self._missing = missing
-        self._lent = AddressMap()  # Missing too, but for a borrower to place.
+        self._lent = AddressMap()  # Missing pages that the caller of `lend` will place.
         self.disturbed = False  # Whether pages were moved to or from a range on loan.
         self._loans: set[tuple[int, int]] = set()
-        self._map_lock = threading.Lock()  # Copies run side by side, and each changes the map.
+        self._map_lock = threading.Lock()  # Copies run in parallel, and each changes the map.
         self._lock = _SharedLock()
-        self._settled = threading.Event()  # Clear during a round, while the map is out of date.
-        self._settled.set()
-        self._events: list[Event] = []  # Those of this round.
-        self._unheld: dict[Event, list[list[mappings.Mapping]]] = {}  # As it was before each.
+        self._up_to_date = threading.Event()  # Cleared during a round.
+        self._up_to_date.set()
+        self._events: list[Event] = []  # The events of the current round.
+        # For each of those events, the value of `Hold.unheld` just before it was read.
+        self._unheld: dict[Event, list[list[mappings.RegisteredMapping]]] = {}
         self._inheritance: Inheritance | None = None
-        self._placing = 0  # The threads that have bytes to copy.
-        self._has_copied = True  # Since the last round.
+        self._placing = 0  # The number of threads that have bytes to copy.
+        self._has_copied = True  # Whether any copy has succeeded since the last round.
 
     @property
     def needs_round(self) -> bool:
-        return not self._settled.is_set()
+        return not self._up_to_date.is_set()
 
     @property
     def missing_bytes(self) -> int:
@@ -88,58 +96,34 @@ class Space:
             self._missing.remove_stored(offset, size)
 
     def read_faults(self) -> list[int]:
-        """Return the pages that the process waits for. Afterwards it may need a round."""
+        """Return the addresses of the pages that the process is waiting for.
+
+        Reading stops if the process is changing its mappings, and `needs_round` is then true.
+        """
         faults = []
         with self._lock.exclusive():
             while syscalls.readable([self.fd], 0):
                 if not userfaultfd.is_changing(self.fd):
-                    faults += self._read()
+                    faults += self._read_event()
                     if not self._events:
                         continue
-                self._settled.clear()
+                self._up_to_date.clear()
                 break
         return faults
 
-    def run_round(self, hold: Hold) -> tuple[list[int], list["Space"]]:
-        """Follow the calls that are under way. Return the faults meanwhile, and the new forks."""
-        faults, progress = [], time.monotonic()
-        while True:
-            if self._events:
-                hold.note_event()
-            if not userfaultfd.is_changing(self.fd):
-                try:
-                    forks = self._follow(hold)
-                    break
-                except BlockingIOError:  # A thread that was asleep has made a call just now.
-                    continue
-            waited = time.monotonic() - progress
-            if syscalls.readable([self.fd], 0 if waited < BRIEF_CALL else BRIEF_CALL):
-                hold.extend()
-                known = len(self._events)
-                faults += self._read()
-                self._unheld |= dict.fromkeys(self._events[known:], hold.unheld)
-                progress = time.monotonic()
-            elif waited < EVENT_TIMEOUT:
-                time.sleep(PAUSE)
-            else:
-                raise LostPagesError(
-                    f"a call that changes its mappings hasn't ended in {EVENT_TIMEOUT:g} s, and "
-                    "no page can be placed meanwhile. Restore this workload with --eager."
-                )
-        self._events.clear()
-        self._unheld.clear()
-        self._settled.set()
-        return faults, forks
-
-    def let_copies_in(self) -> None:
-        """Before the threads are let go, wait for copies that have found no moment since before."""
-        deadline = time.monotonic() + (0 if self._has_copied else COPY_WINDOW)
-        while self._placing and time.monotonic() < deadline:
-            time.sleep(userfaultfd.RETRY_PAUSE)
-        self._has_copied = False
+    def _read_event(self) -> list[int]:
+        """Read one event. Return its page if it is a fault, and keep any other for the round."""
+        event = userfaultfd.read(self.fd)
+        if event and event.kind == FAULT:
+            return [event.second - event.second % PAGE]
+        self._events += [event] if event else []
+        return []
 
     def answer_with_zeros(self, address: int) -> bool:
-        """Answer a fault, unless its page has data to wait for."""
+        """Answer a fault on a page that has no data in the snapshot.
+
+        Return False if the caller has to answer it, because the page has data or a round is on.
+        """
         with self._lock.shared():
             if self.needs_round:
                 return False
@@ -147,7 +131,7 @@ class Space:
                 lent = next(self._lent.at(address, ZERO_AHEAD), None)
                 following = next(self._missing.at(address, ZERO_AHEAD), None)
             if lent and lent.address == address:
-                return True  # The borrower's copy wakes its thread.
+                return True  # The caller of `lend` places the page, which wakes the thread.
             following = min(filter(None, (lent, following)), default=None)
             size = following.address - address if following else ZERO_AHEAD
             if not size:
@@ -155,7 +139,7 @@ class Space:
             while (
                 done := userfaultfd.zero(self.fd, address, size)
             ) == -errno.ENOENT and size > PAGE:
-                size = max(size // 4 // PAGE, 1) * PAGE  # The mapping ends before that.
+                size = max(size // 4 // PAGE, 1) * PAGE  # The range crosses the end of the mapping.
             if done <= 0:
                 userfaultfd.wake(self.fd, address)
             return True
@@ -172,18 +156,44 @@ class Space:
             with self._map_lock:
                 self._placing -= 1
 
+    def _place(self, offset: int, length: int, source: int) -> None:
+        """Copy a range of the file. Its byte at offset N is at our address `source + N`."""
+        step = MAX_COPY
+        while self._up_to_date.wait():
+            with self._lock.shared():
+                if self.needs_round:
+                    continue
+                if (part := self.next_stored(offset, length)) is None:
+                    return
+                size = min(part.size, step)
+                try:
+                    done = userfaultfd.try_copy(self.fd, part.address, source + part.offset, size)
+                except FileNotFoundError:
+                    raise LostPagesError(
+                        f"the mapping at {part.address:#x} is not there to take its pages, and the "
+                        "kernel has reported no call. Restore this workload with --eager."
+                    ) from None
+                self.skip(part.offset, done)
+            if not done:
+                time.sleep(userfaultfd.RETRY_PAUSE)
+                continue
+            self._has_copied = True
+            # A copy stops short at the end of a mapping, or at a page that is already in place.
+            # More of those may follow, so go on with small steps and let them grow again.
+            step = done if done < size else min(step * 2, MAX_COPY)
+
     def wake(self, address: int, size: int = PAGE) -> None:
         with self._lock.shared():
             if self.fd >= 0:
                 userfaultfd.wake(self.fd, address, size)
 
-    def borrow_fd(self) -> int:
+    def duplicate_fd(self) -> int:
         """Return a duplicate of the descriptor, or -1 once the space is closed."""
         with self._lock.shared():
             return os.dup(self.fd) if self.fd >= 0 else -1
 
     def lend(self, address: int, size: int) -> list[Range]:
-        """Leave what is missing of a range to somebody else, faults and all, and return it."""
+        """Return the missing parts of a range, and stop serving them until `take_back`."""
         with self._map_lock:
             parts = list(self._missing.at(address, size))
             self._missing.remove(address, size)
@@ -192,6 +202,7 @@ class Space:
             return parts
 
     def take_back(self, address: int, size: int, *, placed: bool) -> None:
+        """End a loan. Unless its pages were `placed`, the pager serves them again."""
         with self._map_lock:
             if not placed:
                 self._missing = AddressMap([*self._missing, *self._lent.at(address, size)])
@@ -211,40 +222,53 @@ class Space:
             os.close(self.fd)
             self.fd = -1
 
-    def _place(self, offset: int, length: int, source: int) -> None:
-        step = MAX_COPY
-        while self._settled.wait():
-            with self._lock.shared():
-                if self.needs_round:
-                    continue
-                if (part := self.next_stored(offset, length)) is None:
-                    return
-                size = min(part.size, step)
+    def run_round(self, hold: Hold) -> tuple[list[int], list["Space"]]:
+        """Read events until no call is under way, and then update the map.
+
+        Return the faults that were read meanwhile, and the address spaces of new forks.
+        """
+        faults, progress = [], time.monotonic()
+        while True:
+            if self._events:
+                hold.note_event()
+            if not userfaultfd.is_changing(self.fd):
                 try:
-                    done = userfaultfd.settle(self.fd, part.address, source + part.offset, size)
-                except FileNotFoundError:
-                    raise LostPagesError(
-                        f"the mapping at {part.address:#x} is not there to take its pages, and the "
-                        "kernel has reported no call. Restore this workload with --eager."
-                    ) from None
-                self.skip(part.offset, done)
-            if not done:
-                time.sleep(userfaultfd.RETRY_PAUSE)
-                continue
-            self._has_copied = True
-            # After a short copy, more short mappings may follow, or more pages that are in place.
-            step = done if done < size else min(step * 2, MAX_COPY)
+                    forks = self._update_map(hold)
+                    break
+                except BlockingIOError:  # A thread that was asleep has made a call just now.
+                    continue
+            waited = time.monotonic() - progress
+            if syscalls.readable([self.fd], 0 if waited < BRIEF_CALL else BRIEF_CALL):
+                hold.extend()
+                known = len(self._events)
+                faults += self._read_event()
+                self._unheld |= dict.fromkeys(self._events[known:], hold.unheld)
+                progress = time.monotonic()
+            elif waited < EVENT_TIMEOUT:
+                time.sleep(PAUSE)
+            else:
+                raise LostPagesError(
+                    f"a call that changes its mappings hasn't ended in {EVENT_TIMEOUT:g} s, and "
+                    "no page can be placed meanwhile. Restore this workload with --eager."
+                )
+        self._events.clear()
+        self._unheld.clear()
+        self._up_to_date.set()
+        return faults, forks
 
-    def _read(self) -> list[int]:
-        """Read one event. Return its page if it is a fault, and keep any other for the round."""
-        event = userfaultfd.read(self.fd)
-        if event and event.kind == FAULT:
-            return [event.second - event.second % PAGE]
-        self._events += [event] if event else []
-        return []
+    def wait_for_starved_copies(self) -> None:
+        """Give waiting copies a moment before the held threads run on. See `COPY_WINDOW`."""
+        deadline = time.monotonic() + (0 if self._has_copied else COPY_WINDOW)
+        while self._placing and time.monotonic() < deadline:
+            time.sleep(userfaultfd.RETRY_PAUSE)
+        self._has_copied = False
 
-    def _follow(self, hold: Hold) -> list["Space"]:
-        """Bring the map up to date. It stays as it is if the kernel refuses a question."""
+    def _update_map(self, hold: Hold) -> list["Space"]:
+        """Apply the round's events to the map, and return the address spaces of new forks.
+
+        If another call has begun, the kernel refuses queries. This then raises `BlockingIOError`
+        without applying the events, and the round goes on.
+        """
         with self._map_lock:
             try:
                 if self._inheritance:
@@ -255,7 +279,7 @@ class Space:
                     return self._apply(self._events, hold)
                 if hold.is_alone:  # The events of one thread are in order.
                     return [fork for event in self._events for fork in self._apply([event], hold)]
-                changes.require_independent(self._events, self._absent())
+                changes.require_independent(self._events, self._missing_or_lent())
                 return self._apply(self._events, hold)
             except UnknownOrderError:
                 if not userfaultfd.is_gone(self.fd) or any(e.kind == FORK for e in self._events):
@@ -263,7 +287,7 @@ class Space:
                 return []
 
     def _apply(self, events: Sequence[Event], hold: Hold) -> list["Space"]:
-        made, absent = changes.calls(events), self._absent()
+        made, absent = changes.calls(events), self._missing_or_lent()
         forkers = hold.forkers(sum(event.kind == FORK for event in events))
         evidence = self._evidence(hold)
         effect = changes.effect(made, absent, evidence)
@@ -274,7 +298,7 @@ class Space:
         ]
         for fork in forks:
             fork._inheritance = Inheritance(made, fork._missing, evidence)
-            fork._settled.clear()
+            fork._up_to_date.clear()
         self._change(effect)
         try:
             if forks and forks[0].missing_bytes:
@@ -291,33 +315,35 @@ class Space:
         forkers: list[tuple[int, int]],
         hold: Hold,
     ) -> None:
-        """Take from new children the pages that the parent's flags keep from them."""
-        earlier = [view for e in events if e.kind == FORK for view in self._unheld.get(e, ())]
-        views, children = self._views(hold, earlier), children_among_threads(forkers)
-        maps = [kept := self._absent()]
-        if len(events) > len(forks):  # What other threads have dropped may still be the children's.
+        """Remove the pages under MADV_DONTFORK or MADV_WIPEONFORK from the maps of new children."""
+        earlier = [listing for e in events if e.kind == FORK for listing in self._unheld.get(e, ())]
+        listings, children = self._listings(hold, earlier), children_of_multithreaded(forkers)
+        maps = [kept := self._missing_or_lent()]
+        # The children may still have pages that the parent's other threads dropped in this round.
+        if len(events) > len(forks):
             maps.append(dropped := AddressMap(forks[0]._missing))
             for part in kept:
                 dropped.remove_stored(part.offset, part.size)
         for pages in maps:
-            parts = withheld(views, pages)
+            parts = withheld(listings, pages)
             for child in children:
                 require_agreement(child, pages, parts)
             for part, fork in product(parts, forks):
                 fork.skip(part.offset, part.size)
 
-    def _views(
-        self, hold: Hold, earlier: list[list[mappings.Mapping]]
-    ) -> list[list[mappings.Mapping]]:
-        """Return lists of mappings, of which one has the flags as they were at the fork."""
-        if hold.is_alone and earlier:  # It wasn't held, and may have changed them since.
+    def _listings(
+        self, hold: Hold, earlier: list[list[mappings.RegisteredMapping]]
+    ) -> list[list[mappings.RegisteredMapping]]:
+        """Return listings of mappings, one of which has the flags as they were at the fork."""
+        # The only thread wasn't held, so it may have changed the flags since `earlier` was read.
+        if hold.is_alone and earlier:
             return earlier
-        views = [*map(mappings.registered, hold.pids), *earlier]
-        if userfaultfd.is_gone(self.fd):  # It was killed, but its children have the flags too.
+        listings = [*map(mappings.registered, hold.pids), *earlier]
+        if userfaultfd.is_gone(self.fd):  # The parent was killed, but its children have its flags.
             return list(filter(None, map(mappings.registered, self.owner.child().candidates())))
-        return views
+        return listings
 
-    def _absent(self) -> AddressMap:
+    def _missing_or_lent(self) -> AddressMap:
         return AddressMap([*self._missing, *self._lent]) if self._lent.size else self._missing
 
     def _evidence(self, hold: Hold) -> Evidence:
@@ -329,7 +355,8 @@ class Space:
         return Evidence(registered, hold.mremaps, hold.has_pages)
 
     def _change(self, effect: Effect) -> None:
-        # A dropped range stays registered. Splitting its mapping would break an mremap.
+        # A dropped range stays registered with the userfaultfd. Unregistering it would split its
+        # mapping, and a later mremap across the split would fail.
         self._missing.change(*effect)
         self._lent.change(*effect)
         self.disturbed |= any(
@@ -341,16 +368,16 @@ class Space:
 
 
 class _SharedLock:
-    """Held by many or by one. Whoever wants it alone goes first, since a process waits on that."""
+    """A readers-writer lock. The writer has priority, because the workload is waiting for it."""
 
     def __init__(self) -> None:
-        self._door = threading.Lock()
+        self._turnstile = threading.Lock()
         self._sharers = 0
         self._changed = threading.Condition(threading.Lock())
 
     @contextmanager
     def shared(self) -> Iterator[None]:
-        with self._door, self._changed:
+        with self._turnstile, self._changed:
             self._sharers += 1
         try:
             yield
@@ -361,7 +388,7 @@ class _SharedLock:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        with self._door:
+        with self._turnstile:
             with self._changed:
                 self._changed.wait_for(lambda: not self._sharers)
             yield

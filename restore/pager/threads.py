@@ -1,9 +1,9 @@
 """Holding a process's threads for the length of a round, so that each makes at most one call.
 
-A thread that has changed a mapping waits in the kernel until its event is read. If it is traced and
-interrupted before that, it stops on its way out of the system call, without a signal that the
-program could see. Threads that sleep are left alone, since their system calls could fail with
-EINTR. The kernel lets go of all of them when the tracing thread ends.
+A thread that has changed a mapping waits in the kernel until its event is read. If the pager seizes
+and interrupts it with ptrace before that, it stops on its way out of the system call, without a
+signal that the program could see. Threads in an interruptible sleep are left alone, since their
+system calls could fail with EINTR. The kernel releases all held threads when their tracer exits.
 """
 
 import ctypes
@@ -22,8 +22,8 @@ from snapfs.restore.pager.changes import Mremap
 
 T = TypeVar("T")
 
-_SEIZE, _INTERRUPT = 0x4206, 0x4207
-# The numbers of system calls. Other machines have no `fork`.
+_PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
+# The numbers of system calls. Other architectures use the generic table, which has no `fork`.
 _MREMAP, _CLONE, _FORK = {"x86_64": (25, 56, 57), "ppc64le": (163, 120, 2)}.get(
     os.uname().machine, (216, 220, None)
 )
@@ -31,24 +31,25 @@ _CLONE3, _CLONE_VM = 435, 0x100
 # A thread that waits for its event shows as blocked. Reading any event wakes all such threads for
 # a moment, so after the first event those that show as running are held too.
 _BLOCKED, _RUNNING, _STOPPED, _DEAD = b"D", b"R", b"t", b"Z"
-_PRESENT_OR_SWAPPED, _MAX_PAGES_ASKED = 3 << 62, 4096
-# A thread that has been let out of its call stops within microseconds of getting a core.
+_PRESENT_OR_SWAPPED = 3 << 62  # Bits of an entry in /proc/PID/pagemap.
+_MAX_PAGES_CHECKED = 4096
+# Once its event has been read, a held thread stops within microseconds of getting a core.
 STOP_TIMEOUT = 5.0
 PAUSE = 0.00005
-# How often a round that goes on looks for held threads that have died.
+# How often a long round checks for held threads that have died.
 REAP_INTERVAL = 0.02
 
 
-class _Call(NamedTuple):
+class _Syscall(NamedTuple):
     pid: int
     tid: int
     number: int
     arguments: list[int]  # The first four.
 
     def is_fork(self) -> bool:
-        """Tell a fork from other calls, such as one that starts a thread or spawns a program."""
+        """Tell whether this call copies the address space. A new thread or a vfork shares it."""
         flags = self.arguments[0]
-        if self.number == _CLONE3:  # It takes their address.
+        if self.number == _CLONE3:  # Its argument points to a structure that starts with the flags.
             with suppress(OSError), open(f"/proc/{self.tid}/mem", "rb", buffering=0) as memory:
                 return (
                     not int.from_bytes(os.pread(memory.fileno(), 8, flags), sys.byteorder)
@@ -60,8 +61,9 @@ class _Call(NamedTuple):
 class Owner:
     """The process that a userfaultfd belongs to.
 
-    No event names a forked child. It may be any of the replica's processes at first, and each of
-    its events rules out those in which no thread was blocked.
+    The kernel doesn't report the pid of a forked child. So at first, the owner of a fork's
+    userfaultfd may be any of the replica's processes. Each event on that descriptor then rules out
+    the processes in which no thread was blocked at the time.
     """
 
     def __init__(self, roots: list[processes.Identity], pids: Iterable[int] = ()) -> None:
@@ -89,19 +91,21 @@ class Hold:
     """The threads that are held in one round. Use it only within `during`."""
 
     def __init__(self, owner: Owner, *, allowed: bool) -> None:
-        """`allowed` is False while CRIU itself still has to trace the process."""
+        """No thread is traced unless `allowed`, which is False until CRIU has finished tracing."""
         self._owner, self._allowed = owner, allowed
-        self._held: dict[int, int] = {}  # The process of each thread.
-        self._blocked: set[int] = set()  # The processes in which the last look saw such a thread.
-        self._calls: dict[int, _Call | None] = {}  # Of the threads that have stopped.
+        self._held: dict[int, int] = {}  # The pid of each held thread, keyed by its tid.
+        # The processes in which the last `extend` found a thread that may be waiting for its event.
+        self._blocked: set[int] = set()
+        self._calls: dict[int, _Syscall | None] = {}  # The last call of each stopped thread.
         self._has_event = False
         self.is_complete = True  # Whether every event has come from a thread that was held.
         self.is_alone = True  # Whether there was only ever one thread.
-        # The mappings of each process in which the last look saw an unheld thread that may fork.
-        self.unheld: list[list[mappings.Mapping]] = []
+        # The mappings of each process in which the last `extend` failed to hold a thread that may
+        # be forking.
+        self.unheld: list[list[mappings.RegisteredMapping]] = []
 
     def during(self, job: Callable[[], T]) -> T:
-        """Run a job on a new thread, and return once the kernel has let go of all it held."""
+        """Run a job on a new thread. Return once that has exited, which releases held threads."""
         outcome: list[tuple[T] | Exception] = []
 
         def run() -> None:
@@ -124,7 +128,7 @@ class Hold:
 
     @cached_property
     def pids(self) -> list[int]:
-        """The process, or all that it may be."""
+        """The pid of the userfaultfd's owner, or all candidates while that is unknown."""
         return self._owner.candidates()
 
     def extend(self) -> None:
@@ -141,22 +145,23 @@ class Hold:
                 self._blocked.add(pid)
                 if self._allowed and _seize(tid):
                     self._held[tid] = pid
-                elif _state(pid, tid) in (_BLOCKED, _RUNNING):  # Such as under a debugger.
+                elif _state(pid, tid) in (_BLOCKED, _RUNNING):  # A debugger may be tracing it.
                     self.is_complete = False
-                    if (call := _call(pid, tid)) is None or call.is_fork():
+                    if (call := _syscall(pid, tid)) is None or call.is_fork():
                         self.unheld.append(mappings.registered(pid))
 
     def note_event(self) -> None:
-        """Call this after reading each event that is no fault."""
+        """Call this after reading each event other than a fault."""
         if self._has_event:
             return
         self._has_event = True
-        if len(self._blocked) > 1:  # Some may have run another program, or have all their pages.
+        # Rule out processes that use no userfaultfd: they have called exec, or have all pages.
+        if len(self._blocked) > 1:
             self._blocked = set(filter(mappings.registered, self._blocked))
         self._owner.narrow(self._blocked)
         if self._blocked:
             self.pids = list(self._blocked)
-        else:  # The event came just as a signal took away the fault that was to be read.
+        else:  # A signal cancelled the fault that we meant to read, and this event took its place.
             self.is_complete = False
 
     def mremaps(self) -> list[Mremap]:
@@ -171,7 +176,7 @@ class Hold:
         """Tell whether the process is known to have a page in place near the start of a range."""
         for pid in self.pids if len(self.pids) == 1 else ():
             with suppress(OSError), open(f"/proc/{pid}/pagemap", "rb", buffering=0) as file:
-                count = min(size // PAGE, _MAX_PAGES_ASKED)
+                count = min(size // PAGE, _MAX_PAGES_CHECKED)
                 entries = os.pread(file.fileno(), 8 * count, 8 * (address // PAGE))
                 return any(entry & _PRESENT_OR_SWAPPED for entry in memoryview(entries).cast("Q"))
         return False
@@ -181,10 +186,12 @@ class Hold:
         found: list[tuple[int, int]] = []
         deadline = time.monotonic() + STOP_TIMEOUT
         while count and self.is_complete and self._is_alive() and time.monotonic() < deadline:
-            # The others may never stop: a fault inside a system call spins until the round ends.
+            # Don't wait for all held threads. One that faults inside a system call spins until the
+            # round ends, so it would never stop.
             found = [(call.pid, call.tid) for call in self._ended_calls(0) if call.is_fork()]
             if len(found) >= count:
-                # In the other candidates, a thread that forks still waits for its event to be read.
+                # These must be the owner: a fork in another candidate couldn't have returned,
+                # because its event hasn't been read.
                 self.pids = list({pid for pid, _ in found})
                 self._owner.narrow(self.pids)
                 break
@@ -194,13 +201,13 @@ class Hold:
     def _is_alive(self) -> bool:
         return any(_state(pid, tid) not in (b"", _DEAD) for tid, pid in self._held.items())
 
-    def _ended_calls(self, patience: float) -> Iterator[_Call]:
-        """Yield each stopped thread's call, and wait this long for the threads that still run."""
-        deadline = time.monotonic() + patience
+    def _ended_calls(self, timeout: float) -> Iterator[_Syscall]:
+        """Yield each stopped thread's call, waiting up to `timeout` for threads that still run."""
+        deadline = time.monotonic() + timeout
         for tid, pid in self._held.items():
             while pid in self.pids and tid not in self._calls:
                 if (state := _state(pid, tid)) == _STOPPED:
-                    self._calls[tid] = _call(pid, tid)
+                    self._calls[tid] = _syscall(pid, tid)
                 elif state != _RUNNING or time.monotonic() >= deadline:
                     break
                 else:
@@ -209,26 +216,30 @@ class Hold:
                 yield call
 
     def _reap(self) -> None:
-        """Collect held threads that have died. An `execve` waits for that, and `_seize` for it."""
+        """Reap held threads that have died, which prevents a deadlock.
+
+        An `execve` waits until the process's other threads are reaped, and `_seize` waits for the
+        `execve`.
+        """
         for tid, pid in self._held.copy().items():
-            # Waiting for a stopped one would take away the signal that it is about to get.
+            # Only dead ones: waiting for a stopped thread would consume its pending signal.
             if tid != pid and _state(pid, tid) == _DEAD:
                 with suppress(ChildProcessError):
                     os.waitid(os.P_PID, tid, os.WEXITED | os.WNOHANG)
 
 
-def _call(pid: int, tid: int) -> _Call | None:
-    """Return the system call that a thread sleeps in or has just ended, unless it runs."""
+def _syscall(pid: int, tid: int) -> _Syscall | None:
+    """Return the system call that a thread sleeps in or has just ended. None if it is running."""
     words = processes.read(f"/proc/{pid}/task/{tid}/syscall").split()
     if len(words) < 5:
         return None
-    return _Call(pid, tid, int(words[0]), [int(word, 16) for word in words[1:5]])
+    return _Syscall(pid, tid, int(words[0]), [int(word, 16) for word in words[1:5]])
 
 
 def _seize(tid: int) -> bool:
     return all(
         syscalls.libc.ptrace(*map(ctypes.c_long, (request, tid, 0, 0))) == 0
-        for request in (_SEIZE, _INTERRUPT)
+        for request in (_PTRACE_SEIZE, _PTRACE_INTERRUPT)
     )
 
 

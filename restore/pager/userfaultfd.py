@@ -1,7 +1,7 @@
 """The kernel's userfaultfd: read what a process waits for, and place pages in it.
 
-Calls go through ctypes, which releases the GIL while the kernel copies. They return the bytes
-done, or minus an errno, because most errors here are ordinary outcomes.
+The ioctls go through ctypes, which releases the GIL while the kernel copies. `copy` and `zero`
+return a number of bytes or a negative errno, because most of their errors are ordinary outcomes.
 """
 
 import ctypes
@@ -15,12 +15,15 @@ from typing import NamedTuple
 from snapfs.restore.addresses import PAGE
 from snapfs.restore.linux.syscalls import libc
 
+# The kernel's UFFD_EVENT_* numbers.
 FAULT, FORK, REMAP, REMOVE, UNMAP = range(0x12, 0x17)
 
+# The kernel's UFFDIO_* requests, and its `struct uffd_msg`.
 _WAKE, _COPY, _ZEROPAGE, _CONTINUE = 0x8010AA02, 0xC028AA03, 0xC020AA04, 0xC020AA07
 _EVENT = struct.Struct("=B7xQQQ")
 
-# While the process changes its mappings the kernel refuses copies. That lasts a thread switch.
+# The kernel refuses copies while the process changes its mappings, which lasts about as long as
+# a switch between threads.
 RETRY_PAUSE = 0.0002
 
 _Arguments = ctypes.c_int64 * 5
@@ -29,14 +32,16 @@ _PyBuffer = ctypes.c_void_p * 12  # Room for a Py_buffer, whose first field is t
 
 class Event(NamedTuple):
     kind: int
-    # FAULT: flags, address. FORK: the child's descriptor. REMAP: from, to, size. Else: start, end.
+    # The meaning of the other fields depends on the kind:
+    #   FAULT: flags, address          FORK: the child's userfaultfd
+    #   REMAP: from, to, size          REMOVE and UNMAP: start, end
     first: int
     second: int
     third: int
 
 
 def read(fd: int) -> Event | None:
-    """Take one event, a fault if there is any. Any other lets the thread that caused it go on."""
+    """Read one event. Faults come first. Reading any other event unblocks its thread."""
     try:
         return Event._make(_EVENT.unpack(os.read(fd, _EVENT.size)))
     except BlockingIOError:
@@ -44,16 +49,19 @@ def read(fd: int) -> Event | None:
 
 
 def is_changing(fd: int) -> bool:
-    """Tell whether a call is under way that has an event, whether that has been queued or not.
+    """Tell whether a call that causes an event is under way, even if the event isn't queued yet.
 
-    The kernel counts such calls from before they take effect until their events have been read.
-    It refuses every request meanwhile, even this empty one.
+    The kernel counts such a call from before it takes effect until its event has been read.
+    Meanwhile it refuses every request to place pages, even the empty one that is made here.
     """
     return _call(fd, _ZEROPAGE, 0, 0, 0) == -errno.EAGAIN
 
 
 def counts_calls(release: str) -> bool:
-    """Before Linux 5.15, the end of any one call made `is_changing` false."""
+    """Tell whether `is_changing` is reliable on this release of Linux when calls overlap.
+
+    Before 5.15 the kernel kept a flag instead of a count, and the end of any one call cleared it.
+    """
     return [int(number) for number in re.findall(r"\d+", release)[:2]] >= [5, 15]
 
 
@@ -61,9 +69,9 @@ def is_registered(fd: int, address: int) -> bool:
     """Tell whether a page lies in one of this descriptor's mappings.
 
     Raises `BlockingIOError` while a call is under way, and `ProcessLookupError` if the process is
-    gone. The request is one for shared memory, so it changes nothing here.
+    gone. The probe is UFFDIO_CONTINUE, which is for shared memory and has no effect on ours.
     """
-    for _ in range(2):  # If a call has only just taken the page, a second try says EAGAIN.
+    for _ in range(2):  # If a call has only just unmapped the page, a second try gives EAGAIN.
         answer = -_call(fd, _CONTINUE, address, PAGE, 0)
         if answer in (errno.EAGAIN, errno.ESRCH):
             raise OSError(answer, os.strerror(answer))
@@ -88,24 +96,26 @@ def wake(fd: int, address: int, size: int = PAGE) -> None:
 
 
 def is_gone(fd: int) -> bool:
-    """Tell whether the process has exited or run another program. No event says so."""
-    return _call(fd, _CONTINUE, 1 << 20, PAGE, 0) == -errno.ESRCH  # Does nothing to a living one.
+    """Tell whether the process has exited or called exec. No event reports either."""
+    # This request has no effect on a process that is still there.
+    return _call(fd, _CONTINUE, 1 << 20, PAGE, 0) == -errno.ESRCH
 
 
-def settle(fd: int, address: int, source: int, size: int) -> int:
-    """Copy the start of a range, and return how many bytes need no copy any more.
+def try_copy(fd: int, address: int, source: int, size: int) -> int:
+    """Copy as much of a range as one request can, and return how many bytes are now in place.
 
     0 means that an event must be read first. Raises `ProcessLookupError` if the process is gone,
     and `FileNotFoundError` if the first page lies in none of this descriptor's mappings.
     """
-    doubted = False
+    retried = False
     while (done := copy(fd, address, source, size)) == -errno.ENOENT:
-        if size > PAGE:  # The range crosses the end of a mapping: mprotect sends no event.
+        # The range may cross the end of a mapping, since mprotect splits one without an event.
+        if size > PAGE:
             size = max(size // 2 // PAGE, 1) * PAGE
-        elif doubted:
+        elif retried:
             break
-        else:  # If an mremap has only just taken the page, a second try says EAGAIN.
-            doubted = True
+        else:  # If an mremap has only just moved the page, a second try gives EAGAIN.
+            retried = True
     if done == -errno.EAGAIN:
         return 0
     if done == -errno.EEXIST:
@@ -116,11 +126,11 @@ def settle(fd: int, address: int, source: int, size: int) -> int:
 
 
 def copy_all(fd: int, address: int, data: bytes | bytearray | memoryview) -> None:
-    """Place whole pages in a range that the process leaves alone meanwhile, as in a loan."""
+    """Place whole pages in a range that the process doesn't move meanwhile. See `Pager.lend`."""
     source, size, at = address_of(data), memoryview(data).nbytes, 0
     while at < size:
         try:
-            done = settle(fd, address + at, source + at, size - at)
+            done = try_copy(fd, address + at, source + at, size - at)
         except FileNotFoundError:  # The process has used the range, and has unmapped it.
             done = PAGE
         if not done:
@@ -129,7 +139,7 @@ def copy_all(fd: int, address: int, data: bytes | bytearray | memoryview) -> Non
 
 
 def address_of(data: bytes | bytearray | memoryview) -> int:
-    """Return where a buffer lies, read-only or not. The caller keeps it alive."""
+    """Return the address of a buffer, even a read-only one. The caller must keep it alive."""
     view = _PyBuffer()
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(data), view, 0)
     address: int = view[0] or 0
@@ -140,5 +150,5 @@ def address_of(data: bytes | bytearray | memoryview) -> int:
 def _call(fd: int, request: int, *words: int) -> int:
     arguments = _Arguments(*words)
     failed = libc.ioctl(fd, ctypes.c_ulong(request), arguments)
-    done: int = arguments[len(words)]  # The kernel's answer follows the arguments.
+    done: int = arguments[len(words)]  # The kernel writes its result after the arguments.
     return -ctypes.get_errno() if failed and done <= 0 else done

@@ -1,6 +1,6 @@
 import random
 
-from snapfs.restore.pager.density import AREA, BLOCK, Density
+from snapfs.restore.pager.readahead import AREA, BLOCK, Density
 
 CHUNK = 256 << 10
 

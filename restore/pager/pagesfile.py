@@ -1,0 +1,153 @@
+"""Reading from one of CRIU's pages files, for the process that it belongs to and for its forks.
+
+For a fault, `PagesFile.answer` decides how much to read. `PagesFile.load` then reads that with
+`SourceFile.read`, and passes the bytes to `Space.place`.
+
+Everything here is addressed by offset in the file. Unlike an address, an offset stays valid if the
+process moves its memory while the bytes are being fetched.
+
+A page that the pager places in a fork is a private copy, whereas an ordinary child would share it
+with its parent. To save memory, a fork therefore gets only the pages that it touches.
+"""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from snapfs.restore.addresses import PAGE, joined, whole_pages
+from snapfs.restore.criu.images import Memory
+from snapfs.restore.errors import RestoreError
+from snapfs.restore.pager.readahead import MAX_EXTRA, Density, SequentialRuns
+from snapfs.restore.pager.space import Space
+from snapfs.restore.source import SourceFile, Urgency
+
+# Missing runs this close together are read as one: they mostly share their chunks anyway.
+JOIN_GAP = 64 << 10
+# A prefetch spans gaps up to this size. The pages in a gap have been placed, so their chunks are in
+# the cache and aren't fetched again.
+PREFETCH_GAP = 1 << 20
+# Read-ahead is half as long as the sequential run behind it, so a short run wastes little.
+# This limit is enough to keep the network busy with a store that is 30 ms away.
+MAX_AHEAD = 32 << 20
+# How long a fault waits for another thread that has claimed its page. Placing a batch from the
+# cache takes less. A slower batch is waiting for the store, so the fault then makes its own read.
+CLAIM_TIMEOUT = 0.05
+
+
+class PagesFile:
+    def __init__(self, file: SourceFile, memory: Memory) -> None:
+        self.file = file
+        self.memory = memory
+        self.lazy_bytes = sum(part.size for part in memory.lazy)
+        # The address spaces that get every page that is loaded: the restored process, and its forks
+        # once they are to be filled too. The tuple is replaced as a whole, so readers need no lock.
+        self.spaces: tuple[Space, ...] = ()
+        self.hot: list[tuple[int, int]] = []  # The working set's ranges as (offset, size), sorted.
+        self._density = Density(self.lazy_bytes)
+        self._runs = SequentialRuns()
+        self._claims: dict[tuple[int, int], threading.Event] = {}
+
+    @property
+    def missing_bytes(self) -> int:
+        return max((space.missing_bytes for space in self.spaces), default=0)
+
+    def answer(self, offset: int, *, read_ahead: bool) -> list[tuple[int, int]]:
+        """Place the page at `offset`, and every whole page of the chunks that it touches.
+
+        Return the (offset, size) of further ranges that will probably be used. They are being
+        fetched, and the caller should have them placed. The caller must also wake the faulting
+        thread, because the page may be a hole, or another thread may have failed to place it.
+        """
+        for (start, size), released in self._claims.copy().items():
+            if (
+                start <= offset < start + size
+                and not released.is_set()
+                and released.wait(CLAIM_TIMEOUT)
+            ):
+                return []
+        extents = self.file.extents(offset, PAGE)
+        start, size = whole_pages(extents[0].offset, extents[-1].offset + extents[-1].size)
+        # Within the working set there is nothing to predict: the next pages are being fetched.
+        if not read_ahead or self._is_hot(offset):
+            self.load(start, size, "demand")
+            return []
+        run = self._runs.follow(offset, start + size, self._is_near)
+        size += min(run // 8 // PAGE * PAGE, MAX_EXTRA)
+        self._prefetch(start + size, min(run // 2, MAX_AHEAD), "ahead")
+        self.load(start, size, "demand")
+        stored = sum(extent.stored for extent in extents)
+        predicted = self._density.note(start, size, stored, scattered=not run)
+        for span in predicted:
+            self._prefetch(*span, "hot")
+        return predicted
+
+    def load(
+        self, offset: int, size: int, urgency: Urgency, spaces: Sequence[Space] | None = None
+    ) -> None:
+        """Place whatever is missing of a page-aligned range of the file."""
+        spaces = spaces or self.spaces
+        # A hole in the file needs no copy: a page that isn't listed as missing reads as zeros.
+        for run in _missing(spaces, offset, size):
+            for extent in self.file.extents(*run):
+                if extent.hole:
+                    for space in spaces:
+                        space.skip(*whole_pages(extent.offset, extent.offset + extent.size))
+        runs = _missing(spaces, offset, size)
+        for run in runs[1:]:  # Request the later runs now, so that they arrive in parallel.
+            self.file.prefetch(*run, urgency)
+        for start, length in runs:
+            data = self.file.read(start, length, urgency)
+            if len(data) != length:
+                raise RestoreError(f"{self.memory.name} ends too early.")
+            for space in spaces:
+                space.place(start, data)
+
+    def answer_fork(self, fork: Space, offset: int, runs: SequentialRuns) -> None:
+        """Place the page at `offset` in a fork alone, and more only within a sequential run."""
+        run = runs.follow(
+            offset, offset + PAGE, lambda last, at: not fork.stored_at(last, at - last)
+        )
+        size = PAGE + min(run // 2 // PAGE * PAGE, MAX_EXTRA)
+        if run >= MAX_EXTRA:
+            self._prefetch(offset + size, min(run // 2, MAX_AHEAD), "ahead", [fork])
+        self.load(offset, size, "demand", [fork])
+
+    @contextmanager
+    def claim(self, offset: int, size: int) -> Iterator[threading.Event]:
+        """Announce that the caller will `load` a range, so that faults don't read it a second time.
+
+        They wait until the yielded event is set, the block ends, or `CLAIM_TIMEOUT` has passed.
+        """
+        released = self._claims[offset, size] = threading.Event()
+        try:
+            yield released
+        finally:
+            self._claims.pop((offset, size), None)
+            released.set()
+
+    def next_missing(self, offset: int) -> int | None:
+        """Return the offset of the first missing page at or after `offset`."""
+        parts = (space.next_stored(offset, self.memory.size) for space in self.spaces)
+        return min((part.offset for part in parts if part), default=None)
+
+    def _prefetch(
+        self, offset: int, size: int, urgency: Urgency, spaces: Sequence[Space] | None = None
+    ) -> None:
+        with suppress(Exception):  # If these pages are ever needed, their fault reports the error.
+            wanted = _missing(spaces or self.spaces, offset, size) if size else ()
+            for run in joined(wanted, PREFETCH_GAP):
+                self.file.prefetch(*run, urgency)
+
+    def _is_hot(self, offset: int) -> bool:
+        index = bisect_right(self.hot, offset, key=lambda span: span[0])
+        return index > 0 and offset < sum(self.hot[index - 1])
+
+    def _is_near(self, last: int, offset: int) -> bool:
+        return sum(size for _, size in _missing(self.spaces, last, offset - last)) <= JOIN_GAP
+
+
+def _missing(spaces: Sequence[Space], offset: int, size: int) -> list[tuple[int, int]]:
+    """Return the (offset, size) of the runs within a range that any of these spaces lacks."""
+    parts = (part for space in spaces for part in space.stored_at(offset, size))
+    return joined(sorted((part.offset, part.size) for part in parts), JOIN_GAP)
