@@ -1,7 +1,7 @@
 """The address map: which pages of a process are still missing, and where each lies in its file.
 
-It follows the process as that moves and drops memory. A page that is not listed is either in
-place already or must read as zeros. There is no I/O and no locking here.
+The pager updates the map as the process moves and drops memory. A page that is not listed is either
+in place already or must read as zeros. There is no I/O and no locking here.
 """
 
 import os
@@ -16,7 +16,7 @@ PAGE = os.sysconf("SC_PAGESIZE")
 class Range(NamedTuple):
     address: int
     size: int
-    offset: int  # In the pages file.
+    offset: int  # Where the range starts in the pages file.
 
 
 class Move(NamedTuple):
@@ -31,9 +31,10 @@ _offset: _Key = itemgetter(2)
 
 
 class AddressMap:
-    """Ranges that overlap neither in memory nor in the file, sorted both ways.
+    """Ranges that overlap neither in memory nor in the file.
 
-    A fault starts from an address, and arriving bytes start from an offset.
+    They are sorted both by address and by offset, because a fault is looked up by its address, and
+    fetched bytes by their offset.
     """
 
     def __init__(self, ranges: Iterable[Range] = ()) -> None:
@@ -68,9 +69,10 @@ class AddressMap:
             self.remove(part.address, part.size)
 
     def change(self, moved: Iterable[Move], dropped: Iterable[tuple[int, int]]) -> None:
-        """Make several moves at once, and drop what else lay in each (address, size).
+        """Apply several moves at once, and remove the pages in each (address, size) of `dropped`.
 
-        A move replaces whatever stays at its target.
+        Pages that are moved out of a dropped range are kept. A move replaces any pages that would
+        otherwise remain at its target.
         """
         moves = list(moved)
         lifted = [
@@ -81,9 +83,8 @@ class AddressMap:
         for span in (*dropped, *((at, size) for *ends, size in moves for at in ends)):
             self.remove(*span)
         for part in lifted:
-            self.remove(
-                part.address, part.size
-            )  # Two moves of a racing program may have one target.
+            # In a program with a race, two moves may have the same target.
+            self.remove(part.address, part.size)
             self._add(part)
 
     def _add(self, item: Range) -> None:

@@ -1,4 +1,4 @@
-"""Work through a sequence on a few threads, in order, with no more in hand than one item each."""
+"""Processing a sequence on a few threads. Each takes the next item only when it is free."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def each(name: str, threads: int, items: Iterable[T], work: Callable[[T], None]) -> None:
-    """Call `work` on every item. The first failure is raised at once, and no more are begun."""
+    """Call `work` on every item. The first failure is raised at once, and no new item starts."""
     remaining, taking = iter(items), threading.Lock()
     done = threading.Semaphore(0)
     failures: list[Exception] = []

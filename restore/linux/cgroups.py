@@ -1,4 +1,4 @@
-"""A container's cgroups: the one thing it has that does not end with the replica's namespaces."""
+"""Removing a container's cgroups, which are all that outlives the replica's namespaces."""
 
 import contextlib
 import errno
@@ -14,8 +14,8 @@ BUSY_SECONDS = 30.0
 def candidates(name: str) -> list[str]:
     """Return every place where runc, started from this process, may make the cgroup `name`.
 
-    A relative name keeps a container within our own limits. runc puts it below our cgroup in
-    version 1, and beside it in version 2.
+    The name is relative, which keeps the container within our own limits. runc makes such a cgroup
+    below ours in version 1, and beside ours in version 2.
     """
     with open("/proc/self/cgroup", encoding="utf-8") as file:
         ours = {line.rstrip("\n").split(":", 2)[2] for line in file}

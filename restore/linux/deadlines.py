@@ -1,9 +1,11 @@
-"""Waits for other processes, which give up when those stop making progress.
+"""Waiting for other processes, for as long as they make progress.
 
-A dump or a fill may take an hour, so no fixed timeout fits. The kernel counts each process's CPU
-time in nanoseconds, and that stands still in one that is stopped, frozen, deadlocked or stuck on a
-dead disk. A process of ours that may wait for long under a deadline of its own, such as the store's
-retry deadline, wakes up regularly to show that it is alive.
+A dump or a fill may take an hour, so no fixed timeout fits. Instead, a wait watches the CPU time of
+the other process, which the kernel counts in nanoseconds. That time stands still if the process is
+stopped, frozen, deadlocked or stuck on a dead disk.
+
+Some of snapfs's own processes can be idle for a long time under another deadline, such as the
+store's retry deadline. They run a heartbeat thread, which uses a little CPU time at each beat.
 """
 
 import os
@@ -21,12 +23,13 @@ if TYPE_CHECKING:
     import subprocess
 
 VARIABLE = "SNAPFS_STALL_SECONDS"
-# A loaded machine runs every process far more often than this. An idle Go program, such as a runc
-# that waits for a stuck CRIU, wakes once a minute, so this must be shorter than that.
+# A process has stalled once it has used no CPU time for this long. Even a loaded machine runs every
+# process far more often. This must stay under a minute, because an idle Go program, such as a runc
+# that waits for a stuck CRIU, wakes up once a minute.
 STALL_SECONDS = 30.0
 # Several heartbeats must fit into the shortest deadline.
 SHORTEST_STALL = 1.0
-# Between two heartbeats, and between two looks at a process's progress.
+# The time between two heartbeats, and between two checks of a process's progress.
 INTERVAL = 0.2
 
 
@@ -47,26 +50,27 @@ class Watchdog:
         progress: Callable[[], object] = bool,
         extra_seconds: float = 0,
     ) -> None:
-        """Watch the processes that `pids` returns, which the error calls `name`.
+        """Watch the processes that `pids` returns. `name` is what the error message calls them.
 
         A change in what `progress` returns counts as their progress too.
         """
         self._name, self._pids, self._progress = name, pids, progress
         self._limit = stall_seconds() + extra_seconds
         self._seen: object = None
-        self._looked = time.monotonic()
+        self._last_check = time.monotonic()
         self._stalled = 0.0
 
     def check(self) -> None:
         """Raise `StalledError` once the deadline has passed. Call this a few times a second."""
-        if (elapsed := time.monotonic() - self._looked) < INTERVAL:
+        if (elapsed := time.monotonic() - self._last_check) < INTERVAL:
             return
-        self._looked += elapsed
+        self._last_check += elapsed
         times = {pid: processes.cpu_time(pid) for pid in self._pids()}
         if (seen := (times, self._progress())) != self._seen:
             self._seen, self._stalled = seen, 0
             return
-        # If this process was suspended itself, the others probably were too.
+        # A long gap between checks means that this process was suspended. The others probably were
+        # too, so only a little of the gap counts against them.
         self._stalled += min(elapsed, SHORTEST_STALL / 2)
         if self._stalled >= self._limit:
             raise StalledError(
@@ -107,7 +111,7 @@ def wait(child: "subprocess.Popen[bytes]", name: str, **options: Any) -> int:
 
 
 def reap(pid: int, name: str) -> None:
-    """Do as `wait`, for a child of `os.fork`."""
+    """Wait for a child of `os.fork`. If it stalls, kill it and raise."""
     try:
         Watchdog(name, lambda: [pid]).await_exit(pid)
     except StalledError:
@@ -118,7 +122,7 @@ def reap(pid: int, name: str) -> None:
 
 
 def abandon(child: "subprocess.Popen[bytes]") -> None:
-    """Reap a child whenever it ends. One that is stuck in the kernel outlasts even SIGKILL."""
+    """Reap a child in the background. One that is stuck in the kernel outlasts even SIGKILL."""
     threading.Thread(target=child.wait, name="reaper", daemon=True).start()
 
 
@@ -130,7 +134,7 @@ def run(
     **options: Any,
 ) -> "subprocess.CompletedProcess[str]":
     """Run a command to its end, and capture its output. `options` are those of `Popen`."""
-    import subprocess  # Slow to load, and the caller of a supervisor has no use for it.
+    import subprocess  # This import is slow, and a command that only starts a supervisor skips it.
 
     with (
         open(syscalls.memfd_create("stdout"), "rb") as stdout,

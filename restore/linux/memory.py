@@ -8,23 +8,26 @@ from typing import NamedTuple
 
 # Version 1 writes "no limit" as a number just under 2^63.
 _UNLIMITED = 1 << 62
-# The kernel can reclaim the page cache, but not these, which include shared memory and tmpfs.
-_HELD = ("active_anon", "inactive_anon", "unevictable")
+# The counters in memory.stat for memory that, unlike the page cache, the kernel can't simply drop.
+# They include shared memory and tmpfs.
+_UNRECLAIMABLE = ("active_anon", "inactive_anon", "unevictable")
 
 
 class Cgroup(NamedTuple):
     version: int
-    folders: tuple[str, ...]  # Its own and then its ancestors', as far as they are mounted here.
+    folders: tuple[str, ...]  # Its own folder, then those of the ancestors that are mounted here.
 
 
 class Room(NamedTuple):
+    """The memory that is still available."""
+
     bytes: int
-    cgroup: str | None  # The folder of the cgroup whose limit leaves no more, if there is one.
+    cgroup: str | None  # The folder of the cgroup that sets this limit. None if the machine does.
 
 
 @cache
 def own_cgroup(proc: str = "/proc") -> Cgroup:
-    """Find this process's memory cgroup. On a hybrid mount, version 1 has the controller."""
+    """Find this process's memory cgroup. If both versions are mounted, it is in version 1."""
     lines = [line.split(":", 2) for line in _text(f"{proc}/self/cgroup").splitlines()]
     paths = {name: path for _, names, path in lines for name in names.split(",")}
     version, path = (1, paths["memory"]) if "memory" in paths else (2, paths.get("", "/"))
@@ -42,26 +45,26 @@ def own_cgroup(proc: str = "/proc") -> Cgroup:
 
 
 def room(proc: str = "/proc") -> Room:
-    """Return how much more this process and its children can take, swap included."""
+    """Return how much more memory this process and its children can use, swap included."""
     machine, cgroup = counters(f"{proc}/meminfo"), own_cgroup(proc)
     ram, swap = [Room(machine["MemAvailable"] << 10, None)], [machine["SwapFree"] << 10]
-    both = []  # Version 1 limits the sum of the two, and version 2 limits swap by itself.
+    both = []  # Version 1 limits the sum of RAM and swap, and version 2 limits swap by itself.
     for folder in cgroup.folders:
         if cgroup.version == 1:
             stat = counters(f"{folder}/memory.stat")
             # These limits include those of ancestors that a cgroup namespace hides.
-            if (most := stat.get("hierarchical_memory_limit", _UNLIMITED)) >= _UNLIMITED:
+            if (limit := stat.get("hierarchical_memory_limit", _UNLIMITED)) >= _UNLIMITED:
                 break
-            held = sum(stat.get(f"total_{name}", 0) for name in _HELD)
-            ram.append(Room(most - held, folder))
-            most = stat.get("hierarchical_memsw_limit", _UNLIMITED)
-            both.append(Room(most - held - stat.get("total_swap", 0), folder))
+            held = sum(stat.get(f"total_{name}", 0) for name in _UNRECLAIMABLE)
+            ram.append(Room(limit - held, folder))
+            limit = stat.get("hierarchical_memsw_limit", _UNLIMITED)
+            both.append(Room(limit - held - stat.get("total_swap", 0), folder))
             continue
-        if (most := _number(f"{folder}/memory.max")) < _UNLIMITED:
+        if (limit := _number(f"{folder}/memory.max")) < _UNLIMITED:
             stat = counters(f"{folder}/memory.stat")
-            ram.append(Room(most - sum(stat.get(name, 0) for name in _HELD), folder))
-        if (most := _number(f"{folder}/memory.swap.max")) < _UNLIMITED:
-            swap.append(max(most - _number(f"{folder}/memory.swap.current"), 0))
+            ram.append(Room(limit - sum(stat.get(name, 0) for name in _UNRECLAIMABLE), folder))
+        if (limit := _number(f"{folder}/memory.swap.max")) < _UNLIMITED:
+            swap.append(max(limit - _number(f"{folder}/memory.swap.current"), 0))
     totals = [*(Room(size + min(swap), folder) for size, folder in ram), *both]
     size, tightest = min(totals, key=lambda total: total.bytes)
     return Room(max(size, 0), tightest)
@@ -81,7 +84,7 @@ def counters(path: str) -> dict[str, int]:
 
 def _number(path: str) -> int:
     text = _text(path).strip()
-    return int(text) if text.isdigit() else _UNLIMITED  # No limit reads "max", or has no file.
+    return int(text) if text.isdigit() else _UNLIMITED  # An unset limit is "max", or has no file.
 
 
 def _text(path: str) -> str:

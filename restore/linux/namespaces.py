@@ -1,7 +1,8 @@
-"""A way into a replica's PID, mount and network namespaces, from any process.
+"""Running code in a replica's PID, mount and network namespaces, from any process.
 
-Namespaces belong to threads. So one thread joins them and does the errands: what it opens, mounts
-or starts is inside, while the rest of the process stays where it was.
+Each thread has its own namespaces. So one dedicated thread joins the replica's, and runs tasks for
+the others. Whatever it opens, mounts or starts is inside the replica's namespaces, while the rest
+of the process stays outside.
 """
 
 import errno
@@ -23,11 +24,11 @@ class Namespaces:
     def __init__(self, guard: int | None = None) -> None:
         """Reach the namespaces of the guard with this pid. With None, stay in our own."""
         self.guard = guard
-        self.depth = 0 if guard is None else 1  # In PID namespaces below ours.
+        self.depth = 0 if guard is None else 1  # How many PID namespaces below ours they lie.
         self._children: list[subprocess.Popen[bytes]] = []
         self._spawning = threading.Lock()
         self._reaped = False
-        self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         if guard is not None:
             threading.Thread(target=self._serve, name="inside", daemon=True).start()
             self.call(partial(_join, guard))
@@ -38,13 +39,13 @@ class Namespaces:
             return function()
         outcome: SimpleQueue[tuple[T] | Exception] = SimpleQueue()
 
-        def errand() -> None:
+        def task() -> None:
             try:
                 outcome.put((function(),))
             except Exception as error:
                 outcome.put(error)
 
-        self._errands.put(errand)
+        self._tasks.put(task)
         result = outcome.get()
         if isinstance(result, Exception):
             raise result
@@ -68,7 +69,10 @@ class Namespaces:
         return self.call(start)
 
     def reap(self) -> None:
-        """Wait for every child, and start no more: one zombie would keep the guard from ending."""
+        """Wait for every child, and refuse to start more.
+
+        The guard is the init of its PID namespace, so it can't exit while a zombie remains there.
+        """
         with self._spawning:
             self._reaped = True
         for child in self._children:
@@ -80,7 +84,10 @@ class Namespaces:
         raise RestoreError(f"process {host} has ended.")
 
     def host_pid(self, inner: int) -> int:
-        """Translate the pid of an orphan, such as a runtime leaves in its pid file."""
+        """Translate a pid from inside, such as one in a runtime's pid file, to the host's.
+
+        The process must be an orphan, which the guard has adopted.
+        """
         if self.guard is None:
             return inner
         for child in processes.children(self.guard):
@@ -89,11 +96,11 @@ class Namespaces:
         raise RestoreError("the workload ended as soon as it had started.")
 
     def close(self) -> None:
-        self._errands.put(None)
+        self._tasks.put(None)
 
     def _serve(self) -> None:
-        while errand := self._errands.get():
-            errand()
+        while task := self._tasks.get():
+            task()
 
 
 def _join(pid: int) -> None:
@@ -109,7 +116,8 @@ def _join(pid: int) -> None:
         syscalls.unshare(syscalls.CLONE_FS)
         for name, kind in kinds.items():
             syscalls.setns(fds[name], kind)
-        # Joining a mount namespace moves a thread to its very root, even out of a chroot.
+        # Joining a mount namespace moves a thread to that namespace's root, even out of a chroot.
+        # So take on the guard's own root and working directory.
         os.fchdir(fds["root"])
         os.chroot(".")
         os.fchdir(fds["cwd"])

@@ -1,26 +1,36 @@
-"""Processes as /proc shows them: trees, the pids they go by, and whether one is still itself."""
+"""Processes as /proc shows them: their trees, their pids in each namespace, and their state."""
 
 import os
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# A pid and its start time, which tells it from a later process with the same pid.
+# A pid and a start time. The time distinguishes a process from a later one with the same pid.
 Identity = tuple[int, int | None]
+
+# Indexes into the result of `_stat`. Each is the field's number in proc_pid_stat(5), minus three.
+_STATE, _PPID, _PGRP, _SESSION = 0, 1, 2, 3
+_NUM_THREADS, _STARTTIME, _STARTCODE, _STARTSTACK = 17, 19, 23, 25
 
 
 class Process(NamedTuple):
+    """The pid of one process, in three PID namespaces."""
+
     host: int  # As we see it.
     inside: int  # As a child started in the replica's namespaces sees it.
     own: int  # As it sees itself, and as CRIU's images and the pager name it.
 
 
 class Job(NamedTuple):
-    session: int  # Its leader's pid. 0 if it never had one, or none in our PID namespace.
+    """A process's state under job control."""
+
+    session: int  # The session leader's pid. 0 if there never was one, or not in our PID namespace.
     stopped: bool
 
 
 class Origin(NamedTuple):
+    """The facts that show which other processes a process may descend from."""
+
     parent: int
     group: int
     session: int
@@ -45,7 +55,7 @@ def children(pid: int) -> list[int]:
 def tree(pid: int, depth: int = 0) -> list[Process]:
     """Return a process and its living descendants, parents first.
 
-    `depth` is how many PID namespaces below ours "inside" lies.
+    `depth` selects the PID namespace for `Process.inside`: 0 is ours, and 1 is a child of ours.
     """
     found, queue = [], [pid]
     for host in queue:
@@ -56,24 +66,24 @@ def tree(pid: int, depth: int = 0) -> list[Process]:
 
 
 def started(pid: int) -> int | None:
-    """Return when a living process started, in ticks since boot. That tells a reused pid apart."""
+    """Return when a process started, in clock ticks since boot, or None if it has ended."""
     if not (fields := _stat(pid)):
         return None
-    # The first thread shows as a zombie while others are still running, or still exiting.
-    gone = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
-    return None if gone else int(fields[19])
+    # A process whose main thread has exited shows as a zombie, even while other threads remain.
+    gone = fields[_STATE] in (b"Z", b"X") and int(fields[_NUM_THREADS]) <= 1
+    return None if gone else int(fields[_STARTTIME])
 
 
 def job(pid: int) -> Job | None:
     fields = _stat(pid)
-    return Job(int(fields[3]), fields[0] == b"T") if fields else None
+    return Job(int(fields[_SESSION]), fields[_STATE] == b"T") if fields else None
 
 
 def origin(pid: int) -> Origin | None:
     if (start := started(pid)) is None or not (fields := _stat(pid)):
         return None
-    layout = int(fields[23]), int(fields[25])
-    parent, group, session = map(int, fields[1:4])
+    layout = int(fields[_STARTCODE]), int(fields[_STARTSTACK])
+    parent, group, session = int(fields[_PPID]), int(fields[_PGRP]), int(fields[_SESSION])
     return Origin(parent, group, session, start, layout if all(layout) else None)
 
 

@@ -1,7 +1,7 @@
 """The system calls that Python 3.11 lacks, and a plain `poll`.
 
 Builds of Python for an old C library, such as conda's and uv's, also lack the calls for pidfds and
-memfds. So those are made here on every build.
+memfds. So snapfs makes those calls through this module on every build.
 """
 
 import ctypes
@@ -48,7 +48,7 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
 
 
 def clone(flags: int) -> int:
-    """Fork with `flags`. Python isn't told, so the caller must be the only thread."""
+    """Fork with `flags`. Python's fork handlers don't run, so there must be no other thread."""
     keeping_the_gil = ctypes.PyDLL(None, use_errno=True)
     words = map(ctypes.c_long, (_SYS_CLONE, flags | signal.SIGCHLD, 0, 0, 0, 0))
     return _checked(keeping_the_gil.syscall(*words))
@@ -83,7 +83,7 @@ def trim_heap() -> None:
 
 
 def readable(fds: Iterable[int], timeout: float | None = None) -> list[int]:
-    """Wait until some descriptors can be read. Unlike `select`, this takes any number."""
+    """Wait until some descriptors can be read. Unlike `select`, this works above FD_SETSIZE."""
     poller = select.poll()
     for fd in fds:
         poller.register(fd, select.POLLIN)

@@ -1,7 +1,9 @@
 """The end of the relay that runs inside a gVisor sandbox, on a bare copy of the worker's Python.
 
-It prints a line of the addresses that the workload listens on, whenever they change. For each line
-`TOKEN ADDRESS PORT` that it reads, it joins that port to a new connection to the relay's socket.
+Whenever the addresses that the workload listens on change, it prints them on one line. For each
+line `TOKEN ADDRESS PORT` that it reads, it connects both to that port and to the relay's socket,
+and forwards data between the two connections.
+
 It may import only what is built into Python or listed in `relay.MODULES`.
 """
 
@@ -10,16 +12,16 @@ import _thread
 import select
 import sys
 
-# Ports open mostly while a workload starts, so look often at first and seldom later.
+# Ports open mostly while a workload starts, so poll for them often at first and seldom later.
 FIRST_PAUSE_SECONDS = 0.01
 LAST_PAUSE_SECONDS = 0.25
 BUFFER_BYTES = 1 << 16
 
-_LISTEN = "0A"
+_LISTEN = "0A"  # The state of a listening socket in /proc/net/tcp.
 
 
 def join(one: _socket.socket, other: _socket.socket) -> None:
-    """Copy both ways until both have ended, and close the two."""
+    """Forward data between two sockets until both directions have ended, then close them."""
     copying = _thread.allocate_lock()
     copying.acquire()
 
@@ -77,11 +79,11 @@ def _connect(relay: str, token: bytes, address: bytes, port: bytes) -> None:
 
 
 def main(relay: str) -> None:
-    told, pause, pending = None, FIRST_PAUSE_SECONDS, b""
+    reported, pause, pending = None, FIRST_PAUSE_SECONDS, b""
     with open(0, "rb", buffering=0) as requests:
         while True:
-            if (now := _listening()) != told:
-                print(told := now, flush=True)
+            if (now := _listening()) != reported:
+                print(reported := now, flush=True)
             pause = min(pause * 1.1, LAST_PAUSE_SECONDS)
             if select.select([requests], [], [], pause)[0]:
                 if not (data := requests.read(BUFFER_BYTES)):

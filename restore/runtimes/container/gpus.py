@@ -26,7 +26,7 @@ DEVICE_FOLDER = "/dev"
 DRIVER_HOME = "/usr/local/nvidia"
 
 _CONTROL_DEVICES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
-# Compute and video only: each mount makes a restore a little slower.
+# Only the libraries for compute and video are mounted, because each mount slows a restore a little.
 _LIBRARY = re.compile(
     r"lib(cuda|nvcuvid|nvidia-(ml|ptxjitcompiler|nvvm\d*|gpucomp|encode|sandboxutils))\.so[.\d]*"
 )
@@ -56,7 +56,7 @@ def add(config: Json, wanted: str) -> None:
 
 
 def renew_devices(config: Json, pid: int) -> None:
-    """Replace the nodes that came back with a restored /dev: their numbers differ between hosts."""
+    """Recreate the GPU nodes in a restored /dev, because device numbers differ between hosts."""
     for device in config["linux"].get("devices", ()):
         *parents, name = device["path"].strip("/").split("/")
         with contextlib.ExitStack() as opened:
@@ -65,7 +65,7 @@ def renew_devices(config: Json, pid: int) -> None:
             for parent in parents:
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(parent, dir_fd=folder)
-                # The container is running: a symlink of its making must not lead us out of it.
+                # The container is running, and could plant a symlink that leads out of its root.
                 folder = os.open(parent, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
                 opened.callback(os.close, folder)
             with contextlib.suppress(FileNotFoundError):
@@ -126,7 +126,7 @@ def _cdi_documents() -> Iterator[tuple[str, Any]]:
 
 
 def _parse(path: str, text: str) -> Any:
-    import yaml
+    import yaml  # This import is slow, and only a worker with a CDI specification needs it.
 
     try:
         if path.endswith(".json"):

@@ -15,7 +15,8 @@ Json = dict[str, Any]
 HOSTNAME = "snapfs"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-# What images expect from Docker, less NET_RAW: on the host's network it would let them listen in.
+# Docker's default capabilities, which images expect. NET_RAW is left out, because it would let a
+# container on the host's network capture the host's traffic.
 CAPABILITIES = [
     f"CAP_{name}"
     for name in (
@@ -27,14 +28,14 @@ _MOUNTS = (
     ("/proc", "proc", "nosuid,noexec,nodev"),
     ("/dev", "tmpfs", "nosuid,strictatime,mode=755,size=65536k"),
     ("/dev/pts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
-    # No size: Docker's 64 MiB is what breaks torch's data loaders.
+    # This sets no size, because Docker's limit of 64 MiB breaks torch's data loaders.
     ("/dev/shm", "tmpfs", "nosuid,noexec,nodev,mode=1777"),
     ("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
     ("/sys", "sysfs", "nosuid,noexec,nodev,ro"),
 )
 _MASKED = ("/proc/acpi", "/proc/kcore", "/proc/keys", "/proc/timer_list", "/sys/firmware")
 _READ_ONLY = ("/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger")
-# Of a configuration's "linux", what means the same on every worker.
+# The keys of a configuration's "linux" section that mean the same on every worker.
 _PORTABLE = ("maskedPaths", "readonlyPaths", "seccomp", "personality", "rootfsPropagation")
 
 
@@ -107,7 +108,7 @@ def is_bind(mount: Mapping[str, Any]) -> bool:
 
 
 def bind(source: str, destination: str, read_only: bool = True) -> Json:
-    # Not recursive: CRIU can't restore a mount that came along unnamed.
+    # The bind isn't recursive, because CRIU can't restore submounts that the configuration omits.
     options = ["bind", "rprivate", "ro" if read_only else "rw"]
     return {"destination": destination, "type": "bind", "source": source, "options": options}
 

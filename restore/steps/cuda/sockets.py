@@ -1,7 +1,8 @@
-"""The socket on which the driver listens in every CUDA process.
+"""Renaming the socket on which the driver listens in every CUDA process.
 
-Its abstract name holds the process's PID namespace and pid. Restored as it is, it would collide
-with the original's and with every other replica's, so each gets its own namespace's number.
+Its abstract name contains the inode number of the process's PID namespace, and its pid. If it were
+restored unchanged, the name would collide with the original's and with every other replica's. So
+each replica gets the number of its own namespace in that name.
 """
 
 import os
@@ -11,7 +12,7 @@ _NAMESPACE = re.compile(rb"(?<=\0cuda-uvmfd-)\d+(?=-\d+)")
 
 
 def rename(images: str, guard: int) -> None:
-    """Change the staged images. Each name keeps its length, so nothing around it changes."""
+    """Edit the staged images. Each name keeps its length, so no message needs encoding again."""
     own = b"%d" % os.stat(f"/proc/{guard}/ns/pid").st_ino
     with open(os.path.join(images, "files.img"), "r+b") as file:
         renamed = _NAMESPACE.sub(lambda old: own.zfill(len(old[0]))[-len(old[0]) :], file.read())

@@ -1,6 +1,6 @@
 """The operator's hooks: commands from the worker's own settings, never from a snapshot.
 
-Each is an argument list that no shell reads, and gets the replica's state as JSON on stdin.
+Each is an argument list that runs without a shell, and gets the replica's state as JSON on stdin.
 """
 
 import json
@@ -24,7 +24,7 @@ STATUS = {
     "post-restore": "created",
     "post-stop": "stopped",
 }
-SHOWN_OUTPUT = 4096  # The end of a hook's output: enough for a traceback.
+SHOWN_OUTPUT = 4096  # An error shows this much of the end of a hook's output: a whole traceback.
 
 
 class HostHooks(NamedTuple):
@@ -39,7 +39,8 @@ class HostHooks(NamedTuple):
 
 
 def _run(name: str, command: Sequence[str], state: str, deadline: float) -> None:
-    # Files, not pipes: a hook may leave its input unread, or leave a daemon holding its output.
+    # Pipes could block here, because a hook may leave its input unread, or may start a daemon that
+    # keeps its output open. So both are files in memory.
     with (
         open(syscalls.memfd_create("state"), "w+") as stdin,
         open(syscalls.memfd_create("output"), "rb") as output,

@@ -1,7 +1,8 @@
-"""Finds processes that have imported `snapfs.app`, but through which no hook could run.
+"""Finds processes that have imported `snapfs.app`, but whose hooks snapfs can't reach.
 
-A notice takes a descriptor, so a process that can't open one can't say so there. The name of a
-thread takes nothing: a process that has a thread of this name must also have a notice.
+snapfs finds hooks through a process's notice (see `workload`). A process that can't open a
+descriptor has no notice, and so looks like one without hooks. But `snapfs.app` also gives its
+thread a name, which needs no descriptor. A process with such a thread must therefore have a notice.
 """
 
 import time
@@ -13,7 +14,7 @@ from snapfs.restore.steps.hooks import HookError, workload
 THREAD = b"snapfs-app\n"
 # A program that has closed all of its descriptors gets a new notice within three seconds.
 REOPEN_SECONDS = 5.0
-LOOK_INTERVAL = 0.05
+POLL_INTERVAL = 0.05
 
 
 def refuse(pids: Iterable[int]) -> None:
@@ -26,7 +27,7 @@ def refuse(pids: Iterable[int]) -> None:
                 f"process {waiting[0]} imported snapfs.app, but could not set up its hooks. "
                 "Its stderr has the cause. It needs memfd_create, five descriptors and one thread."
             )
-        time.sleep(LOOK_INTERVAL)
+        time.sleep(POLL_INTERVAL)
 
 
 def _has_thread(pid: int) -> bool:

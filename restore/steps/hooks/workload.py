@@ -1,10 +1,11 @@
 """snapfs's end of the hook protocol, which docs/hooks.md specifies.
 
-A process that has hooks holds a memfd named `snapfs-app`. It names two pipes of that process, and
-opening /proc/PID/fd/N joins a pipe from outside, across all namespaces. So the workload needs no
-socket, mount or variable, and holds nothing that leads outside when it is dumped.
+A process that has hooks holds a memfd named `snapfs-app`, called its notice. The notice gives the
+descriptor numbers of two pipes in that process. snapfs opens them through /proc/PID/fd/N, which
+works across all namespaces. So the workload needs no socket, mount or environment variable, and it
+holds no connection to the outside when it is dumped.
 
-Everything read here was written by the workload, and is checked as such.
+Everything that is read here was written by the workload, so it is treated as untrusted input.
 """
 
 import fcntl
@@ -23,7 +24,7 @@ VERSION = 1
 NOTICE = "/memfd:snapfs-app (deleted)"
 MAX_NOTICE_SIZE = 4096
 MAX_REPLY_SIZE = 1 << 20  # A traceback is a few KiB.
-MAX_DEADLINE = 86_400  # The longest that a workload may ask for one hook.
+MAX_DEADLINE = 86_400  # The longest deadline, in seconds, that a workload may request for one hook.
 # The workload reports an overdue hook itself, with its stack. This is the time it gets to do so.
 GRACE = 5.0
 LOCK_INTERVAL = 0.01
@@ -31,11 +32,12 @@ LOCK_INTERVAL = 0.01
 
 class Notice(NamedTuple):
     pid: int  # As the host sees it.
+    # The numbers of three descriptors in that process: the notice itself, and the two pipes.
     descriptor: int
     requests: int
     replies: int
-    ready: bool  # It waits in `app.ready()`.
-    served: bool  # It has answered a real request.
+    ready: bool  # Whether the process is waiting in `app.ready()`.
+    served: bool  # Whether the process has answered a real request.
 
 
 def find(pids: Iterable[int]) -> list[Notice]:
@@ -44,7 +46,7 @@ def find(pids: Iterable[int]) -> list[Notice]:
 
 
 class Hooks:
-    """The hooks of a process tree. `pids` come parents first.
+    """The hooks of a process tree. In `pids`, parents must come before their children.
 
     While this is open, a paused workload knows that snapfs is alive, and stays paused.
     """
@@ -80,9 +82,11 @@ class Hooks:
             peer.ask("before_snapshot", self._deadline)
 
     def after_restore(self, replica: str, env: Mapping[str, str], *, hold: bool = False) -> None:
-        """Turn the tree into a replica. Parents go last: they hold the gate on shared sockets.
+        """Run the `after_restore` hooks of every process.
 
-        With `hold`, processes that are able to let no request in until `admit`.
+        Parents go last, because a parent keeps clients out of the listening sockets that it shares
+        with its children until its own hooks have run. With `hold`, each process that supports it
+        goes on keeping clients out until `admit` is called.
         """
         self._paused.clear()
         for peer in reversed(self._peers):
@@ -112,8 +116,9 @@ class _Peer:
         self._pending = b""
 
     def ask(self, event: str, deadline: float, **fields: object) -> dict[str, Any]:
-        # The id tells this answer from a late one to a snapfs that was killed, and the first
-        # newline ends any line that it left half written.
+        # An earlier snapfs process may have been killed in the middle of a request. The id keeps a
+        # late reply to that request from being taken for ours, and the leading newline ends any
+        # line that it left half written.
         key = os.urandom(8).hex()
         request = {"id": key, "event": event, "deadline": deadline, **fields}
         unsent = b"\n" + json.dumps(request).encode() + b"\n"
@@ -146,7 +151,7 @@ class _Peer:
                     due = time.monotonic() + deadline + GRACE
             elif self._pidfd in events:
                 if hook is None:
-                    return {}  # A short-lived child, which was in no hook.
+                    return {}  # It exited outside any hook, as a short-lived child may.
                 raise HookError(f"process {self._pid} ended in {doing}. See its output.")
 
     def _read(self, key: str) -> list[dict[str, Any]]:
@@ -164,13 +169,14 @@ def _connected(notice: Notice, deadline: float) -> Iterator[_Peer]:
             stack.callback(os.close, descriptor)
             return descriptor
 
-        def join(number: int) -> int:
+        def open_pipe(number: int) -> int:
             path = f"/proc/{notice.pid}/fd/{number}"
-            # Look before opening it: a workload must not have root open a file or a device.
+            # Check the type through O_PATH first. Otherwise a workload could make snapfs, which
+            # runs as root, open a file or a device.
             handle = f"/proc/self/fd/{keep(os.open(path, os.O_PATH))}"
             if not os.readlink(handle).startswith("pipe:"):
                 raise HookError(
-                    f"process {notice.pid} names descriptor {number}, which is no pipe."
+                    f"process {notice.pid} names descriptor {number}, which is not a pipe."
                 )
             return keep(os.open(handle, os.O_RDWR | os.O_NONBLOCK))
 
@@ -181,7 +187,7 @@ def _connected(notice: Notice, deadline: float) -> Iterator[_Peer]:
             if time.monotonic() > due:
                 raise HookError(f"process {notice.pid} is in another checkpoint. Try again later.")
             time.sleep(LOCK_INTERVAL)
-        yield _Peer(notice.pid, pidfd, join(notice.requests), join(notice.replies))
+        yield _Peer(notice.pid, pidfd, open_pipe(notice.requests), open_pipe(notice.replies))
 
 
 def _locked(descriptor: int) -> bool:

@@ -20,7 +20,7 @@ THREADS = 4
 
 
 def mark(dump: Dump, memory: DumpedMemory) -> dict[int, list[Generator]]:
-    """Return the generators of each process, by its own pid. The workload must be frozen."""
+    """Mark all generators, and return them by `Process.own`. The workload must be frozen."""
     path = partial(os.path.join, dump.images)
 
     def search(block: tuple[str, int]) -> None:
@@ -43,7 +43,10 @@ def mark(dump: Dump, memory: DumpedMemory) -> dict[int, list[Generator]]:
 
 
 def _mark_original(pid: int, addresses: list[int]) -> None:
-    """Without this, a reader of the snapshot could work out the original's next keys."""
+    """Make the process that was dumped reseed too.
+
+    Otherwise, anyone who can read the snapshot could work out the keys that it makes next.
+    """
     try:
         with (
             suppress(FileNotFoundError, ProcessLookupError),

@@ -3,7 +3,7 @@
 Each generator (a DRBG) stores the pid under which it was last seeded, as its `fork_id`. Before
 every draw it compares that with `getpid()`, and on a mismatch it reseeds itself from the kernel.
 That protects a forked child, but a replica has the same pid as its original. So snapfs overwrites
-the fork id with a number that is no pid, and OpenSSL then treats the restore as a fork.
+the fork id with a number that can't be a pid, and OpenSSL then treats the restore as a fork.
 
 No code is injected and no symbol is needed, so this covers every thread, every copy of the library
 and stripped static builds, whatever the process was doing when it was frozen. In return it depends
@@ -28,26 +28,28 @@ from snapfs.restore.linux import syscalls
 NO_PID = struct.pack("=i", -1)
 WORD = 8
 
-# Earlier releases don't store a pid. Later ones than the newest have not been checked.
+# Releases before the oldest don't store a pid. Releases after the newest have not been checked.
 OLDEST_VERSION, NEWEST_VERSION = (1, 1, 1, "d"), (4, 1)
 
 
 class Generator(NamedTuple):
-    offset: int  # Of its fork id, in the file.
-    pointers: tuple[int, ...]  # From OpenSSL 3 on, some of them lead to the library's code.
+    offset: int  # Where its fork id lies in the pages file.
+    # The pointers in its structure. From OpenSSL 3 on, some of them point to the library's code.
+    pointers: tuple[int, ...]
 
 
-class _Layout(NamedTuple):
+class _DrbgLayout(NamedTuple):
     words_before: int  # From the start of the structure to the fork id.
-    words_to_strength: int  # From the fork id on.
+    words_to_strength: int  # From the fork id to `strength`.
 
 
-_LAYOUTS = _Layout(words_before=14, words_to_strength=1), _Layout(3, 3)
+_LAYOUTS = _DrbgLayout(words_before=14, words_to_strength=1), _DrbgLayout(3, 3)
 _STRENGTHS = 128, 192, 256
 _MAX_REQUEST, _UNLIMITED = 1 << 16, (1 << 31) - 1
-# `strength`, `max_request`, the least and most entropy, the least and most nonce, and the longest
-# personalization string and additional input. A CTR generator without a derivation function, as in
-# OpenSSL 3.2 and 3.3, takes inputs of exactly its seed length.
+# Every valid form of a generator's limits. These are eight words: `strength`, `max_request`, the
+# minimum and maximum lengths of the entropy and of the nonce, and the maximum lengths of the
+# personalization string and of additional input. A CTR generator without a derivation function, as
+# in OpenSSL 3.2 and 3.3, takes inputs of exactly its seed length.
 _LIMITS = frozenset(
     struct.pack("=8Q", bits, _MAX_REQUEST, *lengths)
     for bits in _STRENGTHS
@@ -61,8 +63,9 @@ _LIMITS_SIZE = 8 * WORD
 # The search starts at the one byte of `max_request` that isn't zero, since zeros are everywhere.
 _SKIPPED = WORD + 2
 _PATTERN = re.compile(b"|".join(re.escape(limits[_SKIPPED:]) for limits in sorted(_LIMITS)))
-# `wmemchr` finds `max_request` at the speed of memory and without the GIL. The slower pattern then
-# covers this much, which bounds the number of calls on data that is full of that number.
+# `wmemchr` finds the value of `max_request` at the speed of memory and without the GIL. After each
+# hit, the slower pattern searches this many bytes. That bounds the number of calls to `wmemchr` on
+# data that is full of that value.
 _WINDOW = 64 << 10
 _wmemchr = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t)(
     ("wmemchr", syscalls.libc)

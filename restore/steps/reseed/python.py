@@ -1,4 +1,4 @@
-"""Tells whether the global generators of a Python process repeat in its replicas."""
+"""Detects a Python process whose replicas would all draw the same random numbers."""
 
 import os
 
@@ -7,8 +7,9 @@ from snapfs.restore.steps.hooks import workload
 from snapfs.restore.steps.reseed.marking import BLOCK
 from snapfs.restore.steps.reseed.memory import DumpedMemory
 
-# This name of a global in random.py is on the heap once that module is loaded, and numpy.random
-# loads it too. Mapped files don't tell, since many builds link `_random` into the interpreter.
+# This is the name of a global in random.py, so it is on the heap once `random` is imported, which
+# numpy.random does too. The list of mapped files can't be used instead, because many builds link
+# `_random` into the interpreter.
 _NAME_IN_RANDOM = b"SG_MAGICCONST\0"
 
 

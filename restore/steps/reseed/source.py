@@ -1,8 +1,8 @@
 """Reseeds replicas of a snapshot whose generators were not marked when it was taken.
 
 Such a snapshot comes from an earlier release, or from a plain `criu dump`. Every page reaches a
-replica through `Source.open`, so the fork ids are overwritten on the way, and the restore stays
-lazy.
+replica through `Source.open`. So the fork ids are overwritten as the pages are read, and the
+restore stays lazy.
 """
 
 import os
@@ -30,7 +30,8 @@ class MarkingSource:
         return getattr(self._source, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._source, name, value)  # A container's mount renews the snapshot's head.
+        # A container's mount assigns a renewed `head`, which has to reach the wrapped snapshot.
+        setattr(self._source, name, value)
 
     def open(self, path: bytes) -> Any:
         file = self._source.open(path)
