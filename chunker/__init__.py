@@ -1,4 +1,4 @@
-"""Bytes to chunks: boundaries, ids and codecs. No I/O.
+"""Turns bytes into chunks: their boundaries, ids and codecs. This package does no I/O.
 
 Reading needs only `ids` and `codec`. `boundaries` and `floats` load heavier libraries.
 """

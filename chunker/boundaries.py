@@ -11,16 +11,19 @@ from pyfastcdc import FastCDC
 
 from snapfs.chunker.ids import Bytes
 
-# These give chunks of about 256 KiB on average: 3 ms on one S3 connection, so a fault pays
-# little beyond the round trip, and large enough that Python's cost for each chunk vanishes.
+# These sizes give chunks of about 256 KiB on average. Such a chunk takes 3 ms on one S3 connection,
+# so a page fault waits little longer than the round trip. It is also large enough that Python's
+# overhead for each chunk is negligible.
 MIN_CHUNK = 64 << 10
 NORMAL_CHUNK = 192 << 10
 MAX_CHUNK = 1 << 20
 
-# A hole forces two cuts, and shorter runs of zeros compress to almost nothing anyway.
+# A hole is a run of zeros that is stored only as its length. It forces a chunk boundary at each
+# end, which isn't worthwhile for shorter runs, since they compress to almost nothing anyway.
 MIN_HOLE = 32 << 10
 
-# Every hole covers one whole aligned probe, so looking at probes alone finds them all.
+# A probe is half as long as the shortest hole, so every hole contains a whole aligned probe.
+# Comparing the data with the probe at those positions alone therefore finds every hole.
 _PROBE = bytes(MIN_HOLE // 2)
 _ZERO_STEPS = (_PROBE, bytes(1024), bytes(64), bytes(8), bytes(1))
 
@@ -41,7 +44,8 @@ def cut(blocks: Iterable[bytes | int]) -> Iterator[Bytes | int]:
         waiting.append(piece)
         size += len(piece)
         if size > MAX_CHUNK:
-            # The last chunk ends only because the data so far does: cut it again with more.
+            # The last chunk may end only because the data so far ends there, so it is cut again
+            # once more data has arrived.
             *whole, last = _chunks(waiting)
             yield from whole
             waiting, size = [last], len(last)
@@ -75,8 +79,11 @@ def _find_holes(blocks: Iterable[bytes | int]) -> Iterator[Bytes | int]:
 
 
 def _split_at_zeros(block: bytes) -> Iterator[Bytes | int]:
-    """Split off a block's holes, and the zeros at its ends, which a neighbour may lengthen."""
-    if 0 < len(block) < MIN_HOLE and block[0] and block[-1]:  # Most small files.
+    """Yield a block's data, and the lengths of its holes and of the zeros at its two ends.
+
+    Zeros at an end count however few they are, since the neighbouring block may continue the run.
+    """
+    if 0 < len(block) < MIN_HOLE and block[0] and block[-1]:  # A fast path, for most small files.
         yield block
         return
     view = memoryview(block)

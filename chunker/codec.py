@@ -8,7 +8,7 @@ from snapfs.chunker.ids import Bytes
 
 RAW, ZSTD, FLOATS = 0, 1, 2
 
-# A chunk stays raw unless a codec saves this share, since every reader pays for decoding.
+# A chunk stays raw unless a codec saves this fraction of it, since decoding slows every reader.
 MIN_SAVING = 0.03
 
 # Below this size, looking for floats costs more than it can save.
@@ -20,15 +20,18 @@ class CodecError(Exception):
 
 
 class _Contexts(threading.local):
-    """A zstd context serves one thread at a time. Its tables are allocated on first use."""
+    """The zstd contexts of one thread, since threads can't use a context at the same time.
+
+    Creating them is cheap, because zstd allocates a context's tables on first use.
+    """
 
     def __init__(self) -> None:
         self.decompressor = zstandard.ZstdDecompressor()
         self.general = zstandard.ZstdCompressor(level=3)
-        # For bytes that look random: finds long repeats, and gives up quickly otherwise.
+        # For bytes that look random. This level still finds long repeats, and is fast otherwise.
         self.quick = zstandard.ZstdCompressor(level=-1)
-        # Exponents gain from entropy coding, while matches only cost space and time. These are
-        # the parameters with which zstd finds the fewest matches.
+        # For the exponents of floats. They gain from entropy coding, while LZ matches only cost
+        # space and time. These are the parameters with which zstd finds the fewest matches.
         self.entropy = zstandard.ZstdCompressor(
             compression_params=zstandard.ZstdCompressionParameters(
                 strategy=zstandard.STRATEGY_FAST, hash_log=6, chain_log=6, search_log=1, min_match=7
@@ -57,7 +60,7 @@ def decode(stored: Bytes, size: int) -> Bytes:
     if codec == FLOATS and len(view) > 3 and view[1] in (2, 4) and view[2] < view[1] <= size:
         from snapfs.chunker import floats
 
-        layout = floats.Layout(width=view[1], skip=view[2])
+        layout = floats.FloatLayout(width=view[1], skip=view[2])
         count = layout.count(size)
         frame = 3 + size - count
         return floats.join(view[3:frame], _decompress(view[frame:], count), layout)
@@ -80,7 +83,8 @@ def _compress(data: Bytes) -> list[Bytes]:
 
 def _decompress(frame: memoryview, size: int) -> bytes:
     try:
-        # zstd allocates what the frame declares, and fails unless it then gets exactly that.
+        # zstd allocates the size that the frame declares, and fails unless the content has exactly
+        # that size. So checking the declared size first bounds the allocation.
         if zstandard.frame_content_size(frame) == size:
             return _contexts.decompressor.decompress(frame, allow_extra_data=False)
     except zstandard.ZstdError as error:

@@ -1,8 +1,9 @@
-"""Byte planes of floating-point data.
+"""Splits floating-point data into byte planes. A plane holds the same byte of every number.
 
-In trained weights only a number's top byte, the sign and most of the exponent, is predictable.
-Compressing that plane alone is both smaller and faster than compressing the mixture. Planes are
-moved by widening arithmetic, which numpy vectorises, where a strided copy would go byte by byte.
+In trained weights only a number's top byte, which holds the sign and most of the exponent, is
+predictable. Compressing that plane alone is faster than compressing whole numbers, and gives a
+smaller result. Planes are separated and joined with integer shifts and casts, which numpy
+vectorises, whereas a strided copy would go byte by byte.
 """
 
 from typing import NamedTuple
@@ -11,8 +12,9 @@ import numpy as np
 
 from snapfs.chunker.ids import Bytes
 
-# Entropy in bits for each byte, over the sample. Random bytes measure 7.8 there, the low byte of
-# bf16 nearly as much, the top byte of bf16 and fp32 about 3, and that of fp16 about 5.5.
+# Thresholds of entropy, in bits per byte, as measured over the sample. There, random bytes measure
+# 7.8, the low byte of bf16 nearly as much, the top byte of bf16 and fp32 about 3, and the top byte
+# of fp16 about 5.5.
 NOISE = 7.5
 _MANTISSA = 7.0
 _EXPONENT = 6.5
@@ -21,7 +23,7 @@ _SAMPLE_WORDS = 1024
 _PLANE_BINS = np.arange(4, dtype=np.intp) * 256
 
 
-class Layout(NamedTuple):
+class FloatLayout(NamedTuple):
     width: int  # Bytes in a number: 2 or 4.
     skip: int  # Bytes before the first whole number, since chunks are cut anywhere.
 
@@ -32,26 +34,26 @@ class Layout(NamedTuple):
 def entropies(data: Bytes) -> list[float]:
     """Estimate the entropy of the bytes at each offset modulo 4."""
     words = np.frombuffer(data, np.uint8, len(data) // 4 * 4).reshape(-1, 4)
-    # An odd step doesn't fall in with a tensor's rows.
+    # The step is odd so that it doesn't line up with the length of a tensor's rows.
     sample = words[:: len(words) // _SAMPLE_WORDS | 1]
     counts = np.bincount((sample + _PLANE_BINS).ravel(), minlength=1024).reshape(4, 256)
     bits = np.log2(len(sample)) - (counts * np.log2(np.maximum(counts, 1))).sum(1) / len(sample)
     return [float(value) for value in bits]
 
 
-def layout(bits: list[float]) -> Layout | None:
-    """Return where the numbers lie, if these are the entropies of floats."""
+def layout(bits: list[float]) -> FloatLayout | None:
+    """Return the width and alignment of the numbers, if these entropies are typical of floats."""
     tops = [offset for offset in range(4) if bits[offset] < _EXPONENT]
     if sum(value > _MANTISSA for value in bits) + len(tops) < 4:
         return None
     if len(tops) == 1:
-        return Layout(4, (tops[0] + 1) % 4)
+        return FloatLayout(4, (tops[0] + 1) % 4)
     if tops in ([0, 2], [1, 3]):
-        return Layout(2, (tops[0] + 1) % 2)
+        return FloatLayout(2, (tops[0] + 1) % 2)
     return None
 
 
-def split(data: Bytes, layout: Layout) -> tuple[list[Bytes], Bytes]:
+def split(data: Bytes, layout: FloatLayout) -> tuple[list[Bytes], Bytes]:
     """Return what stays raw (the low planes, then the bytes at both ends) and the top plane."""
     count = layout.count(len(data))
     ends = [data[: layout.skip], data[layout.skip + count * layout.width :]]
@@ -64,7 +66,7 @@ def split(data: Bytes, layout: Layout) -> tuple[list[Bytes], Bytes]:
     return [*low, *ends], (numbers >> 8).astype(np.uint8).data
 
 
-def join(rest: Bytes, top: Bytes, layout: Layout) -> Bytes:
+def join(rest: Bytes, top: Bytes, layout: FloatLayout) -> Bytes:
     """Undo `split`."""
     count, (width, skip) = len(top), layout
     ends = rest[count * (width - 1) :]

@@ -1,5 +1,6 @@
 """The CUDA checkpoint API: moving a process's GPU state into its own memory, and back.
 
 `checkpoint` is the state machine. It reaches the driver through `driver`, whose child process runs
-`calls` and `nvml`. `footprint` reads from /proc what a process holds, and `devices` pairs GPUs.
+`calls` and `nvml`. `footprint` reads a process's open devices and mappings from /proc. `devices`
+matches the GPUs that a snapshot used with the GPUs of this worker.
 """

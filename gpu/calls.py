@@ -1,7 +1,9 @@
 """The child process that makes the driver's calls: one JSON line in, one JSON line out.
 
-Its parent kills it when it is done with it. So the end of its input means that the parent has died,
-and then it makes the processes that it was told to watch run again.
+The parent kills this process when it no longer needs it. So if stdin reaches its end, the parent
+has died. This process then resumes the CUDA processes that the last request listed as watched,
+which would otherwise stay locked. The modules for that are imported only then, because a restore
+waits for this process to start.
 """
 
 import ctypes
@@ -51,7 +53,7 @@ def state(pid: int) -> str:
 
 def lock(pid: int, seconds: float) -> None:
     arguments = _cuda().CUcheckpointLockArgs()
-    arguments.timeoutMs = max(1, int(seconds * 1000))  # 0 would mean for ever.
+    arguments.timeoutMs = max(1, int(seconds * 1000))  # 0 would disable the timeout.
     _call("Lock", pid, arguments)
 
 
@@ -64,7 +66,7 @@ def restore(pid: int, moves: dict[str, str]) -> None:
     if any(old != new for old, new in moves.items()):
         pairs = [_cuda().CUcheckpointGpuPair() for _ in moves]
         for pair, uuids in zip(pairs, moves.items(), strict=True):
-            # Not every release of the bindings lets a UUID be set.
+            # Some releases of the bindings can't assign a UUID, so write to the structure directly.
             both = bytes.fromhex("".join(u.removeprefix("GPU-") for u in uuids).replace("-", ""))
             ctypes.memmove(pair.getPtr(), both, len(both))
         arguments = _cuda().CUcheckpointRestoreArgs()
@@ -88,12 +90,16 @@ def _answer(name: str, arguments: list[Any]) -> dict[str, object]:
         return {"error": str(error), "code": error.code}
     except GpuError as error:
         return {"error": str(error)}
-    except (AttributeError, RuntimeError) as error:  # How a missing function is reported.
+    # The bindings raise these for a function that they or the driver lack.
+    except (AttributeError, RuntimeError) as error:
         return {"error": f"the NVIDIA driver or the CUDA bindings are too old ({error})."}
 
 
-def _end_orphans(watched: list[int], answered: threading.Event, deadline: float) -> None:
-    """Keep the deadline of the call under way, once there is no parent to keep it."""
+def _enforce_deadline(watched: list[int], answered: threading.Event, deadline: float) -> None:
+    """Once the parent has died, kill the watched processes if the current call is overdue.
+
+    While the parent lives, it enforces each call's deadline itself.
+    """
     poller = select.poll()
     poller.register(0, select.POLLHUP)
     poller.poll()
@@ -105,15 +111,17 @@ def _end_orphans(watched: list[int], answered: threading.Event, deadline: float)
 
 
 def main(deadline: float, cuda: bool) -> None:
-    # The driver's libraries may print.
+    # The driver's libraries may print to stdout, so the replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     if cuda:
-        with suppress(GpuError):  # The first call that needs it will say so.
+        with suppress(GpuError):  # The first call that needs CUDA reports the error.
             _cuda()
     watched: list[int] = []
     answered = threading.Event()
-    threading.Thread(target=_end_orphans, args=(watched, answered, deadline), daemon=True).start()
+    threading.Thread(
+        target=_enforce_deadline, args=(watched, answered, deadline), daemon=True
+    ).start()
     with suppress(BrokenPipeError):
         for line in sys.stdin:
             name, arguments, watched[:] = json.loads(line)
@@ -123,13 +131,15 @@ def main(deadline: float, cuda: bool) -> None:
         from snapfs.gpu.checkpoint import resume
         from snapfs.gpu.driver import Driver
 
-        # CRIU may still be dumping them, and a frozen process answers no call.
+        # Every call gets the long deadline: CRIU may still be dumping these processes, and the
+        # driver's calls block while a process is frozen.
         with Driver(deadline, short=deadline) as driver:
             try:
                 resume(driver, watched)
             except GpuError as error:
                 print(f"snapfs: {error}", file=sys.stderr)
-    os._exit(0)  # A reply that could not be written is still in its buffer.
+    # A normal exit would flush `replies`, and fail again if a reply could not be written.
+    os._exit(0)
 
 
 if __name__ == "__main__":

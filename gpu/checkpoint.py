@@ -3,10 +3,10 @@
     running --lock--> locked --checkpoint--> checkpointed
     running <-unlock- locked <---restore---- checkpointed
 
-All processes make each move before any makes the next, since they may wait for each other on the
-GPU. A call that fails or hangs may or may not have moved its process, so the way back never relies
-on what we remember: it asks the driver. Where there is no way back, the processes are killed.
-A locked process would look alive, and answer nobody.
+All processes complete one transition before any starts the next, since they may wait for each other
+on the GPU. A call that fails or hangs may or may not have changed its process's state, so `resume`
+asks the driver for each state and doesn't rely on earlier results. Processes that can't be resumed
+are killed, because a locked process would look alive but never answer a request.
 """
 
 import os
@@ -22,14 +22,16 @@ from snapfs.gpu.errors import DriverError, EndedError, GpuError
 
 # The first driver with the checkpoint API.
 OLDEST_DRIVER = 570
-# A context alone takes hundreds of MiB. Smaller new mappings are the workload's own.
+# A CUDA context alone takes hundreds of MiB. So a new mapping that is smaller than this is not GPU
+# state, but memory that the workload allocated.
 SMALLEST_STATE = 4 << 20
 
 
 class Suspended(NamedTuple):
     driver: str
     needs: list[Need]
-    state: dict[int, list[footprint.Range]]  # Where in each process its video memory now lies.
+    # For each pid, the address ranges that now hold the process's video memory.
+    state: dict[int, list[footprint.Range]]
 
 
 def suspend(driver: Driver, pids: Sequence[int]) -> Suspended | None:
@@ -59,7 +61,9 @@ def resume(
 ) -> None:
     """Make processes run, from whatever state they are in, or kill them all and say why.
 
-    The driver may start while their state is `arriving`. None is unlocked before `arrived` returns.
+    The driver may start to restore while the GPU state is still being fetched. `arriving()` is true
+    for as long as that goes on, and `arrived()` waits for its end. No process is unlocked before
+    `arrived()` has returned.
     """
     living = list(pids)
     try:
@@ -92,7 +96,10 @@ def kill(pids: Iterable[int]) -> None:
 
 
 def _state(driver: Driver, pid: int, known: bool = False) -> str | None:
-    """Return None for a process that has ended, or that uses no CUDA and isn't `known` to."""
+    """Return a process's CUDA state, or None if it has ended or doesn't use CUDA.
+
+    With `known`, the process is known to use CUDA, so a driver that says otherwise is an error.
+    """
     try:
         return driver.state(pid)
     except DriverError as error:
@@ -108,7 +115,10 @@ def _opened(pid: int, devices: Sequence[Device]) -> list[Device]:
 
 
 def _uses_cuda(driver: Driver, pid: int, gpus: Sequence[Device]) -> bool:
-    """Refuse what is known to fail now, while that does the workload no harm."""
+    """Return whether a process uses CUDA, and raise if its checkpoint is known to fail.
+
+    No process is locked yet, so a refusal at this point does the workload no harm.
+    """
     if any(gpu["mig"] for gpu in gpus):
         raise GpuError(
             f"process {pid} uses a GPU in MIG mode, which the driver can't checkpoint. "
@@ -126,7 +136,7 @@ def _uses_cuda(driver: Driver, pid: int, gpus: Sequence[Device]) -> bool:
     if state is None:
         _require_closed(pid, uses_cuda=False)
     elif state != "running":
-        raise GpuError(_taken(pid, state))
+        raise GpuError(_already_suspended(pid, state))
     return state is not None
 
 
@@ -136,8 +146,8 @@ def _lock(driver: Driver, pid: int) -> None:
         driver.lock(pid)
     except DriverError as error:
         if error.code == "CUDA_ERROR_ILLEGAL_STATE":
-            driver.watched.remove(pid)  # The lock is someone else's.
-            raise GpuError(_taken(pid, "locked")) from error
+            driver.watched.remove(pid)  # Another program locked it, so we must not unlock it.
+            raise GpuError(_already_suspended(pid, "locked")) from error
         raise GpuError(f"can't lock process {pid}'s GPU state: {_explain(error)}") from error
 
 
@@ -146,7 +156,8 @@ def _checkpoint(driver: Driver, pid: int, gpus: Sequence[Device]) -> list[footpr
     try:
         driver.checkpoint(pid)
     except DriverError as error:
-        # The driver itself maps this device once for each GPU. It never says what it objects to.
+        # The driver's error never names the cause. The driver itself maps /dev/nvidia-uvm once for
+        # each GPU, so any further mapping of it is managed memory that the workload allocated.
         if sum(mapping.path.endswith("/dev/nvidia-uvm") for mapping in before) > len(gpus):
             cause = (
                 f"{error}. It uses managed (UVM) memory, which the driver can't checkpoint: "
@@ -156,14 +167,15 @@ def _checkpoint(driver: Driver, pid: int, gpus: Sequence[Device]) -> list[footpr
             cause = _explain(error)
         raise GpuError(f"can't checkpoint process {pid}'s GPU state: {cause}") from error
     _require_closed(pid, uses_cuda=True)
-    # One mapping for each GPU in use. Any more are the workload's own, and must not be lent out.
+    # The driver adds one mapping for each GPU in use. Any further new mappings are the workload's
+    # own memory, and a restore must not hand them to the processes that fetch GPU state.
     used = sum(pid in dict(gpu["clients"]) for gpu in gpus) or len(gpus)
     new = footprint.grown(before, footprint.mappings(pid))[:used]
     return sorted((start, end) for start, end in new if end - start >= SMALLEST_STATE)
 
 
 def _require_closed(pid: int, uses_cuda: bool) -> None:
-    """CRIU can't dump a descriptor on a GPU, and says nothing of where it came from."""
+    """Raise if a process has a GPU device open: CRIU would fail on it without naming the cause."""
     if not (names := footprint.devices(pid)):
         return
     paths = [mapping.path for mapping in footprint.mappings(pid)]
@@ -194,23 +206,23 @@ def _needs(
     return list(needs.values())
 
 
-def _taken(pid: int, state: str) -> str:
+def _already_suspended(pid: int, state: str) -> str:
     return (
         f"process {pid}'s GPU state is {state} already. Wait for the other checkpoint, "
         f"or resume it: cuda-checkpoint --toggle --pid {pid}"
     )
 
 
-_SHARED = (
+_SHARED_MEMORY = (
     "The driver can't handle video memory that processes share through CUDA IPC, as NCCL and "
     "torch.multiprocessing do, nor managed (UVM) memory. Release it before the checkpoint."
 )
 _CAUSES = {
     "CUDA_ERROR_NOT_READY": "Its work on the GPU did not finish in time. Try when it is idle.",
     "CUDA_ERROR_OUT_OF_MEMORY": "Video or host memory ran out. Stop another workload.",
-    "CUDA_ERROR_NOT_SUPPORTED": _SHARED,
-    "CUDA_ERROR_OPERATING_SYSTEM": _SHARED,
-    "CUDA_ERROR_INVALID_VALUE": _SHARED,
+    "CUDA_ERROR_NOT_SUPPORTED": _SHARED_MEMORY,
+    "CUDA_ERROR_OPERATING_SYSTEM": _SHARED_MEMORY,
+    "CUDA_ERROR_INVALID_VALUE": _SHARED_MEMORY,
 }
 
 

@@ -1,4 +1,4 @@
-"""GPUs as plain data, and which of a worker's GPUs takes the place of each of a snapshot's."""
+"""Describes GPUs, and chooses which of a worker's GPUs replaces each GPU of a snapshot."""
 
 import os
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from snapfs.gpu.errors import GpuError
 
-# The first driver that can restore a process onto another GPU than the one it left.
+# The first driver that can restore a process onto a different GPU from the one it ran on.
 MOVING_DRIVER = 580
 
 
@@ -66,9 +66,9 @@ def select(devices: Sequence[Device], choice: str | None) -> list[str]:
 def pair(
     driver: str, needs: Sequence[Need], worker: Inventory, allowed: Collection[str]
 ) -> dict[str, str]:
-    """Map each old UUID to one of the worker's, or say what doesn't fit.
+    """Map the UUID of each needed GPU to one of the worker's, or raise if none fits.
 
-    Only `allowed` GPUs are given state. A GPU stays where it was if it can.
+    Only GPUs in `allowed` receive video memory. Each GPU maps to itself where that is possible.
     """
     if driver != worker["driver"]:
         raise GpuError(
@@ -84,14 +84,15 @@ def pair(
             + ". Restore on a worker with such GPUs, or make a new snapshot on this one."
         )
     pairs = {}
-    # The largest first: whatever suits it would suit the smaller ones too, so no choice is wrong.
+    # Place the largest need first. Any GPU that fits it also fits the smaller needs, so this greedy
+    # order never misses a solution.
     for need in sorted(needs, key=lambda need: -need["memory"]):
         fits = [device for device in spare if device["model"] == need["model"]]
         if major(driver) < MOVING_DRIVER:
             fits = [device for device in fits if device["uuid"] == need["uuid"]]
             if not fits:
                 raise GpuError(
-                    f"the snapshot needs the very GPU {need['uuid']}, which this worker lacks: "
+                    f"the snapshot needs the same GPU {need['uuid']}, which this worker lacks: "
                     f"driver {driver} can't move a process. Use driver {MOVING_DRIVER} or newer."
                 )
         if need["memory"]:

@@ -1,7 +1,8 @@
 """The driver's calls, each with a deadline.
 
-They can hang for ever, and a thread can't be stopped. So a child process makes them, and is killed
-and replaced when one takes too long. That also keeps CUDA and its descriptors out of this process.
+These calls can hang for ever, and a thread can't be killed. So a child process makes them, and is
+killed and replaced when one takes too long. That also keeps CUDA and its descriptors out of this
+process.
 """
 
 import json
@@ -18,19 +19,22 @@ from typing import Any, Self
 from snapfs.gpu.devices import Inventory
 from snapfs.gpu.errors import DriverError, GpuError
 
-# For calls that copy no video memory. The slowest is `cuInit` on eight GPUs that were asleep.
+# The deadline of calls that copy no video memory. The slowest of them is `cuInit` on eight GPUs
+# that have to wake up.
 SHORT_DEADLINE = 60.0
-# How often a wait looks whether its clock should be running.
-TICK = 0.1
+# How often, in seconds, a waiting call checks whether its deadline is paused or has passed.
+POLL_INTERVAL = 0.1
 
 
 def python(module: str, *arguments: object, **options: Any) -> "subprocess.Popen[bytes]":
-    """Start one of our modules in a new interpreter, out of reach of a Ctrl-C meant for us."""
-    # Handing over our own search path spares it `site`, which is slow in a large environment.
+    """Run one of our modules in a new interpreter, in a session that Ctrl-C doesn't reach."""
+    # Given our search path, the child can skip `site`, which is slow in a large environment.
     package = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([*filter(None, sys.path), package])}
-    environment["OPENBLAS_NUM_THREADS"] = "1"  # Importing numpy would start one for each core.
-    environment.pop("CUDA_VISIBLE_DEVICES", None)  # The driver must see both ends of a move.
+    # Otherwise importing numpy starts a thread for each core.
+    environment["OPENBLAS_NUM_THREADS"] = "1"
+    # To move a process to another GPU, the driver must see both the old GPU and the new one.
+    environment.pop("CUDA_VISIBLE_DEVICES", None)
     command = [sys.executable, "-S", "-P", "-m", module, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, start_new_session=True, **options)
 
@@ -44,7 +48,7 @@ class Driver:
     ) -> None:
         """Give each call that copies video memory `deadline` seconds. `span` times each call."""
         self._span = span
-        # Processes that the child makes run again if this process dies.
+        # The child resumes these processes if this process dies.
         self.watched: list[int] = []
         self._long = deadline
         self._short = min(deadline, short)
@@ -57,7 +61,10 @@ class Driver:
         self.close()
 
     def prepare(self, cuda: bool = False) -> None:
-        """Start the child, if there is none, and don't wait. With `cuda`, it starts CUDA too."""
+        """Start the child if it isn't running, without waiting for it.
+
+        With `cuda`, a new child also initialises CUDA.
+        """
         if self._child is None or self._child.poll() is not None:
             self.close()
             pipe = subprocess.PIPE
@@ -72,14 +79,19 @@ class Driver:
         return str(self._call("state", [pid], self._short))
 
     def lock(self, pid: int) -> None:
-        # The driver's own timeout comes first, since it leaves the process as it was.
+        # Let the driver's own timeout expire before our deadline, since that leaves the process as
+        # it was.
         self._call("lock", [pid, self._short / 2], self._short)
 
     def checkpoint(self, pid: int) -> None:
         self._call("checkpoint", [pid], self._long)
 
     def restore(self, pid: int, moves: Mapping[str, str], arriving: Callable[[], bool]) -> None:
-        """The deadline starts once `arriving()` is false: until then, the driver waits for us."""
+        """Restore a process's GPU state, moving it between GPUs as `moves` maps their UUIDs.
+
+        The deadline starts once `arriving()` is false. Until then, the driver is waiting for the
+        state to be fetched.
+        """
         self._call("restore", [pid, moves], self._long, arriving)
 
     def unlock(self, pid: int) -> None:
@@ -89,7 +101,8 @@ class Driver:
         if child := self._child:
             self._child = None
             child.kill()
-            # The driver takes a while to let a process go, and one that is stuck may never die.
+            # Reap it in a thread: a process that used the driver is slow to exit, and one that is
+            # stuck in the driver may never exit.
             threading.Thread(target=child.communicate, name="reaper", daemon=True).start()
 
     def _call(
@@ -99,22 +112,23 @@ class Driver:
         child = self._child
         assert child and child.stdin and child.stdout
         try:
-            with suppress(BrokenPipeError):  # The empty reply tells.
+            # If the child has died, the empty reply below reports that.
+            with suppress(BrokenPipeError):
                 request = json.dumps([name, arguments, self.watched]) + "\n"
                 os.write(child.stdin.fileno(), request.encode())
             poller = select.poll()
             poller.register(child.stdout, select.POLLIN)
             start = time.monotonic()
             with self._span(name):
-                while not poller.poll(TICK * 1000):
+                while not poller.poll(POLL_INTERVAL * 1000):
                     if paused():
                         start = time.monotonic()
                     elif time.monotonic() - start > seconds:
                         raise GpuError(f"the driver's {name} call did not return in {seconds:g} s.")
             if not (line := child.stdout.readline()):
-                raise GpuError(f"the driver crashed in its {name} call. Look in `dmesg` for why.")
+                raise GpuError(f"the driver crashed in its {name} call. `dmesg` may show why.")
         except BaseException:
-            self.close()  # Its reply, if it ever came, would pass for the next call's.
+            self.close()  # A late reply would be mistaken for the reply to the next call.
             raise
         reply = json.loads(line)
         if "code" in reply:

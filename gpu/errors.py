@@ -1,4 +1,4 @@
-"""Expected failures of the GPU and its driver. Each is a short message: cause, then way out."""
+"""Expected failures of the GPU and its driver. Each message gives the cause, then the remedy."""
 
 
 class GpuError(Exception):

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-# Not anchored at the start: a process in a chroot shows its paths with the root in front.
+# This is not anchored at the start, because the paths of a process in a chroot are shown with its
+# root directory in front.
 DEVICE = re.compile(r"/dev/(nvidia(?:\d+|ctl|-uvm|-caps/.+))$")
-# The thread through which the driver checkpoints a process. It stays while the devices are closed.
+# The name of the thread through which the driver checkpoints a process. The thread remains after a
+# checkpoint has closed the devices.
 THREAD = re.compile(r"cuda[0-9a-f]{11}\n")
 
 Range = tuple[int, int]  # Start and end.
@@ -32,7 +34,7 @@ def devices(pid: int) -> set[str]:
 
 
 def involved(pid: int) -> bool:
-    """Tell whether a process may use CUDA. Only the driver knows for sure."""
+    """Return whether a process may be using CUDA. Only the driver knows for sure."""
     threads = _entries(f"/proc/{pid}/task")
     return bool(devices(pid)) or any(THREAD.fullmatch(_text(f"{t}/comm")) for t in threads)
 
@@ -49,7 +51,8 @@ def mappings(pid: int) -> list[Mapping]:
 def grown(before: Sequence[Mapping], after: Sequence[Mapping]) -> list[Range]:
     """Return the private anonymous memory that is new, largest first.
 
-    The kernel merges a new mapping with its neighbours, so it is addresses that are compared.
+    The kernel merges a new mapping with its neighbours, so this compares addresses and not whole
+    mappings.
     """
     old = [mapping for mapping in before if mapping.access.startswith("rw") and not mapping.path]
     found = []
@@ -69,7 +72,7 @@ def _entries(folder: str) -> Iterator[str]:
 
 
 def _text(path: str) -> str:
-    """Read a file of a process that may end at any time."""
+    """Read a file in /proc, or return "" if its process has ended."""
     try:
         with open(path, "rb") as file:
             return os.fsdecode(file.read())

@@ -1,7 +1,8 @@
 """The worker's GPUs, from the driver's management library.
 
-It is called through ctypes because this is all that a restore waits for before it starts: it takes
-a tenth of the time that importing the CUDA bindings and `cuInit` do, and it makes no context.
+This inventory is the only call to the driver that a restore waits for before it starts, so it uses
+NVML through ctypes. That takes a tenth of the time of importing the CUDA bindings and calling
+`cuInit`, and it creates no CUDA context.
 """
 
 import ctypes
@@ -12,6 +13,7 @@ from snapfs.gpu.errors import GpuError
 
 TEXT_SIZE = 96  # NVML's largest buffer for a name, a UUID or a version.
 MAX_CLIENTS = 1024  # Far more contexts than fit on one GPU.
+# NVML reports this as a process's memory when it doesn't know the amount.
 UNKNOWN = 2**64 - 1
 
 
@@ -50,7 +52,7 @@ class _Library:
             raise GpuError(f"the NVIDIA driver doesn't work (nvml{name}: {cause}). Try nvidia-smi.")
 
     def works(self, name: str, *arguments: object) -> bool:
-        """Make a call that some GPUs, or some containers, don't allow."""
+        """Make a call that some GPUs or containers don't allow, and return whether it succeeded."""
         return not self._library[f"nvml{name}"](*arguments)
 
     def text(self, name: str, *arguments: object) -> str:

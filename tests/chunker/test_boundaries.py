@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from snapfs.chunker.boundaries import MAX_CHUNK, MIN_CHUNK, MIN_HOLE, cut
 
-# From a hash, not from `random`, so that no Python release can change it.
+# The noise comes from a hash and not from `random`, so that no Python release can change it.
 NOISE = blake3(b"snapfs").digest(48 << 20)
 
 
