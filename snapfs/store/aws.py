@@ -1,11 +1,12 @@
-"""Where a bucket is, and whose keys sign for it, by the standard AWS settings.
+"""Finds a bucket's address and the keys that sign its requests, from the standard AWS settings.
 
-boto3 knows every source of these, but takes several times longer to load than a whole restore's
-round trips. So where the environment or snapfs's own profile plainly settles them, reads go
-without it. On the least doubt (a role, a setting in a file, an unusual bucket) boto3 is asked.
+boto3 knows every source of these settings, but importing it takes several times longer than all the
+round trips of a restore. So reads do without it when the environment or snapfs's own profile gives
+the keys and the address directly. In any other case, such as a role, a setting in a file or an
+unusual bucket name, boto3 decides.
 
-With the setting `aws_profile`, the environment's keys are the workload's and are never used. Its
-region and endpoint apply only where the profile names none.
+When `aws_profile` is set, the keys in the environment belong to the workload and are never used.
+The environment's region and endpoint then apply only if the profile names none.
 """
 
 import os
@@ -17,14 +18,15 @@ from urllib.parse import quote
 
 from snapfs.errors import UsageError
 from snapfs.store import profile as profiles
-from snapfs.store.connection import Origin, split
+from snapfs.store.connection import HttpOrigin, split
 from snapfs.store.signature import Keys, sign
 
 if TYPE_CHECKING:
     from snapfs.store.boto import Boto
-    from snapfs.store.program import Program
+    from snapfs.store.program import CredentialProcess
 
-# With any of these set, only boto3 knows the keys, or the address.
+# If any of these variables is set, only boto3 can work out the keys (the first group) or the
+# address (the second).
 _OTHER_KEYS = (
     "AWS_CREDENTIAL_EXPIRATION",
     "AWS_DEFAULT_PROFILE",
@@ -37,12 +39,12 @@ _OTHER_ADDRESS = (
     "AWS_USE_DUALSTACK_ENDPOINT",
     "AWS_USE_FIPS_ENDPOINT",
 )
-# Only boto3 knows what a profile with any other setting means.
+# The settings of a profile that this module understands. A profile with others is left to boto3.
 _PLAIN_PROFILE = {*profiles.KEYS, "region", "endpoint_url", "ca_bundle", "output"}
 
 
 class Access:
-    """The settings as they stand now. When they stop working, the store makes a new one."""
+    """The current address and keys of a bucket. The store makes a new one if they stop working."""
 
     def __init__(
         self,
@@ -58,9 +60,10 @@ class Access:
         )
         self._lock = threading.Lock()
         self._retry_deadline = retry_deadline
-        self._program: Program | None = None
+        self._program: CredentialProcess | None = None
         self._boto: Boto | None = None
-        self._address: tuple[Origin, str, str] | None = None  # Origin, bucket's path, region.
+        # The origin, the bucket's path on it, and the region to sign for.
+        self._address: tuple[HttpOrigin, str, str] | None = None
         self._keys = _profile_keys(own) if profile else _environment_keys(self.region)
         endpoint = own.get("endpoint_url")
         if self._keys and (url := _plain_url(bucket, self.region, endpoint)):
@@ -75,9 +78,9 @@ class Access:
         with self._lock:
             if self._boto is None:
                 from snapfs.store.boto import Boto
-                from snapfs.store.program import Program
+                from snapfs.store.program import CredentialProcess
 
-                self._program = self._program or Program(self._retry_deadline)
+                self._program = self._program or CredentialProcess(self._retry_deadline)
                 self._boto = Boto(self._profile, self.region, self._program)
             return self._boto
 
@@ -88,14 +91,15 @@ class Access:
         """Return the certificate file that a profile names, if there is one."""
         return self._ca_bundle if self._keys else self.boto.ca_bundle
 
-    def request(self, key: str) -> tuple[Origin, str, dict[str, str]]:
+    def request(self, key: str) -> tuple[HttpOrigin, str, dict[str, str]]:
         """Return the origin, target and headers of an authorized GET."""
         escaped = "/" + quote(key)
         if self._address is None:
             url, headers = self.boto.prepare_get(self.bucket, key)
             origin, parts = split(url, "the S3 endpoint")
             scope = re.search(r"/\d{8}/([^/]+)/s3/aws4_request", headers.get("Authorization", ""))
-            if scope is None:  # Signed in another way, as for a directory bucket.
+            # boto3 signed in a way that we can't repeat, as it does for a directory bucket.
+            if scope is None:
                 return origin, parts.path, headers
             self._address = origin, parts.path.removesuffix(escaped), scope[1]
         origin, path, region = self._address
@@ -145,7 +149,7 @@ def _plain_url(bucket: str, region: str | None, endpoint: str | None) -> str | N
 
 
 def _files_mention(words: list[bytes]) -> bool:
-    """Tell whether the name of any setting in the AWS files holds one of `words`."""
+    """Return whether the name of any setting in the AWS files contains one of `words`."""
     for path in profiles.files():
         try:
             with open(path, "rb") as file:

@@ -32,7 +32,7 @@ class ReadableStore(ABC):
 
     url: str  # Safe to print: it never holds a credential.
     local = False  # True where a read costs no network round trip.
-    plain_hosts: frozenset[str] = frozenset()  # Those that reads have gone to without TLS.
+    plain_hosts: frozenset[str] = frozenset()  # The hosts that have been read from without TLS.
 
     @abstractmethod
     def get(self, key: str, *, limit: int, deadline: float | None = None) -> bytes:

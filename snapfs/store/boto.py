@@ -1,6 +1,7 @@
-"""boto3, held to the project's rules: no retries of its own, and no errors of its own.
+"""A wrapper around boto3 that turns off its retries and translates its errors into ours.
 
-Only this module and `session` import it, and nothing loads them before it has to.
+boto3 is slow to import. Only this module and `session` import it, and they are themselves imported
+only when a request needs them.
 """
 
 import base64
@@ -22,17 +23,18 @@ from snapfs.errors import SnapfsError, StoreError
 from snapfs.store import connection, tls
 from snapfs.store.credentials import CredentialsUnavailable, missing, refused
 from snapfs.store.profile import files
-from snapfs.store.program import Program
+from snapfs.store.program import CredentialProcess
 from snapfs.store.refusal import Refusal
 from snapfs.store.response import number
 from snapfs.store.retry import FIRST_PATIENCE, Transient
 from snapfs.store.session import Session
 from snapfs.store.signature import Keys
 
-# A write is answered only once it is durable, and a listing may scan: both take longer than a GET.
+# boto3's requests get this multiple of a GET's timeout. A write is answered only once it is
+# durable, and a listing may have to scan, so both take longer than a GET.
 PATIENCE_FACTOR = 3
 
-# botocore's names for the sources of credentials that can fail, and the user's.
+# The sources of credentials that can fail: botocore's name for each, and its name in our messages.
 _SOURCES = {
     "assume-role": "STS",
     "assume-role-with-web-identity": "STS",
@@ -44,25 +46,27 @@ _SOURCES = {
 
 
 class _Prepared(Exception):
-    """Carries a request out of boto3 in place of sending it."""
+    """Raised in a boto3 event handler to capture a signed request before it is sent."""
 
 
 class Boto:
-    def __init__(self, profile: str, region: str | None, program: Program) -> None:
+    def __init__(self, profile: str, region: str | None, program: CredentialProcess) -> None:
         self._lock = threading.Lock()
         self._clients: dict[float, Any] = {}
         self._pooled_since = time.monotonic()
-        with _asking("their source"):
+        with _credential_errors("their source"):
             self._session = Session(profile, region, program)
         self.ca_bundle = self._session.ca_bundle
-        with _asking("their source", self.ca_bundle):
+        with _credential_errors("their source", self.ca_bundle):
             credentials: Any = self._session.get_credentials()
         if credentials is None:
             raise missing(profile)
-        # botocore renews credentials while it signs a request to the bucket. Only here can a
-        # failure of the renewal be told from a failure of that request.
-        asking = _asking(_SOURCES.get(credentials.method, "their source"), self.ca_bundle)
-        credentials.get_frozen_credentials = asking(credentials.get_frozen_credentials)
+        # botocore renews credentials while it signs a request to the bucket. Wrapping this method
+        # is the only way to distinguish a failed renewal from a failure of that request.
+        translate = _credential_errors(
+            _SOURCES.get(credentials.method, "their source"), self.ca_bundle
+        )
+        credentials.get_frozen_credentials = translate(credentials.get_frozen_credentials)
         self._credentials = credentials
 
     def keys(self) -> Keys:
@@ -70,20 +74,21 @@ class Boto:
         frozen = self._credentials.get_frozen_credentials()
         return Keys(frozen.access_key or "", frozen.secret_key or "", frozen.token)
 
-    def call(self, operation: str, patience: float, **parameters: object) -> Any:
-        # urllib3 doesn't note how long a connection has been idle, so the whole pool ages out.
+    def call(self, operation: str, timeout: float, **parameters: object) -> Any:
+        # urllib3 doesn't track how long each connection has been idle, so the whole pool is dropped
+        # once it is older than the limit for an idle connection.
         if time.monotonic() - self._pooled_since >= connection.MAX_IDLE_SECONDS:
             self.close()
         try:
             with _translated(self.ca_bundle):
-                client = self._client(patience)
+                client = self._client(timeout)
                 try:
                     return getattr(client, operation)(**parameters)
-                except ValueError:  # Well-formed XML, with a number or a date that is none.
+                except ValueError:  # The XML is well formed, but holds an invalid number or date.
                     raise Transient("the reply was damaged") from None
         except Transient:
-            # After a stall or a reset the other connections are probably dead too, and each
-            # would cost a try.
+            # After a stall or a reset the other pooled connections are probably dead too, and each
+            # of them would waste one attempt.
             self.close()
             raise
 
@@ -107,29 +112,31 @@ class Boto:
             for client in self._clients.values():
                 client.close()
 
-    def _client(self, patience: float) -> Any:
-        # A client's timeouts are fixed, so there is one for each doubling of the patience.
-        timeout = 2.0 ** int(patience).bit_length() * 0.75
+    def _client(self, timeout: float) -> Any:
+        # A client's timeouts can't be changed. So the timeout is rounded to one value for each
+        # power of two, and each value gets a client of its own.
+        rounded = 2.0 ** int(timeout).bit_length() * 0.75
         with self._lock:
-            if timeout not in self._clients:
+            if rounded not in self._clients:
                 config = Config(
-                    connect_timeout=timeout * PATIENCE_FACTOR,  # It also limits each send.
-                    read_timeout=timeout * PATIENCE_FACTOR,
+                    connect_timeout=rounded * PATIENCE_FACTOR,  # It also limits each send.
+                    read_timeout=rounded * PATIENCE_FACTOR,
                     max_pool_connections=connection.MAX_IDLE,
-                    # A body's one checksum comes from `Body`, in a form that every store parses.
+                    # Turn off boto3's own checksums. An upload carries just one, which `Body`
+                    # computes and which is sent in a form that every store can parse.
                     request_checksum_calculation="when_required",
                     response_checksum_validation="when_required",
                     s3={"payload_signing_enabled": False},
                 )
                 client = self._session.create_client("s3", config=config)
-                client.meta.events.register("before-send.s3.GetObject", _divert)
-                client.meta.events.register("before-sign.s3.PutObject", _skip_handshake)
-                self._clients[timeout] = client
-            return self._clients[timeout]
+                client.meta.events.register("before-send.s3.GetObject", _capture_request)
+                client.meta.events.register("before-sign.s3.PutObject", _skip_expect_header)
+                self._clients[rounded] = client
+            return self._clients[rounded]
 
 
 class Body(io.RawIOBase):
-    """The parts of an object as one file, which hands out views of them and copies nothing."""
+    """Presents an object's parts as one file. Reads return views of the parts, without copying."""
 
     def __init__(self, parts: Sequence[bytes | memoryview]) -> None:
         self._parts = [memoryview(part).cast("B") for part in parts if len(part)]
@@ -173,13 +180,14 @@ class Body(io.RawIOBase):
         return True
 
 
-def _divert(request: Any, **_: object) -> None:
+def _capture_request(request: Any, **_: object) -> None:
     raise _Prepared(request)
 
 
-def _skip_handshake(request: Any, **_: object) -> None:
-    # `Expect: 100-continue` costs a round trip. A second try keeps it: a store that refuses a
-    # large body part-way resets the connection, and only the handshake shows why.
+def _skip_expect_header(request: Any, **_: object) -> None:
+    # `Expect: 100-continue` costs a round trip, so the first attempt leaves it out. A retry keeps
+    # it: a store that refuses a large body part-way resets the connection, and its reason can be
+    # read only if it gets the chance to refuse before the body is sent.
     if not getattr(request.data, "sent_before", False):
         del request.headers["Expect"]
 
@@ -189,8 +197,8 @@ def _address(error: exceptions.BotoCoreError) -> str | None:
 
 
 @contextmanager
-def _asking(source: str, ca_bundle: str | None = None) -> Iterator[None]:
-    """Raise our errors for those of a request for credentials, and name `source` in them."""
+def _credential_errors(source: str, ca_bundle: str | None = None) -> Iterator[None]:
+    """Translate the errors of a request for credentials into ours, and name `source` in them."""
     try:
         with _translated(ca_bundle):
             yield
@@ -206,7 +214,7 @@ def _asking(source: str, ca_bundle: str | None = None) -> Iterator[None]:
 
 @contextmanager
 def _translated(ca_bundle: str | None) -> Iterator[None]:
-    """Raise our errors for boto3's. Theirs can quote URLs and secrets, so none is chained."""
+    """Translate boto3's errors into ours, without chaining: they can quote URLs and secrets."""
     try:
         yield
     except exceptions.ClientError as error:
@@ -230,7 +238,7 @@ def _translated(ca_bundle: str | None) -> Iterator[None]:
         urllib3.exceptions.HTTPError,
     ) as error:
         if isinstance(cause := getattr(error, "kwargs", {}).get("error"), SnapfsError):
-            raise cause from None  # Our certificates could not be loaded.
+            raise cause from None  # This is our own error: the CA bundle could not be loaded.
         raise Transient("the connection broke", stalled="timed out" in str(error)) from None
     except (exceptions.IncompleteReadError, ResponseParserError):
         raise Transient("the reply was damaged") from None
@@ -250,7 +258,8 @@ def _translated(ca_bundle: str | None) -> Iterator[None]:
         cause = str(error).rstrip(".")
         raise StoreError(f"the AWS settings don't work: {cause}. Correct them.") from None
     except (ValueError, OSError, RuntimeError) as error:
-        # A bad endpoint, a missing credential program, credentials that are renewed already stale.
+        # These come from an invalid endpoint, a missing credential program, or renewed credentials
+        # that have already expired.
         raise StoreError(
             f"the AWS settings don't work ({type(error).__name__}). "
             "Check AWS_ENDPOINT_URL and the source of the credentials."

@@ -1,7 +1,8 @@
 """Keep-alive connections that carry GETs with as little work in Python as possible.
 
-Without TLS, a large read is one system call that fills the `bytes` which the caller gets: no
-copy, and the GIL is released once. `ssl` and the proxy rules load only where they are needed.
+Without TLS, a large read is one system call that fills the `bytes` object which the caller
+receives. Nothing is copied, and the GIL is released only once. `ssl` and urllib's proxy rules are
+slow to import, so they are imported only when needed.
 """
 
 import io
@@ -25,16 +26,19 @@ from snapfs.version import __version__
 if TYPE_CHECKING:
     import ssl
 
-# Holds a reply's headers, and is little enough to copy at the start of a large body.
+# The read buffer is large enough for a reply's headers, and small enough that copying the start of
+# a large body out of it is cheap.
 BUFFER = 8 << 10
-# Twice the threads that a reader runs, so that no burst ends in closing connections.
+# Twice the number of a reader's threads, so that the pool can keep every connection after a burst.
 MAX_IDLE = 64
-# A NAT or a firewall forgets an idle connection and tells neither end, so a request on it meets
-# silence. Few do so within half a minute, and a new connection costs only its handshake.
+# A NAT or a firewall drops an idle connection without telling either end, and a request on it then
+# gets no answer. Few do so within half a minute, and a new connection costs only its handshake.
 MAX_IDLE_SECONDS = 15.0
 
 
-class Origin(NamedTuple):
+class HttpOrigin(NamedTuple):
+    """The scheme, host and port of a URL. Connections are pooled by origin."""
+
     tls: bool
     host: str
     port: int
@@ -47,14 +51,14 @@ class Origin(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def split(url: str, what: str) -> tuple[Origin, SplitResult]:
+def split(url: str, what: str) -> tuple[HttpOrigin, SplitResult]:
     """Parse an HTTP URL. The error names `what` and not the URL, which may hold a secret."""
     with suppress(ValueError):
         parts = urlsplit(url)
         host, tls = parts.hostname or "", parts.scheme == "https"
         host = host if host.isascii() else host.encode("idna").decode()
         if parts.scheme in ("http", "https") and host and host.isprintable() and " " not in host:
-            return Origin(tls, host, parts.port or (443 if tls else 80)), parts
+            return HttpOrigin(tls, host, parts.port or (443 if tls else 80)), parts
     raise UsageError(f"{what} is not a valid URL. Write it as http(s)://host[:port][/path].")
 
 
@@ -66,18 +70,18 @@ def basic_authorization(parts: SplitResult) -> str:
 class Pool:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._idle: dict[Origin, list[_Connection]] = {}
+        self._idle: dict[HttpOrigin, list[_Connection]] = {}
         self._busy: set[_Connection] = set()
         self._closed = False
         self._pid = os.getpid()
         self._tls: ssl.SSLContext | None = None
-        self.ca_bundle: str | None = None  # A profile's, if it has one.
+        self.ca_bundle: str | None = None  # The CA bundle that the AWS profile names, if any.
 
     @contextmanager
     def get(
-        self, origin: Origin, target: str, headers: dict[str, str], patience: float
+        self, origin: HttpOrigin, target: str, headers: dict[str, str], timeout: float
     ) -> Iterator[Response]:
-        """Send a GET. Its connection is kept for another if the block reads the whole body."""
+        """Send a GET. Its connection returns to the pool if the block reads the whole body."""
         response = None
         while response is None:
             connection = self._take(origin)
@@ -85,10 +89,11 @@ class Pool:
             try:
                 if not reused:
                     tls = self._context() if origin.tls else None
-                    connection.open(tls, self.ca_bundle, patience)
-                response = connection.get(target, headers, patience)
+                    connection.open(tls, self.ca_bundle, timeout)
+                response = connection.get(target, headers, timeout)
             except Transient as failure:
-                # Servers close idle connections when they like: that is no failure.
+                # A server may close an idle connection at any time. That doesn't count as a
+                # failure: the loop goes on with another connection.
                 if not reused or failure.stalled or self._closed:
                     raise self._failed(connection, failure) from None
             finally:
@@ -108,7 +113,7 @@ class Pool:
             for connection in self._busy if self._pid == os.getpid() else ():
                 connection.interrupt()
 
-    def _take(self, origin: Origin) -> "_Connection":
+    def _take(self, origin: HttpOrigin) -> "_Connection":
         with self._lock:
             if self._pid != os.getpid():  # After a fork, the connections are the parent's.
                 self._pid = os.getpid()
@@ -153,21 +158,21 @@ class Pool:
 
 
 class _Connection:
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: HttpOrigin) -> None:
         self.origin = origin
         self.socket: socket.socket | None = None
         self.idle_since = 0.0
-        self._prefix = ""  # Of each target: a proxy needs the whole URL.
+        self._prefix = ""  # Goes before each request target, since a proxy needs the whole URL.
         self._headers = {"Host": str(origin), "User-Agent": f"snapfs/{__version__}"}
-        self._patience = 0.0
+        self._timeout = 0.0
         self._receiver: _Receiver | None = None
 
-    def open(self, tls: "ssl.SSLContext | None", ca_bundle: str | None, patience: float) -> None:
+    def open(self, tls: "ssl.SSLContext | None", ca_bundle: str | None, timeout: float) -> None:
         proxy, proxy_headers = _proxy(self.origin)
         peer = proxy or self.origin
         try:
-            # A host given as text would load the idna codec.
-            self.socket = socket.create_connection((peer.host.encode(), peer.port), patience)  # type: ignore[arg-type]
+            # The host is passed as bytes, because a string would import the idna codec.
+            self.socket = socket.create_connection((peer.host.encode(), peer.port), timeout)  # type: ignore[arg-type]
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if proxy and tls:
                 _tunnel(self.socket, self.origin, proxy_headers)
@@ -187,16 +192,16 @@ class _Connection:
         self._receiver = _Receiver(self.socket, 0 if tls else socket.MSG_WAITALL)
         self._source = io.BufferedReader(self._receiver, BUFFER)
 
-    def get(self, target: str, headers: dict[str, str], patience: float) -> Response:
+    def get(self, target: str, headers: dict[str, str], timeout: float) -> Response:
         assert self.socket is not None
         request = _request(f"GET {self._prefix}{target}", self._headers | headers)
         try:
-            if patience != self._patience:
-                self._patience = patience
+            if timeout != self._timeout:
+                self._timeout = timeout
                 if self.origin.tls:
-                    self.socket.settimeout(patience)
-                else:  # Python's own timeout makes a socket non-blocking, which ends MSG_WAITALL.
-                    timeval = struct.pack("ll", int(patience), int(patience % 1 * 1e6))
+                    self.socket.settimeout(timeout)
+                else:  # `settimeout` makes a socket non-blocking, which would defeat MSG_WAITALL.
+                    timeval = struct.pack("ll", int(timeout), int(timeout % 1 * 1e6))
                     self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
             self.socket.sendall(request)
             return Response(self._source)
@@ -213,7 +218,8 @@ class _Connection:
     def interrupt(self) -> None:
         if self.socket:
             with suppress(OSError):
-                socket.socket.shutdown(self.socket, socket.SHUT_RDWR)  # Beneath TLS, if any.
+                # Call the plain socket's method, which bypasses the TLS layer if there is one.
+                socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
         if self.socket:
@@ -221,7 +227,7 @@ class _Connection:
 
 
 class _Receiver(io.RawIOBase):
-    """Turns an error into the end of the stream, so that the bytes before it are not lost."""
+    """Reports a socket error as the end of the stream, so that the bytes before it aren't lost."""
 
     def __init__(self, source: socket.socket, large_flags: int) -> None:
         self._socket, self._large_flags = source, large_flags
@@ -234,7 +240,8 @@ class _Receiver(io.RawIOBase):
         if self.error:
             return 0
         try:
-            # A large buffer is the caller's own, and all of it is on its way.
+            # A buffer larger than BUFFER belongs to the caller, who asked only for bytes that the
+            # server is sending. So it is safe to wait until the buffer is full.
             return self._socket.recv_into(buffer, 0, self._large_flags * (len(buffer) > BUFFER))
         except OSError as error:
             self.error = error.with_traceback(None)  # A traceback would keep `buffer` alive.
@@ -248,7 +255,7 @@ def _request(line: str, headers: dict[str, str]) -> bytes:
     return "\r\n".join([*lines, "", ""]).encode()
 
 
-def _proxy(origin: Origin) -> tuple[Origin | None, dict[str, str]]:
+def _proxy(origin: HttpOrigin) -> tuple[HttpOrigin | None, dict[str, str]]:
     name = "https_proxy" if origin.tls else "http_proxy"
     if url := os.environ.get(name, os.environ.get(name.upper())):
         from urllib.request import proxy_bypass
@@ -263,7 +270,7 @@ def _proxy(origin: Origin) -> tuple[Origin | None, dict[str, str]]:
     return None, {}
 
 
-def _tunnel(proxy: socket.socket, origin: Origin, headers: dict[str, str]) -> None:
+def _tunnel(proxy: socket.socket, origin: HttpOrigin, headers: dict[str, str]) -> None:
     proxy.sendall(_request(f"CONNECT {origin.address}", {"Host": origin.address} | headers))
     with proxy.makefile("rb") as source:
         status = Response(source).status

@@ -1,14 +1,14 @@
-"""Failures of whatever issues the AWS credentials, such as STS. They say nothing of the bucket.
+"""Failures of the source of the AWS credentials, such as STS.
 
-Taken for the bucket's, a 404 from STS would mean that a ref is missing, and a 403 that the store
-is read-only.
+They must not be mistaken for failures of the bucket. Otherwise a 404 from STS would mean that a ref
+is missing, and a 403 that the store is read-only.
 """
 
 from snapfs.errors import StoreError
 from snapfs.store.refusal import EXPIRED, REJECTED, Refusal
 from snapfs.store.retry import Transient
 
-# STS has names of its own for keys that it doesn't know.
+# The codes for keys that are outdated. STS has two codes of its own for keys that it doesn't know.
 _STALE = EXPIRED | REJECTED | {"InvalidClientTokenId", "UnrecognizedClientException"}
 
 
@@ -23,7 +23,8 @@ class CredentialsUnavailable(Transient):
 class CredentialsRefused(StoreError):
     def __init__(self, message: str, stale: str = "") -> None:
         super().__init__(message)
-        self.stale = stale  # The cause, if newer keys or a newer token would cure it.
+        # The cause, if newer keys or a newer token would fix it. Otherwise it is empty.
+        self.stale = stale
 
 
 def missing(profile: str) -> StoreError:
@@ -42,14 +43,15 @@ def missing(profile: str) -> StoreError:
 
 
 def refused(source: str, refusal: Refusal) -> Exception:
-    """Return what it means that `source` answered a request for credentials with an error."""
+    """Return the exception to raise when `source` has refused a request for credentials."""
     cause = f"{source} refused the request ({refusal})"
-    if refusal.may_pass or refusal.code == "IDPCommunicationError":
+    if refusal.is_retryable or refusal.code == "IDPCommunicationError":
         return CredentialsUnavailable(cause, pause=refusal.pause)
     if refusal.code in _STALE:
-        way_out = "The keys or the token that it was given are wrong or have expired: renew them."
-        return CredentialsRefused(f"can't get AWS credentials: {cause}. {way_out}", cause)
-    # MinIO answers a wrong secret with AccessDenied, as AWS does a role that may not be assumed.
+        advice = "The keys or the token that it was given are wrong or have expired: renew them."
+        return CredentialsRefused(f"can't get AWS credentials: {cause}. {advice}", cause)
+    # AccessDenied has two possible causes, and the message covers both. MinIO sends it for a wrong
+    # secret, and AWS for a role that may not be assumed.
     return CredentialsRefused(
         f"can't get AWS credentials: {cause}. Check the keys or the token that ask for the role, "
         "such as those of its source_profile. Then check the role's name and its trust policy, and "

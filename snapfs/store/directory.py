@@ -19,13 +19,14 @@ from snapfs.telemetry import trace
 
 UNFINISHED = "unfinished/"
 
-# `rm` and `gc` must write before they may delete, so packs leave this much of the disk free, or a
-# sixteenth of a small one. It holds the `doomed` records of 400,000 objects.
+# `rm` and `gc` must write before they may delete, so a pack is refused if it would leave less than
+# this free, or less than a sixteenth of a small disk. That is enough for the `doomed` records of
+# 400,000 objects.
 RESERVE = 16 << 20
 
 _NO_ROOM_FOR_PACKS = (
-    "Free some space (`snapfs rm`, then `snapfs gc`, which waits out its --grace), or use another "
-    "--store."
+    "Free some space (`snapfs rm`, then `snapfs gc`, which deletes only after its --grace), or "
+    "use another --store."
 )
 _NO_ROOM_AT_ALL = (
     "Even `snapfs rm` and `snapfs gc` need a little room: first free a few MiB of other files on "
@@ -63,7 +64,7 @@ class DirectoryStore(Store):
     def put(self, key: str, parts: Sequence[bytes | memoryview], *, mutable: bool = False) -> None:
         path = self._path(key)
         temporary = self._path(UNFINISHED + os.urandom(16).hex())
-        with _request("PUT", key), self._explained("write", key):
+        with _request("PUT", key), self._translated("write", key):
             self._make_folder(os.path.dirname(temporary))
             self._make_folder(os.path.dirname(path))
             try:
@@ -75,8 +76,9 @@ class DirectoryStore(Store):
                     file.flush()
                     os.fsync(file.fileno())
                     trace.count("uploaded_bytes", file.tell())
-                    # Checked after the write, so that packs written at once count each other.
-                    if key.startswith(keys.PACKS) and _is_into_reserve(file.fileno()):
+                    # The check follows the write, so that it also accounts for other packs that are
+                    # being written at the same time.
+                    if key.startswith(keys.PACKS) and _is_below_reserve(file.fileno()):
                         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 os.replace(temporary, path)
             except BaseException:
@@ -87,14 +89,14 @@ class DirectoryStore(Store):
 
     def delete(self, key: str) -> None:
         path = self._path(key)
-        with _request("DELETE", key), self._explained("delete", key), suppress(FileNotFoundError):
+        with _request("DELETE", key), self._translated("delete", key), suppress(FileNotFoundError):
             os.unlink(path)
             # A removed ref must not come back after a power cut, once its packs have gone.
             _sync(os.path.dirname(path))
 
     def list(self, prefix: str) -> Iterator[Listed]:
         folders = [prefix]
-        with _request("LIST", prefix), self._explained("list", prefix):
+        with _request("LIST", prefix), self._translated("list", prefix):
             while folders:
                 folder = folders.pop()
                 try:
@@ -130,7 +132,7 @@ class DirectoryStore(Store):
     @contextmanager
     def _open(self, key: str, position: int) -> Iterator["_File"]:
         with _request("GET", key):
-            with self._explained("read", key):
+            with self._translated("read", key):
                 try:
                     # Without O_NONBLOCK, a FIFO under this name would block for ever.
                     descriptor = os.open(self._path(key), os.O_RDONLY | os.O_NONBLOCK)
@@ -158,7 +160,7 @@ class DirectoryStore(Store):
         _sync(parent)
 
     @contextmanager
-    def _explained(self, action: str, key: str) -> Iterator[None]:
+    def _translated(self, action: str, key: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -187,7 +189,7 @@ class _File:
         end = self.position + size
         blocks = []
         while self.position < end <= self.size:
-            with self._store._explained("read", self._key):
+            with self._store._translated("read", self._key):
                 block = os.pread(self._descriptor, end - self.position, self.position)
             if not block:
                 break
@@ -206,7 +208,7 @@ def _request(method: str, key: str) -> Iterator[None]:
         yield
 
 
-def _is_into_reserve(descriptor: int) -> bool:
+def _is_below_reserve(descriptor: int) -> bool:
     disk = os.fstatvfs(descriptor)
     return disk.f_bavail * disk.f_frsize < min(RESERVE, disk.f_blocks * disk.f_frsize // 16)
 
@@ -219,7 +221,8 @@ def _umask() -> int:
 
 
 def _set_mode(file: int | str, mode: int) -> None:
-    # Some network filesystems have no modes. What they were created with is the safe side.
+    # Some network filesystems can't change modes. The file then keeps the private mode that it was
+    # created with, which is safe.
     with suppress(OSError):
         os.chmod(file, mode)
 

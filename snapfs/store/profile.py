@@ -16,9 +16,9 @@ def files() -> list[str]:
 
 
 def read(name: str) -> dict[str, str]:
-    """Return a profile's settings. One that is missing or can't be parsed is empty.
+    """Return a profile's settings, which are empty if it is missing or can't be parsed.
 
-    boto3 reports either fault, once a request needs the profile.
+    boto3 reports both of these errors later, when a request needs the profile.
     """
     import configparser
     import shlex
@@ -31,7 +31,8 @@ def read(name: str) -> dict[str, str]:
         for section in config.sections():
             if section == name == "default" or shlex.split(section) == ["profile", name]:
                 settings = dict(config[section])
-        if credentials.has_option(name, KEYS[0]):  # A set of keys never spans the two files.
+        # All of the keys come from one file, and the credentials file takes precedence.
+        if credentials.has_option(name, KEYS[0]):
             settings = {key: value for key, value in settings.items() if key not in KEYS}
         return settings | dict(credentials[name] if credentials.has_section(name) else {})
     return {}

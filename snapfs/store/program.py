@@ -19,18 +19,22 @@ from snapfs.store.retry import DEADLINE
 
 log = logging.getLogger(__name__)
 
-# A program may start an interpreter and call STS itself, however short `retry_deadline` is.
+# The lower bound of the deadline. However short `retry_deadline` is, the program may need to start
+# an interpreter and call STS itself.
 LEAST_SECONDS = 10.0
-# At a terminal, the program may be waiting for a person to find an MFA code or to sign in.
+# The deadline at a terminal, where the program may be waiting for a person to find an MFA code or
+# to sign in.
 TERMINAL_SECONDS = 300.0
-# Requests that queued behind an overdue program fail with it, or each would wait as long again.
+# After the program times out, further runs fail at once for this long. Otherwise each request that
+# was queued behind it would wait for the whole deadline again.
 SHARED_FAILURE_SECONDS = 1.0
-# `poll` takes its timeout as a C int of milliseconds, and `retry_deadline` may be longer.
-MOST_SECONDS = 86_400.0
+# The upper bound of the deadline. `poll` takes its timeout as a C int of milliseconds, which a long
+# `retry_deadline` would overflow.
+MAX_SECONDS = 86_400.0
 
 
 class Finished(NamedTuple):
-    """As much of a `Popen` as botocore uses."""
+    """Stands in for a finished `Popen`, with only the members that botocore uses."""
 
     returncode: int
     output: tuple[bytes, bytes]
@@ -39,14 +43,17 @@ class Finished(NamedTuple):
         return self.output
 
 
-class Program:
+class CredentialProcess:
     def __init__(self, retry_deadline: float | None) -> None:
         seconds = DEADLINE if retry_deadline is None else retry_deadline
-        self._deadline = min(max(seconds, LEAST_SECONDS), MOST_SECONDS)
+        self._deadline = min(max(seconds, LEAST_SECONDS), MAX_SECONDS)
         self._failure, self._failed_until = "", 0.0
 
     def run(self, command: list[str], **options: Any) -> Finished:
-        """Raise `UnavailableError` if the program is overdue, and kill it with its descendants."""
+        """Run the program to its end.
+
+        If it is overdue, kill it and its descendants, and raise `UnavailableError`.
+        """
         if time.monotonic() < self._failed_until:
             raise UnavailableError(self._failure)
         with _terminal() as has_terminal, subprocess.Popen(command, **options) as process:
@@ -76,7 +83,7 @@ class Program:
 
 @contextmanager
 def _terminal() -> Iterator[bool]:
-    """Tell whether there is a terminal. If the block fails, put the terminal's modes back."""
+    """Yield whether there is a terminal. If the block raises, restore the terminal's modes."""
     with ExitStack() as stack:
         try:
             terminal = stack.enter_context(open("/dev/tty", "rb", buffering=0))
@@ -86,7 +93,7 @@ def _terminal() -> Iterator[bool]:
         try:
             yield terminal is not None or os.isatty(0)
         except BaseException:
-            # A program that is killed at its prompt leaves the echo off.
+            # A program that is killed at a password prompt leaves the terminal's echo off.
             with suppress(OSError, termios.error):
                 if terminal and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
                     termios.tcsetattr(terminal, termios.TCSANOW, modes)
@@ -95,7 +102,8 @@ def _terminal() -> Iterator[bool]:
 
 def _kill_tree(pid: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, signal.SIGSTOP)  # It must start no child while its children are killed.
+        # Stop it first, so that it can't start a new child while its children are being killed.
+        os.kill(pid, signal.SIGSTOP)
         with suppress(OSError):
             for child in processes.children(pid):
                 _kill_tree(child)

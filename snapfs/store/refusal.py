@@ -9,11 +9,12 @@ from snapfs.errors import NotFoundError, ReadOnlyError, StoreError
 from snapfs.store.retry import Transient, is_transient
 
 EXPIRED = {"ExpiredToken", "ExpiredTokenException", "RequestExpired", "TokenRefreshRequired"}
-# Keys that were rotated, and on MinIO a session that has ended, read like keys that are wrong.
+# These codes mean wrong keys. They are also sent for keys that were rotated, and by MinIO for a
+# session that has ended.
 REJECTED = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch"}
-# These may come with a status of 400 or 409, and still pass: the upload was hurt on its way, or
-# the store is throttling, or KMS or STS is on its behalf.
-_PASSING = {
+# These codes are worth a retry even if their status is 400 or 409. Either the upload was damaged in
+# transit, or the store is throttling requests, or KMS or STS is throttling the store.
+_RETRYABLE = {
     "BadDigest",
     "ConditionalRequestConflict",
     "IncompleteBody",
@@ -37,7 +38,7 @@ class Refusal(Exception):
     def __init__(self, status: int, code: str, region: str | None, pause: float = 0) -> None:
         self.status, self.pause = status, pause
         self.code = code if re.fullmatch(r"[A-Za-z][A-Za-z0-9.]{0,63}", code) else ""
-        # Where the store says that the bucket is. It becomes part of a host name.
+        # The bucket's region according to the store. It is checked, since it goes into a host name.
         self.region = region if region and re.fullmatch(r"[a-z0-9-]{1,40}", region) else None
         super().__init__(f"{self.code}, HTTP {status}" if self.code else f"HTTP {status}")
 
@@ -48,15 +49,16 @@ class Refusal(Exception):
         return cls(status, fields.get("Code", ""), region, pause)
 
     @property
-    def may_pass(self) -> bool:
-        return self.code in _PASSING or is_transient(self.status)
+    def is_retryable(self) -> bool:
+        return self.code in _RETRYABLE or is_transient(self.status)
 
     def meaning(self, url: str, method: str, key: str) -> Exception:
+        """Return the exception to raise for this refusal of a request."""
         status, code = self.status, self.code
         cause = f"the store {url} refused to {method} {key} ({self})."
         if code in _FULL or status == 507:
             return StoreError(f"{cause} It is full: free some space, or raise its quota.")
-        if self.may_pass:
+        if self.is_retryable:
             return Transient(str(self), pause=self.pause)
         if code == "NoSuchBucket":
             return StoreError(f"the bucket of {url} does not exist. Create it, or check --store.")
@@ -72,7 +74,7 @@ class Refusal(Exception):
         if code == "RequestTimeTooSkewed":
             return StoreError(f"{cause} This machine's clock is wrong: set it.")
         if code == "InvalidObjectState":
-            return StoreError(f"{cause} The object is archived: move it back to a live class.")
+            return StoreError(f"{cause} The object is archived: change its storage class.")
         if status == 403 and method == "GET":
             return StoreError(
                 f"{cause} These credentials may not read it, or it is missing and they lack "
@@ -80,6 +82,6 @@ class Refusal(Exception):
             )
         if status == 403:
             return ReadOnlyError(
-                f"{cause} Use credentials that may, or change the bucket's policy."
+                f"{cause} Use credentials that allow it, or change the bucket's policy."
             )
         return StoreError(f"{cause} Check --store, the region and AWS_ENDPOINT_URL.")

@@ -1,7 +1,8 @@
 """Reading from a store across HTTP: what S3 and plain web servers have in common.
 
-A range that breaks is asked for again from the byte where it stopped. A server that ignores
-`Range`, or sends more or less than was asked, costs time and never gives the wrong bytes.
+If the transfer of a range breaks, a new request continues from the byte where it stopped. A server
+that ignores `Range`, or sends more or less than was asked for, makes a read slower but never makes
+it return the wrong bytes.
 """
 
 from abc import abstractmethod
@@ -10,16 +11,17 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from snapfs.errors import StoreError
 from snapfs.store.base import ReadableStore, Stream, ends_early, too_large
-from snapfs.store.connection import Origin, Pool
+from snapfs.store.connection import HttpOrigin, Pool
 from snapfs.store.response import SKIP_BLOCK, Response, number
 from snapfs.store.retry import Policy, Transient, Tries
 from snapfs.telemetry import trace
 
-# The statuses that answer a GET for an object that exists. 416: it ends before the range.
+# The statuses of a GET for an object that exists. 416 means that it ends before the range starts.
 FOUND = (200, 206, 416)
-# An error's body is a few lines of XML. Of a longer one, the start says enough.
+# An error's body is a few lines of XML. If one is longer than this, its start is enough.
 MAX_ERROR_BODY = 16 << 10
-# Far above any object of the format. It ends a reply that ignores `Range` and never stops.
+# This is far above the size of any object that snapfs writes. It bounds the reading of a reply that
+# ignores `Range` and never ends.
 MAX_OBJECT = 5 << 30
 
 
@@ -31,13 +33,13 @@ class RemoteStore(ReadableStore):
 
     @abstractmethod
     def _open(
-        self, key: str, headers: dict[str, str], patience: float
+        self, key: str, headers: dict[str, str], timeout: float
     ) -> AbstractContextManager[Response]:
         """Try once to get a response whose status is in `FOUND`."""
 
     def get(self, key: str, *, limit: int, deadline: float | None = None) -> bytes:
-        def attempt(patience: float) -> bytes:
-            with self._open(key, {}, patience) as response:
+        def attempt(timeout: float) -> bytes:
+            with self._open(key, {}, timeout) as response:
                 if response.status != 200:
                     raise Transient("the reply is a range that was not asked for")
                 if (response.length or 0) > limit:
@@ -56,8 +58,8 @@ class RemoteStore(ReadableStore):
             yield _Range(self, key, offset, offset + length, request)
 
     def tail(self, key: str, length: int) -> tuple[bytes, int]:
-        def attempt(patience: float) -> tuple[bytes, int]:
-            with self._open(key, {"Range": f"bytes=-{max(length, 1)}"}, patience) as response:
+        def attempt(timeout: float) -> tuple[bytes, int]:
+            with self._open(key, {"Range": f"bytes=-{max(length, 1)}"}, timeout) as response:
                 if response.status == 416:
                     return b"", 0
                 end, size = response.content_range()
@@ -80,7 +82,7 @@ class RemoteStore(ReadableStore):
 
     @contextmanager
     def _send(
-        self, key: str, origin: Origin, target: str, headers: dict[str, str], patience: float
+        self, key: str, origin: HttpOrigin, target: str, headers: dict[str, str], timeout: float
     ) -> Iterator[Response]:
         trace.count("requests")
         if not origin.tls and origin.host not in self.plain_hosts:
@@ -88,7 +90,7 @@ class RemoteStore(ReadableStore):
         with (
             trace.span("request", "GET", key=key, range=headers.get("Range")),
             self._pool.get(
-                origin, target, headers | {"Accept-Encoding": "identity"}, patience
+                origin, target, headers | {"Accept-Encoding": "identity"}, timeout
             ) as reply,
         ):
             self._policy.answered = True
@@ -130,21 +132,23 @@ class _Range:
     def _receive(self, end: int, tries: Tries | None) -> bytes:
         """Return at least one of the bytes up to `end`, with a new request if need be."""
         with ExitStack() as guard:
-            guard.push(self._request)  # Any failure ends the request, and is explained by it.
+            # On any exception, close the request. Closing also replaces the exception with the
+            # socket's own error, if there is one.
+            guard.push(self._request)
             response, self._response = self._response, None
             block = response.read(end - self._position) if response else b""
             if response is None or not block:
                 self._request.close()
-                response = self._ask((tries or Tries(self._store._policy)).patience())
+                response = self._request_rest((tries or Tries(self._store._policy)).timeout())
                 if response.status == 416 or not (block := response.read(end - self._position)):
                     raise ends_early(self._store, self._key, end)
             self._response = response
             guard.pop_all()
             return block
 
-    def _ask(self, patience: float) -> Response:
+    def _request_rest(self, timeout: float) -> Response:
         headers = {"Range": f"bytes={self._position}-{self._end - 1}"}
-        response = self._request.enter_context(self._store._open(self._key, headers, patience))
+        response = self._request.enter_context(self._store._open(self._key, headers, timeout))
         start, _ = response.content_range()
         if start > self._position:
             raise Transient("the reply is not the range that was asked for")

@@ -1,19 +1,19 @@
 """An HTTP/1.1 response, parsed from a buffered stream of bytes.
 
-`http.client` would do, but it loads `ssl` and `email`, which takes longer than the round trips
-of a restore. A GET needs little: a status, some headers, and a body in one of three framings.
-Whatever breaks the protocol is `Transient`, since the network is its likeliest cause.
+`http.client` would work, but it imports `ssl` and `email`, which takes longer than the round trips
+of a restore. A GET needs only a status, some headers, and a body in one of HTTP's three framings.
+Any violation of the protocol raises `Transient`, since the network is its likeliest cause.
 """
 
 from typing import BinaryIO
 
 from snapfs.store.retry import Transient
 
-# Several times what the common servers and caches allow themselves.
+# These are several times the limits of common servers and caches.
 MAX_LINE, MAX_HEADERS = 32 << 10, 200
-# Bounds what one read allocates on the word of a header. It is above the size of any pack.
+# The most that one read allocates, whatever length a header claims. It is larger than any pack.
 MAX_READ = 128 << 20
-# Bytes that nobody wants are dropped in pieces that stay in the CPU's cache.
+# Skipped bytes are read and dropped in blocks that are small enough to stay in the CPU's cache.
 SKIP_BLOCK = 256 << 10
 
 
@@ -26,11 +26,12 @@ class Response:
                 raise Transient("the reply is not HTTP")
             self.status = status
             self.headers = self._headers()
-            if status >= 200:  # Anything less is a hint that comes before the real reply.
+            if status >= 200:  # A 1xx reply is informational, and the final reply follows it.
                 break
         self._chunked = "chunked" in self.headers.get("transfer-encoding", "").lower()
         self.length = None if self._chunked else number(self.headers.get("content-length", ""))
-        self._left = 0 if self._chunked else self.length  # Of the body, or of its current piece.
+        # The bytes that remain of the body, or with chunked encoding of its current piece.
+        self._left = 0 if self._chunked else self.length
         self.finished = self.length == 0
         self.keep_alive = (
             version == "HTTP/1.1"
@@ -39,7 +40,7 @@ class Response:
         )
 
     def read(self, size: int) -> bytes:
-        """Return some of the next `size` bytes: as a rule all of them, and none only at the end."""
+        """Return up to `size` bytes, usually all of them. The result is empty only at the end."""
         if self._chunked and not self._left and not self.finished:
             self._next_piece()
         if self.finished or not size:
@@ -76,7 +77,7 @@ class Response:
         return start, number(total)
 
     def _next_piece(self) -> None:
-        # The blank line is the end of the piece before.
+        # Every piece ends with a line break, which reads as a blank line before the next size.
         text = (self._line() or self._line()).partition(";")[0].strip()
         if not 0 < len(text) <= 15 or text.strip("0123456789abcdefABCDEF"):
             raise Transient("the reply's framing is broken")

@@ -1,7 +1,8 @@
 """The one retry policy: a failure is either permanent or worth another try until a deadline.
 
-Whatever can pass by itself is raised as `Transient`. Every other exception ends the call at once.
-The deadline counts time without progress, so a long transfer is never cut off for being long.
+A failure that may go away by itself is raised as `Transient`. Every other exception ends the call
+at once. The deadline counts only time without progress, so a transfer is never cut off just for
+being long.
 """
 
 import logging
@@ -17,26 +18,30 @@ from snapfs.telemetry import trace
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# Outlasts a store's restart or failover, and is still short of what callers of a read put up with.
+# The default deadline is longer than a store's restart or failover, and still shorter than the
+# timeouts of the programs that wait for a read.
 DEADLINE = 60.0
-# An endpoint that has never answered is far more often a typo than an outage.
+# The default deadline until the endpoint has answered once. An endpoint that has never answered is
+# far more often a typo than an outage.
 FIRST_CONTACT_DEADLINE = 4.0
-# The pause between tries doubles from about a round trip, and is capped to notice recovery soon.
+# The pause between tries starts at about one round trip and doubles. It is capped so that the
+# store's recovery is noticed soon.
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0
-# Silence this long is a stall: S3's slowest first bytes take a tenth of it. It doubles with each
-# stall, so that a store that is merely slow gets through.
+# The timeout of the first try. A connection that is silent for this long has stalled: S3's slowest
+# first bytes take a tenth of it. The timeout doubles after each stall, so that a request to a store
+# that is merely slow still succeeds.
 FIRST_PATIENCE = 3.0
-# The last try before a deadline still needs time for a round trip.
+# The shortest timeout. The last try before the deadline still needs time for a round trip.
 LEAST_PATIENCE = 0.5
 
 
 class Transient(Exception):
-    """A failure that may pass. Its text is safe to print."""
+    """A failure that is worth a retry. Its text is safe to print."""
 
     def __init__(self, cause: str, *, stalled: bool = False, pause: float = 0) -> None:
         super().__init__(cause)
         self.stalled = stalled
-        self.pause = pause  # What the store asked for with Retry-After.
+        self.pause = pause  # The seconds that the store asked us to wait, in Retry-After.
 
     def report(self, url: str, seconds: float, answered: bool) -> str:
         """Return the message for when this failure has lasted until the deadline."""
@@ -56,17 +61,17 @@ class Policy:
         self.chosen_deadline = chosen_deadline
 
     def run(self, attempt: Callable[[float], T], deadline: float | None = None) -> T:
-        """Call `attempt` with the seconds of silence it may wait out, until it returns."""
+        """Call `attempt` until it returns. Its argument is the socket timeout for that try."""
         tries = Tries(self, deadline)
         while True:
             try:
-                return attempt(tries.patience())
+                return attempt(tries.timeout())
             except Transient as failure:
                 tries.failed(failure)
 
 
 class Tries:
-    """The tries of one call since it last made progress."""
+    """The timeout, backoff and deadline of one call, counted from when it last made progress."""
 
     def __init__(self, policy: Policy, deadline: float | None = None) -> None:
         self._policy = policy
@@ -75,20 +80,24 @@ class Tries:
             self._deadline = min(self._deadline, deadline)
         self._start = time.monotonic()
         self._pause = FIRST_PAUSE
-        self._patience = FIRST_PATIENCE
+        self._timeout = FIRST_PATIENCE
         self._failed = False
 
-    def patience(self) -> float:
+    def timeout(self) -> float:
         left = self._start + self._deadline - time.monotonic()
-        return max(LEAST_PATIENCE, min(self._patience, left))
+        return max(LEAST_PATIENCE, min(self._timeout, left))
 
     def failed(self, failure: Transient) -> None:
-        """Wait for the next try, or raise `UnavailableError` if there is to be none."""
+        """Sleep until the next try, or raise `UnavailableError` if the deadline has passed.
+
+        Closing the store ends the sleep, and raises the same error.
+        """
         policy, now = self._policy, time.monotonic()
         if not self._failed:
-            # The first try may have been moving bytes all along: only its silence counts.
+            # The first try may have been receiving data until it failed. So the deadline counts
+            # from the failure, or after a stall from when the connection went silent.
             self._failed = True
-            self._start = max(self._start, now - self._patience) if failure.stalled else now
+            self._start = max(self._start, now - self._timeout) if failure.stalled else now
         deadline = self._deadline
         if not policy.answered and policy.chosen_deadline is None:
             deadline = min(deadline, FIRST_CONTACT_DEADLINE)
@@ -101,9 +110,9 @@ class Tries:
         trace.count("retries")
         self._pause = min(2 * self._pause, LONGEST_PAUSE)
         if failure.stalled:
-            self._patience *= 2
+            self._timeout *= 2
 
 
 def is_transient(status: int) -> bool:
-    """Tell whether an HTTP status may pass. 501 and 505 never do, and 507 is a full disk."""
+    """Return whether an HTTP status is worth a retry. 501, 505 and 507 (a full disk) are not."""
     return status in (408, 429) or (status >= 500 and status not in (501, 505, 507))

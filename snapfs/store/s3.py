@@ -1,7 +1,7 @@
 """A store in an S3 bucket, or in anything that speaks the protocol.
 
-Reads take the light path of `remote`. Writes and listings go through boto3, and use only what
-every compatible store has: single PUTs and DELETEs, and no conditions.
+Reads use the small HTTP client in `remote`. Writes and listings go through boto3, and use only what
+every compatible store supports: single PUTs and DELETEs, and no conditional requests.
 """
 
 import re
@@ -22,9 +22,9 @@ from snapfs.telemetry import trace
 
 T = TypeVar("T")
 
-# S3 allows a key 1,024 bytes. This leaves the rest to the longest ref.
+# S3 limits a key to 1,024 bytes. This limit on the prefix leaves room for the longest ref.
 MAX_PREFIX = 512
-# How stores that don't know the CRC32 header refuse it.
+# The error codes with which stores refuse a CRC32 header that they don't support.
 _UNKNOWN_CHECKSUM = {"InvalidArgument", "InvalidRequest", "NotImplemented", "BadRequest", ""}
 
 
@@ -55,11 +55,11 @@ class S3Store(RemoteStore, Store):
         self._checks_crc32 = True
 
     @contextmanager
-    def _open(self, key: str, headers: dict[str, str], patience: float) -> Iterator[Response]:
-        with self._stale_sources(), self._refusals("GET", key) as access:
+    def _open(self, key: str, headers: dict[str, str], timeout: float) -> Iterator[Response]:
+        with self._retry_stale_credentials(), self._handle_refusals("GET", key) as access:
             origin, target, signed = access.request(self._prefix + key)
             self._pool.ca_bundle = access.ca_bundle()
-            with self._send(key, origin, target, headers | signed, patience) as response:
+            with self._send(key, origin, target, headers | signed, timeout) as response:
                 if response.status not in FOUND:
                     body = response.read_up_to(MAX_ERROR_BODY)
                     raise Refusal.parse(
@@ -91,8 +91,8 @@ class S3Store(RemoteStore, Store):
             return reply
 
         def attempt(call: Callable[..., Any]) -> None:
-            # CRC32 costs a fraction of MD5, but some stores refuse it and others ignore it.
-            # One that checked it repeats it in its reply.
+            # CRC32 costs a fraction of MD5, but some stores refuse it and others ignore it. A store
+            # that has checked it echoes it in the reply. With any other store, fall back to MD5.
             if self._checks_crc32:
                 try:
                     crc32 = body.crc32()
@@ -113,8 +113,9 @@ class S3Store(RemoteStore, Store):
     def list(self, prefix: str) -> Iterator[Listed]:
         where = {"Prefix": self._prefix + prefix}
 
-        def page(call: Callable[..., Any]) -> tuple[tuple[Listed, ...], str | None]:
-            # Collection trusts that a listing is whole, so one that may not be is an error.
+        def list_batch(call: Callable[..., Any]) -> tuple[tuple[Listed, ...], str | None]:
+            # Garbage collection relies on a listing being complete, so a reply that may be
+            # incomplete is an error.
             reply = call("list_objects_v2", **where)
             try:
                 items = reply.get("Contents", ())
@@ -125,7 +126,7 @@ class S3Store(RemoteStore, Store):
                         item["LastModified"].timestamp(),
                     )
                     for item in items
-                    if not item["Key"].endswith("/")  # What consoles create for a folder.
+                    if not item["Key"].endswith("/")  # Web consoles create such keys for folders.
                 )
                 token = reply["NextContinuationToken"] if reply["IsTruncated"] else None
             except KeyError:
@@ -133,18 +134,18 @@ class S3Store(RemoteStore, Store):
             if not all(item["Key"].startswith(where["Prefix"]) for item in items):
                 raise Transient("the listing was damaged")
             if token is not None and token in ("", where.get("ContinuationToken")):
-                raise StoreError(f"the store {self.url} can't page through a listing. Upgrade it.")
+                raise StoreError(f"the store {self.url} can't continue a long listing. Upgrade it.")
             return found, token
 
         while True:
-            found, token = self._run("LIST", prefix, page)
+            found, token = self._run("LIST", prefix, list_batch)
             yield from found
             if token is None:
                 return
             where["ContinuationToken"] = token
 
     def clear_unfinished(self, before: float, *, dry_run: bool = False) -> int:
-        """Every object goes up in one PUT, and S3 keeps nothing of one that was interrupted."""
+        """Do nothing: each object is one PUT, and S3 keeps nothing of an interrupted PUT."""
         return 0
 
     def close(self) -> None:
@@ -154,23 +155,26 @@ class S3Store(RemoteStore, Store):
     def _run(self, method: str, key: str, action: Callable[[Callable[..., Any]], T]) -> T:
         """Retry `action`, which makes its requests with the function that it is given."""
 
-        def attempt(patience: float) -> T:
+        def attempt(timeout: float) -> T:
             def call(operation: str, **parameters: object) -> Any:
                 boto = access.boto
                 trace.count("requests")
                 with trace.span("request", method, key=key):
-                    reply = boto.call(operation, patience, Bucket=self._bucket, **parameters)
+                    reply = boto.call(operation, timeout, Bucket=self._bucket, **parameters)
                 self._policy.answered = self._accepted = True
                 return reply
 
-            with self._stale_sources(), self._refusals(method, key) as access:
+            with self._retry_stale_credentials(), self._handle_refusals(method, key) as access:
                 return action(call)
 
         return self._policy.run(attempt)
 
     @contextmanager
-    def _refusals(self, method: str, key: str) -> Iterator[Access]:
-        """Lend the current settings to one try, and replace them if they are why it fails."""
+    def _handle_refusals(self, method: str, key: str) -> Iterator[Access]:
+        """Yield the current `Access` for one try, and translate a refusal into our errors.
+
+        If the region or the credentials caused the refusal, later tries get a new `Access`.
+        """
         access = self._access
         try:
             yield access
@@ -187,8 +191,11 @@ class S3Store(RemoteStore, Store):
             raise refusal.meaning(self.url, method, key) from None
 
     @contextmanager
-    def _stale_sources(self) -> Iterator[None]:
-        """Wait for a role's source keys that have stopped working: they are being replaced."""
+    def _retry_stale_credentials(self) -> Iterator[None]:
+        """Retry if a role's source keys worked before and are now refused as outdated.
+
+        Such keys are usually being rotated, so the next try reads them again.
+        """
         try:
             yield
         except CredentialsRefused as error:

@@ -1,4 +1,4 @@
-"""A botocore session whose every client, STS's too, follows snapfs's profile and its trust."""
+"""A botocore session in which all clients, including STS's, use snapfs's profile and CA bundle."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,20 +10,22 @@ from botocore.configprovider import ConfiguredEndpointProvider
 from botocore.credentials import ProcessProvider
 
 from snapfs.store import tls
-from snapfs.store.program import Program
+from snapfs.store.program import CredentialProcess
 
 if TYPE_CHECKING:
     import ssl
 
-# For STS and SSO, which answer within a second. botocore would wait for a minute, five times.
+# The timeout for STS and SSO, which normally answer within a second. By default botocore would make
+# five attempts and wait a minute for each.
 CREDENTIALS_TIMEOUT = 10.0
 
-# Reading the description of S3 takes longer than most commands' requests, so all stores share it.
+# Loading botocore's service model for S3 takes longer than the requests of most commands, so all
+# stores share one loader.
 _LOADER = botocore.loaders.create_loader()
 
 
 class Session(botocore.session.Session):
-    def __init__(self, profile: str, region: str | None, program: Program) -> None:
+    def __init__(self, profile: str, region: str | None, program: CredentialProcess) -> None:
         """With a `profile`, botocore ignores keys in the environment."""
         super().__init__(profile=profile or None)
         self._has_own_profile = bool(profile)
@@ -43,21 +45,23 @@ class Session(botocore.session.Session):
 
     def create_client(self, service_name: str, *args: Any, **options: Any) -> Any:
         if self._has_own_profile and not options.get("endpoint_url"):
-            # botocore prefers AWS_ENDPOINT_URL to the profile's, but it may be the workload's.
+            # botocore prefers AWS_ENDPOINT_URL to the profile's endpoint, but that variable may be
+            # meant for the workload.
             options["endpoint_url"] = ConfiguredEndpointProvider(
                 self.full_config, self.get_scoped_config(), service_name, environ={}
             ).provide()
         options["verify"] = True
         client: Any = super().create_client(service_name, *args, **options)
         if not client.meta.region_name:
-            # STS at a custom endpoint has no default region, so it gets that of S3.
+            # STS at a custom endpoint has no default region, so give it S3's default.
             options["region_name"] = "us-east-1"
             client = super().create_client(service_name, *args, **options)
-        # botocore's own option takes one file, so it can't express a folder or OpenSSL's defaults.
-        client._endpoint.http_session._setup_ssl_cert = self._trust
+        # botocore's `verify` option takes one file, so it can't name a folder or OpenSSL's
+        # defaults. Give its connections our own TLS context instead.
+        client._endpoint.http_session._setup_ssl_cert = self._set_tls_context
         return client
 
-    def _run_with(self, program: Program) -> None:
+    def _run_with(self, program: CredentialProcess) -> None:
         """Let `program` run the credential_process of the profile, and of a role's source."""
         run: Any = program.run
         sources = self.get_component("credential_provider")
@@ -67,7 +71,7 @@ class Session(botocore.session.Session):
             profile_name, lambda: self.full_config, run
         )
 
-    def _trust(self, pool: Any, url: str, _: object) -> None:
+    def _set_tls_context(self, pool: Any, url: str, _: object) -> None:
         if url.lower().startswith("https"):
             pool.conn_kw["ssl_context"] = self._tls
 

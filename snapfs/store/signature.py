@@ -25,7 +25,7 @@ def sign(keys: Keys, region: str, host: str, path: str, now: float) -> dict[str,
     headers = {"x-amz-content-sha256": EMPTY_BODY, "x-amz-date": stamp}
     if keys.token:
         headers["x-amz-security-token"] = keys.token
-    signed = {"host": host} | headers  # In name order, as the signature wants them.
+    signed = {"host": host} | headers  # The signature requires the names in sorted order.
     names = ";".join(signed)
     lines = "".join(f"{name}:{value}\n" for name, value in signed.items())
     request = hashlib.sha256(f"GET\n{path}\n\n{lines}\n{names}\n{EMPTY_BODY}".encode()).hexdigest()

@@ -13,7 +13,9 @@ _OPENSSL_VARIABLES = "SSL_CERT_FILE", "SSL_CERT_DIR"
 
 
 def context(bundle: str | None) -> "ssl.SSLContext":
-    """Trust `bundle`, a PEM file or a hashed folder, or else the one that the environment names.
+    """Return a TLS context that trusts `bundle`, or else the bundle that the environment names.
+
+    A bundle is a PEM file or a folder of hashed certificates.
 
     With neither, OpenSSL chooses: SSL_CERT_FILE and SSL_CERT_DIR, or the system's authorities.
     """
@@ -28,7 +30,8 @@ def context(bundle: str | None) -> "ssl.SSLContext":
         raise UsageError(
             f"can't load certificates from {bundle}: {error.strerror}. Set {name} to a PEM file."
         ) from None
-    # Python 3.13 turns this on, and so refuses private CAs that other S3 clients accept.
+    # Python 3.13 sets this flag by default, and so refuses private CAs that other S3 clients
+    # accept.
     trusted.verify_flags &= ~ssl.VERIFY_X509_STRICT
     return trusted
 
@@ -51,7 +54,7 @@ def untrusted(server: object, bundle: str | None, reason: str = "") -> StoreErro
 
 
 def _settings(bundle: str | None) -> list[tuple[str, str]]:
-    """Return the name and the path of each setting of trust that is set, in order of precedence."""
+    """Return the name and path of each CA setting that has a value, in order of precedence."""
     names = "AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", *_OPENSSL_VARIABLES
     settings = [(name, path) for name in names if (path := os.environ.get(name))]
     if bundle and bundle != os.environ.get("AWS_CA_BUNDLE"):

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from urllib.parse import SplitResult, quote, urljoin
 
 from snapfs.errors import NotFoundError, StoreError, UsageError
-from snapfs.store.connection import Origin, basic_authorization, split
+from snapfs.store.connection import HttpOrigin, basic_authorization, split
 from snapfs.store.remote import FOUND, MAX_ERROR_BODY, RemoteStore, retry_after
 from snapfs.store.response import Response
 from snapfs.store.retry import Transient, is_transient
 
-# A CDN takes one or two. More is a loop.
+# A CDN needs one or two redirects. More than this many are taken to be a loop.
 MAX_REDIRECTS = 5
 
 
@@ -27,13 +27,14 @@ class WebStore(RemoteStore):
         super().__init__(_url(self._origin, self._path), retry_deadline)
 
     @contextmanager
-    def _open(self, key: str, headers: dict[str, str], patience: float) -> Iterator[Response]:
+    def _open(self, key: str, headers: dict[str, str], timeout: float) -> Iterator[Response]:
         origin, target = self._origin, f"{self._path}/{quote(key)}{self._query}"
-        if key.startswith("refs/"):  # A directory behind a web server can't mark them itself.
+        # Refs change, and a web server that serves a directory doesn't mark them as uncacheable.
+        if key.startswith("refs/"):
             headers = headers | {"Cache-Control": "no-cache"}
         for _ in range(MAX_REDIRECTS + 1):
             secret = self._secret if origin == self._origin else {}
-            with self._send(key, origin, target, headers | secret, patience) as response:
+            with self._send(key, origin, target, headers | secret, timeout) as response:
                 if response.status in FOUND:
                     yield response
                     return
@@ -43,7 +44,7 @@ class WebStore(RemoteStore):
             origin, target = self._follow(origin, target, response.headers["location"])
         raise StoreError(f"the store {self.url} redirects {key} in a loop. Check its server.")
 
-    def _follow(self, origin: Origin, target: str, location: str) -> tuple[Origin, str]:
+    def _follow(self, origin: HttpOrigin, target: str, location: str) -> tuple[HttpOrigin, str]:
         try:
             following, parts = split(urljoin(_url(origin, target), location), "the redirect")
         except (ValueError, UsageError):
@@ -68,7 +69,7 @@ class WebStore(RemoteStore):
         return StoreError(f"the store {self.url} refused {key} (HTTP {status}). {advice}")
 
 
-def _url(origin: Origin, target: str) -> str:
+def _url(origin: HttpOrigin, target: str) -> str:
     return f"{'https' if origin.tls else 'http'}://{origin}{target}"
 
 
