@@ -1,8 +1,8 @@
-"""Mark what is set-up, and what must happen again in each replica.
+"""Lets a workload separate its set-up from the work that each replica must do again.
 
     from snapfs import app
 
-    model = load()          # Runs once, ever.
+    model = load()          # Runs in a cold start. Replicas skip it.
 
     @app.after_restore
     def connect(): ...      # Runs once in every replica, before any request.
@@ -29,7 +29,9 @@ def before_snapshot(function: _F, /) -> _F: ...
 @overload
 def before_snapshot(*, deadline: float) -> Callable[[_F], _F]: ...
 def before_snapshot(function: Any = None, /, *, deadline: float | None = None) -> Any:
-    """Run a function or method, sync or async, before each snapshot: drop connections and secrets.
+    """Run a function or method, sync or async, before each snapshot.
+
+    This is the place to close connections and drop secrets.
 
     If it raises, or takes more than `deadline` seconds, nothing is published. The default deadline
     is the worker's `hook_deadline` setting.
@@ -59,8 +61,8 @@ def method(function: _F, /) -> _F:
 def ready() -> None:
     """Take the snapshot here, under `snapfs run`. The call returns once in each replica.
 
-    Without snapfs around it, both kinds of hook run and the program carries on. Only the first
-    call does anything. From a coroutine, write `await asyncio.to_thread(app.ready)`.
+    In a program that runs without snapfs, both kinds of hook run and the program carries on. Only
+    the first call does anything. From a coroutine, write `await asyncio.to_thread(app.ready)`.
 
     Under `snapfs run`, it raises RuntimeError if this process could not set up its hooks.
     """

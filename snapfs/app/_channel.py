@@ -1,8 +1,11 @@
-"""The workload's end of the hook protocol: a memfd that announces it, and two pipes.
+"""The workload's end of the hook protocol: two pipes, and a memfd that announces them.
 
-A socket would not do. CRIU can't dump a connection to the outside, two replicas can't listen on one
-name, and a container shares no path with its host. These descriptors have no name and no far end:
-CRIU makes new ones for each replica, and snapfs opens them through /proc/PID/fd.
+The memfd is called the notice. It holds JSON with the pipes' descriptor numbers and some flags.
+
+A socket would not work: CRIU can't dump a connection to the outside, two replicas can't listen on
+one name, and a container shares no path with its host. These descriptors have no name, and no end
+in another process. CRIU creates new ones for each replica, and snapfs opens them through
+/proc/PID/fd.
 """
 
 import fcntl
@@ -38,7 +41,8 @@ class Channel:
                 "requests": self._requests,
                 "replies": self._replies,
             }
-            self._start = json.dumps(self._fields).encode().removesuffix(b"}")  # Of every notice.
+            # Every later notice starts with these bytes too.
+            self._start = json.dumps(self._fields).encode().removesuffix(b"}")
             self.announce(**flags)
             undo.pop_all()
 
@@ -64,7 +68,7 @@ class Channel:
         line, _, self._pending = self._pending.partition(b"\n")
         try:
             request = json.loads(line)
-        except ValueError:  # The rest of a line whose writer was killed.
+        except ValueError:  # The line is incomplete, because its writer was killed.
             return None
         return request if isinstance(request, dict) else None
 
@@ -79,7 +83,7 @@ class Channel:
             return status.st_ino, hash(boot.read())
 
     def attended(self) -> bool:
-        """Tell whether snapfs is there. It holds a lock on the notice for as long as it is."""
+        """Return whether snapfs is attached. While it is, it holds a lock on the notice."""
         try:
             fcntl.flock(self._notice, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -88,14 +92,17 @@ class Channel:
         return False
 
     def close(self) -> None:
-        """Close what is certainly still ours."""
+        """Close the descriptors, except those whose numbers the program may have reused."""
         pipes = self._pipes if self.is_intact() else []
         if self._has_notice():
             for descriptor in (self._notice, *pipes):
                 os.close(descriptor)
 
     def is_intact(self) -> bool:
-        """A program that turns into a daemon closes all descriptors, and reuses their numbers."""
+        """Return whether the descriptors still refer to the channel.
+
+        A program that turns into a daemon closes all descriptors, and then reuses their numbers.
+        """
         try:
             has_pipes = all(stat.S_ISFIFO(os.fstat(end).st_mode) for end in self._pipes)
         except OSError:
@@ -103,7 +110,8 @@ class Channel:
         return has_pipes and self._has_notice()
 
     def _has_notice(self) -> bool:
-        # By its content, since a restore changes its inode and a chroot may have no /proc.
+        # The notice is recognised by its content, since a restore changes its inode and a chroot
+        # may have no /proc.
         try:
             has_size = os.fstat(self._notice).st_size == NOTICE_SIZE
             return has_size and os.pread(self._notice, len(self._start), 0) == self._start

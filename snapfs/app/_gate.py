@@ -1,8 +1,9 @@
 """Keeps new TCP connections out from the first `before_snapshot` hook to the last `after_restore`.
 
-A restored server accepts as soon as its threads run, which is before its hooks have. So each of its
-listening sockets gets a filter that drops every packet. CRIU saves the filter with the socket, it
-works whatever the server is built on, and a client that comes early just sends its SYN again.
+A restored server accepts connections as soon as its threads run, which is before its hooks have
+run. So each of its listening sockets gets a BPF filter that drops every packet. CRIU saves the
+filter with the socket, it works with any server framework, and a client that connects too early
+just retransmits its SYN.
 """
 
 import ctypes
@@ -14,12 +15,13 @@ SO_ATTACH_FILTER = SO_GET_FILTER = 26
 SO_DETACH_FILTER = 27
 DROP_ALL = struct.pack("HBBI", 0x06, 0, 0, 0)  # One BPF instruction: return 0.
 
-# Not `socket.socket`, which would change the blocking mode of a descriptor that it doesn't own.
+# The calls go through libc, because wrapping the program's descriptor in a `socket.socket` could
+# change its blocking mode.
 _libc = ctypes.CDLL(None)
 
 
 def close() -> list[int]:
-    """Filter this process's listeners, except those that have a filter. Return which."""
+    """Attach the filter to each TCP listener that has none, and return those descriptors."""
     program = ctypes.create_string_buffer(DROP_ALL)
     option = struct.pack("HP", 1, ctypes.addressof(program))
     descriptors = [int(name) for name in os.listdir("/proc/self/fd")]
@@ -45,7 +47,7 @@ def _get(descriptor: int, option: int) -> int:
 
 
 def _is_filtered(descriptor: int) -> bool:
-    length = ctypes.c_int(0)  # With no room, the kernel answers with the filter's length.
+    length = ctypes.c_int(0)  # Given a length of 0, the kernel returns the filter's length.
     failed = _libc.getsockopt(
         descriptor, socket.SOL_SOCKET, SO_GET_FILTER, None, ctypes.byref(length)
     )

@@ -23,12 +23,13 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 SERVED = "__snapfs_method__"  # The attribute that `app.method` sets.
-# A day. Far beyond any real hook, and within what the system's timers take.
+# One day is far longer than any real hook takes, and within the range of the system's timers.
 MAX_DEADLINE = 86_400
-SIGNAL_INTERVAL = 0.5  # The longest that a lent main thread leaves a signal waiting.
+# The longest time for which `Jobs.work` on the main thread delays a signal handler.
+SIGNAL_INTERVAL = 0.5
 
 Job = Callable[[], None]
-Thread = Callable[[Job], object]  # Has some thread run a job, and doesn't wait for it.
+Thread = Callable[[Job], object]  # Submits a job to some thread, without waiting for it.
 
 
 class Hook(NamedTuple):
@@ -42,7 +43,7 @@ class Hook(NamedTuple):
 
 
 class OverdueError(Exception):
-    """A hook is past its deadline. The text is where it stands."""
+    """A hook is past its deadline. The message is the hook's current stack trace."""
 
 
 functions: list[Hook] = []
@@ -76,10 +77,11 @@ def bound() -> list[Hook]:
             hooks.append(hook)
             continue
         name, owner = hook.function.__name__, (hook.function.__module__, _owner(hook.function))
-        if name.startswith("__") and not name.endswith("__"):  # Private to its class.
+        # Python mangles a private name with the name of its class.
+        if name.startswith("__") and not name.endswith("__"):
             name = f"_{owner[1].rpartition('.')[2].lstrip('_')}{name}"
         for instance in instances:
-            # By name, so that a subclass's override runs, and runs once.
+            # Look the method up by name, so that a subclass's override runs, and runs only once.
             if owner in _lineage(type(instance)) and (hook.event, id(instance), name) not in seen:
                 seen.add((hook.event, id(instance), name))
                 function = getattr(instance, name, None) or hook.function.__get__(instance)
@@ -88,7 +90,10 @@ def bound() -> list[Hook]:
 
 
 def running_loop() -> "AbstractEventLoop | None":
-    """Return the program's event loop: connections work only on the loop that made them."""
+    """Return the program's running event loop, preferring the one on the main thread.
+
+    Async hooks run there, because a connection works only on the loop that created it.
+    """
     if "asyncio" not in sys.modules or not functions:
         return None
     import asyncio
@@ -104,7 +109,10 @@ def new_thread(job: Job) -> None:
 
 
 class Jobs:
-    """Lends a thread, so that hooks run where the objects that they use were made."""
+    """A queue of jobs, which run on the thread that calls `work`.
+
+    It lets hooks run on the thread that created the objects which they use.
+    """
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -115,7 +123,8 @@ class Jobs:
     def work(self) -> None:
         while True:
             try:
-                # Signal handlers run here, but a signal that another thread took doesn't wake us.
+                # Python runs signal handlers on the main thread, but a signal that is delivered to
+                # another thread doesn't interrupt this wait. Hence the timeout.
                 job = self._queue.get(timeout=SIGNAL_INTERVAL)
             except queue.Empty:
                 continue
@@ -162,7 +171,8 @@ def explain(error: BaseException) -> str:
     """Return a traceback, from the user's first frame on."""
     frames = error.__traceback__
     while frames and _is_plumbing(frames.tb_frame):
-        if not (frames.tb_next or isinstance(error, SyntaxError)):  # That one has its own place.
+        # Keep the last frame, unless the error is a SyntaxError, which carries its own location.
+        if not (frames.tb_next or isinstance(error, SyntaxError)):
             break
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
@@ -224,7 +234,8 @@ def _live(wanted: Callable[[type], bool]) -> list[Any]:
     with _thawed():
         gc.collect()
         objects = gc.get_objects()
-    # `type`, not `isinstance`: a lazy proxy would load its target when asked for its class.
+    # Use `type` and not `isinstance`, which would make a lazy proxy load its target to find its
+    # class.
     kinds = {id(kind): kind for kind in map(type, objects)}
     chosen = {key for key, kind in kinds.items() if wanted(kind)}
     return [item for item in objects if id(type(item)) in chosen]
@@ -232,7 +243,10 @@ def _live(wanted: Callable[[type], bool]) -> list[Any]:
 
 @contextmanager
 def _thawed() -> Iterator[None]:
-    """Show the objects that `gc.freeze` hides. Servers call it once they are warm."""
+    """Undo `gc.freeze` for the block, since frozen objects are missing from `gc.get_objects`.
+
+    Servers often call `gc.freeze` once they are warm.
+    """
     frozen = gc.get_freeze_count()
     gc.unfreeze()
     try:
@@ -243,5 +257,6 @@ def _thawed() -> Iterator[None]:
 
 
 if hasattr(os, "register_at_fork"):
-    # A hook runs once in a replica, not once more in each worker of a process pool.
+    # A forked child drops the hooks, so that each hook runs once in a replica and not again in
+    # every worker of a process pool.
     os.register_at_fork(after_in_child=functions.clear)

@@ -1,4 +1,4 @@
-"""Two system calls, made so that they work in whichever Python and C library a workload brings."""
+"""Two system calls, wrapped to work with whichever Python and C library a workload uses."""
 
 import os
 from contextlib import suppress
@@ -10,12 +10,16 @@ _NAME_SIZE = 16
 
 
 def memfd_create(name: str) -> int:
-    """Builds for an old C library lack Python's own function, and static builds lack ctypes."""
+    """Create a memfd with Python's own function if there is one, and otherwise through ctypes.
+
+    Both ways are needed: builds of Python for an old C library lack the function, and static builds
+    lack ctypes.
+    """
     if native := getattr(os, "memfd_create", None):
         return int(native(name))
     import ctypes
 
-    # By number, since the C library of an old image has no such function either.
+    # Make the system call by its number, since the C library of an old image has no wrapper for it.
     number = ctypes.c_long(_SYS_MEMFD_CREATE[os.uname().machine])
     libc = ctypes.CDLL(None, use_errno=True)
     descriptor: int = libc.syscall(number, name.encode(), ctypes.c_long(_MFD_CLOEXEC))
@@ -27,7 +31,8 @@ def memfd_create(name: str) -> int:
 def rename_thread(name: bytes) -> bytes:
     """Give the calling thread a name that /proc shows, and return its old one.
 
-    Without ctypes this does nothing. No snapshot of such a Python is taken: `_gate` fails to load.
+    Without ctypes this does nothing. That is safe: such a Python can't import `_gate`, so any
+    snapshot of it fails.
     """
     with suppress(ImportError, OSError):
         import ctypes

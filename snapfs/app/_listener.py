@@ -1,15 +1,18 @@
-"""The thread that answers snapfs, and takes a process through a snapshot and out again.
+"""The thread that answers snapfs's requests, and runs the hooks before and after a snapshot.
 
     running --before_snapshot--> paused --after_restore--> running, as a replica
-                                        --resume---------> running, as itself
+                                        --resume---------> running, as the original
 
-Where the worker has a hook of its own to run in between, a replica is held until `admit`.
+If the worker has a hook of its own to run after the workload's, the replica stays paused after
+`after_restore` until an `admit` request arrives.
 
-A paused process that finds snapfs gone resumes by itself, so a killed checkpoint leaves no server
-without its connections. A restored copy never does: it waits to be told who it is.
+A paused process resumes by itself if it finds that snapfs has gone. So a checkpoint that is killed
+doesn't leave a server without the connections that its hooks closed. A restored copy never resumes
+by itself: it waits for the request that gives it its replica id.
 
-The thread has a name that snapfs looks for in /proc. It refuses to snapshot a process that has this
-name and no channel, so a failure here can't pass for a program without hooks.
+The thread has a name that snapfs looks for in /proc. snapfs refuses to snapshot a process that has
+such a thread but no channel, so a failure in this module can't be mistaken for a program without
+hooks.
 """
 
 import os
@@ -29,19 +32,21 @@ if TYPE_CHECKING:
     from snapfs.app._channel import Channel
 
 REPLICA = "SNAPFS_REPLICA"
-WANTED = "SNAPFS_AWAITS_READY"  # Set by `snapfs run`: someone is watching for `ready()`.
+WANTED = "SNAPFS_AWAITS_READY"  # Set by `snapfs run` when it is waiting for `ready()`.
 THREAD = "snapfs-app"
 
-# How often a paused process looks whether snapfs is still there. It costs one system call.
+# How often a paused process checks whether snapfs is still attached. A check is one system call.
 LOOK_INTERVAL = 0.5
-# How often an idle process checks its channel. A `poll` may sleep through the closing of its pipe.
+# How often an idle process checks its channel. `poll` may not wake up when the program closes the
+# descriptor that it is waiting on.
 IDLE_INTERVAL = 2.0
 # How long `ready()` waits for a channel that the program has closed to be opened again.
 REOPEN_SECONDS = 5.0
-# snapfs notices `ready()` within a second. After this long it isn't coming: the variable above was
-# inherited by a program that started after the snapshot.
+# The timeout of `ready()`. snapfs normally notices the call within a second. If it hasn't after
+# this long, it isn't waiting for this process: a program that started after the snapshot has merely
+# inherited the variable above.
 READY_PATIENCE = 30.0
-DEFAULT_DEADLINE = 60.0  # For a request that names none.
+DEFAULT_DEADLINE = 60.0  # A hook's deadline, if the request gives none.
 
 
 class SetupError(RuntimeError):
@@ -49,7 +54,8 @@ class SetupError(RuntimeError):
 
 
 class _Pause(NamedTuple):
-    # Found before the snapshot: searching the heap after a lazy restore would fetch all of it.
+    # The hooks and the loop are found before the snapshot, because searching the heap after a lazy
+    # restore would fetch all of it.
     hooks: list[Hook]
     loop: "AbstractEventLoop | None"
     gated: list[int]
@@ -63,22 +69,25 @@ class Listener:
         self.past_ready = False
         self.thread: _hooks.Thread = self._new_thread  # Where sync hooks run.
         self.loop: AbstractEventLoop | None = None  # Where async hooks run, if that is known.
-        self.outermost: list[Hook] = []  # First before a snapshot, last after it.
+        # The hooks of `snapfs serve`. They run first before a snapshot, and last after it.
+        self.outermost: list[Hook] = []
         self._channel: Channel | None = None
         self._flags: dict[str, bool] = {}
-        self._failure: str | None = None  # The last one that was reported.
-        self._usual_name = b""  # Of the thread that started the listener.
+        self._failure: str | None = None  # The last failure that was reported.
+        self._usual_name = b""  # The name of the thread that started the listener.
         self._pause: _Pause | None = None
         self._is_held = False
         self._waiting: _hooks.Jobs | None = None
         self._blocked_loop: AbstractEventLoop | None = None
-        self._replaced: dict[str, str | None] = {}  # What fresh values took the place of.
+        # The earlier values of the environment variables that were set for this replica.
+        self._replaced: dict[str, str | None] = {}
 
     def start(self) -> None:
         if sys.platform != "linux":
             return
         self._open()
-        # A new thread inherits the name. If none can start, the name stays on this one.
+        # A new thread inherits its creator's name. If the thread can't start, the name stays on
+        # this one, so that snapfs still finds it and refuses a snapshot.
         self._usual_name = _linux.rename_thread(THREAD.encode())
         try:
             threading.Thread(target=self._listen, name=THREAD, daemon=True).start()
@@ -110,7 +119,8 @@ class Listener:
         return channel
 
     def announce_ready(self) -> None:
-        # Each of torch.compile's idle workers holds a torch of its own. It starts new ones on need.
+        # Each idle worker process of torch.compile has its own copy of torch in memory. Stop them
+        # before the snapshot: torch starts new ones when it needs them.
         with suppress(KeyError, AttributeError):
             sys.modules["torch._inductor.async_compile"].shutdown_compile_workers()
         self.announce(ready=True)
@@ -128,7 +138,7 @@ class Listener:
             self._blocked_loop = None
 
     def _await_replica(self, channel: "Channel") -> bool:
-        """Run hooks for snapfs until this process is a replica. False if snapfs never came."""
+        """Run hooks on this thread until the process is a replica. Return False on a timeout."""
         usual, self.thread = self.thread, (jobs := _hooks.Jobs())
         self._waiting = jobs
         over = threading.Event()
@@ -138,7 +148,8 @@ class Listener:
 
         def give_up() -> None:
             while not over.is_set():
-                # Twice, since snapfs lets go of its lock for a moment before it takes a snapshot.
+                # Check twice, since snapfs releases its lock for a moment before it takes a
+                # snapshot.
                 if is_alone(READY_PATIENCE) and is_alone(LOOK_INTERVAL):
                     jobs.finish()
 
@@ -165,7 +176,8 @@ class Listener:
 
     def _new_thread(self, job: _hooks.Job) -> None:
         def run() -> None:
-            _linux.rename_thread(self._usual_name)  # Or what a hook forks would have our name.
+            # Otherwise a process that a hook forks would inherit the listener's thread name.
+            _linux.rename_thread(self._usual_name)
             job()
 
         _hooks.new_thread(run)
@@ -184,7 +196,7 @@ class Listener:
             channel.close()
 
     def _report(self, error: Exception) -> None:
-        """Don't raise: outside snapfs, the program works without a channel."""
+        """Print a failure once, without raising: outside snapfs, a program needs no channel."""
         failure = (
             f"process {os.getpid()} can't set up its hooks, so it can't be snapshotted: "
             f"{type(error).__name__}: {error}. "
@@ -192,7 +204,8 @@ class Listener:
         )
         if failure != self._failure:
             self._failure = failure
-            with suppress(OSError):  # Not `print`: a forked child would repeat buffered output.
+            # With `print`, a forked child would repeat the output that its parent had buffered.
+            with suppress(OSError):
                 os.write(2, os.fsencode(f"snapfs: {failure}\n"))
 
     def _listen(self) -> None:
@@ -205,7 +218,8 @@ class Listener:
                 pass
             except Exception as error:
                 self._report(error)
-            # A daemon that closes its descriptors expects their numbers for its own next files.
+            # Wait before reopening. A daemon that has closed its descriptors expects the next files
+            # that it opens to get their numbers.
             time.sleep(LOOK_INTERVAL)
             self._close()
             self._open()
@@ -220,7 +234,8 @@ class Listener:
                     print(f"snapfs: {error}", file=sys.stderr)
 
     def _is_abandoned(self, channel: "Channel") -> bool:
-        # In this order: the snapshot may be taken between any two of these calls.
+        # The identity must be checked last, since the snapshot may be taken between any two of
+        # these calls, and a restored copy must not resume by itself.
         return bool(
             self._pause and not channel.attended() and self._pause.identity == _identity(channel)
         )
@@ -242,7 +257,8 @@ class Listener:
         except Exception as unexpected:
             error = _hooks.explain(unexpected)
         tell({"error": error} if error else {"done": True, "held": self._is_held})
-        # Only after the answer: a short job would end first, and seem to have died in its hook.
+        # Let `ready()` return only after the reply is sent. Otherwise a short program could exit
+        # first, and snapfs would conclude that it had died in its hook.
         is_admitted = request.get("event") in ("after_restore", "admit") and not self._pause
         if is_admitted and (waiting := self._waiting):
             self._waiting = None
@@ -259,9 +275,11 @@ class Listener:
         self._pause = _Pause([], None, _gate.close(), _identity(channel), fresh)
         self._pause = pause = self._pause._replace(hooks=_hooks.bound(), loop=self._loop())
         error = self._run("before_snapshot", self.outermost + pause.hooks, pause, request, tell)
-        _set_environment(self._replaced)  # One replica's values are not the next one's.
+        # Undo this replica's environment variables, so that the snapshot doesn't pass them on.
+        _set_environment(self._replaced)
         self._replaced = {}
-        for stream in (sys.stdout, sys.stderr):  # Or every replica would print the same lines.
+        # Flush, or every replica would print the buffered lines again.
+        for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
         return error
@@ -275,7 +293,9 @@ class Listener:
         self._pause = pause = self._pause or _Pause(_hooks.bound(), self._loop(), [], None, {})
         fresh = pause.fresh
         if is_replica:
-            self._pause = pause._replace(identity=None)  # From here on, only snapfs lets it go.
+            # Without an identity, the process never resumes by itself: only snapfs can end the
+            # pause.
+            self._pause = pause._replace(identity=None)
             fresh = {**request.get("env", {}), REPLICA: request.get("replica", "")}
             os.environ.pop(WANTED, None)
             self.past_ready = True
@@ -286,7 +306,7 @@ class Listener:
         _set_environment(fresh)
         error = self._run("after_restore", pause.hooks, pause, request, tell)
         if error and is_replica:
-            return error  # The gate stays closed, and snapfs ends the replica.
+            return error  # The listening sockets stay filtered, and snapfs ends the replica.
         self._is_held = bool(request.get("hold"))
         late_error = None if self._is_held else self._admit(request, tell)
         return error or late_error
@@ -319,7 +339,7 @@ class Listener:
             try:
                 _hooks.call(hook, self.thread, pause.loop, deadline)
             except _hooks.OverdueError as error:
-                where = f" It stands at:\n{error}" if str(error) else ""
+                where = f" It was at:\n{error}" if str(error) else ""
                 return (
                     f"the {event} hook {hook.name} didn't finish in {deadline:g} s. If it needs "
                     f"longer, write @app.{event}(deadline=SECONDS).{where}"
@@ -334,7 +354,9 @@ class Listener:
 def _identity(channel: "Channel") -> object:
     with suppress(OSError):
         return channel.identity()
-    return time.monotonic()  # Without /proc, never take this process for the original.
+    # Without /proc, return a value that never matches, so that this process is never mistaken for
+    # the original.
+    return time.monotonic()
 
 
 def _set_environment(values: "dict[str, str] | dict[str, str | None]") -> None:

@@ -1,4 +1,4 @@
-"""`python -m snapfs.serving FILE NAME`: load it, then wait for snapfs to name a port."""
+"""`python -m snapfs.serving FILE NAME` loads NAME from FILE, and waits for a port from snapfs."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""ASGI's types, and the layer in front of every served app: health, and the limit on bodies."""
+"""ASGI's types, and the middleware that gives every served app a health route and a body limit."""
 
 import json
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -10,7 +10,8 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 HEALTH = "/healthz"
-# An app's own routes for probes. They say nothing about what a real request touches.
+# Common names of an app's own routes for health probes and metrics. They don't count as real
+# requests, since they show nothing of the memory that a real request touches.
 PROBES = {"health", "healthz", "healthcheck", "live", "livez", "ready", "readyz", "ping", "metrics"}
 
 

@@ -1,7 +1,10 @@
-"""An object's `@app.method`s as an ASGI app: `POST /name`, JSON keyword arguments, a JSON result.
+"""Serves an object's `@app.method`s as an ASGI app.
 
-Sync methods run one at a time on the thread that built the object, so they need no locks, and what
-is bound to a thread (SQLite, CUDA graphs, torch's grad mode) stays valid. Async ones run at once.
+`POST /name` calls a method with a JSON object of keyword arguments, and returns its result as JSON.
+
+Sync methods run one at a time on the thread that built the object, so they need no locks, and state
+that is bound to a thread (SQLite, CUDA graphs, torch's grad mode) stays valid. Async methods run
+concurrently.
 """
 
 import asyncio
@@ -42,7 +45,8 @@ class Methods:
             result = await self._call(self._methods[name], arguments)
             answer = json.dumps(result, allow_nan=False, default=values.plain).encode()
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if (task := asyncio.current_task()) and task.cancelling():  # The server's own doing.
+            # The server cancelled this request, so it is not a failure of the method.
+            if (task := asyncio.current_task()) and task.cancelling():
                 raise
             print(f"POST /{name} failed:\n{_hooks.explain(error)}", file=sys.stderr, flush=True)
             return await fail(send, 500, f"{type(error).__name__}: {error}")
@@ -62,7 +66,7 @@ def _without_stop(method: Callable[..., Any], arguments: dict[str, Any]) -> obje
     try:
         result = method(**arguments)
         return list(result) if inspect.isgenerator(result) else result
-    except StopIteration as error:  # asyncio can't carry it, and the request would hang.
+    except StopIteration as error:  # An asyncio future can't hold it, so the request would hang.
         raise RuntimeError("the method raised StopIteration") from error
 
 
@@ -86,7 +90,9 @@ def _arguments(body: bytes, name: str, signature: inspect.Signature) -> dict[str
     if not isinstance(arguments, dict):
         raise WrongCallError(f"the body must be a JSON object of keyword arguments. {usage}")
     try:
-        signature.bind_partial(**arguments)  # First, so that a misspelt name is the one reported.
+        # This check comes first, so that a misspelt name is reported as unexpected and the right
+        # one isn't reported as missing.
+        signature.bind_partial(**arguments)
         signature.bind(**arguments)
     except TypeError as error:
         raise WrongCallError(f"{str(error)[:200]}. {usage}") from None

@@ -1,8 +1,8 @@
-"""uvicorn, fully started but for its port.
+"""A uvicorn server that starts completely before the snapshot, and binds its port afterwards.
 
-The snapshot is taken with the object built, the app's lifespan begun and the event loop running.
-Binding is the last `after_restore` hook: so each replica has a port of its own, and no request
-reaches one whose other hooks failed.
+The snapshot is taken once the object is built, the app's lifespan has begun and the event loop is
+running. Binding the port is the last `after_restore` hook. So each replica has a port of its own,
+and no request reaches a replica whose other hooks failed.
 """
 
 import asyncio
@@ -21,7 +21,8 @@ from snapfs.serving import target
 from snapfs.serving.asgi import App, Front
 from snapfs.serving.methods import Methods
 
-# How long requests in flight get at a stop or a checkpoint. `snapfs stop` kills after ten seconds.
+# How long requests in flight may take to finish at a stop or a checkpoint. It is less than the ten
+# seconds after which `snapfs stop` kills the process.
 DRAIN_SECONDS = 8
 
 
@@ -42,7 +43,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     def run_here(self) -> None:
-        # Not uvloop: its libuv opens an io_uring, which CRIU can't dump.
+        # uvloop can't be used, because its libuv opens an io_uring, which CRIU can't dump.
         with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
             runner.run(self.serve(sockets=[]))
 
@@ -68,11 +69,12 @@ class Server(uvicorn.Server):
         except (OSError, ValueError, OverflowError) as error:
             cause = str(getattr(error, "strerror", error)).partition(" (")[0]
             raise OSError(f"can't listen on {host}:{port}: {cause}. Choose another port.") from None
-        # asyncio sets this only on sockets of its own. Without it, answers wait 40 ms for an ACK.
+        # asyncio sets TCP_NODELAY only on sockets that it creates. Without the option, replies wait
+        # 40 ms for a delayed ACK.
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._front.max_body = int(os.environ["SNAPFS_MAX_BODY"])
         self._has_served = False
-        await self.on_tick(0)  # The Date header is as old as the snapshot.
+        await self.on_tick(0)  # Refresh the cached Date header, which dates from the snapshot.
         protocol = partial(
             self.config.http_protocol_class,  # type: ignore[call-arg]
             config=self.config,
@@ -101,13 +103,16 @@ class Server(uvicorn.Server):
 
 
 def serve(path: str, name: str) -> None:
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # For `snapfs logs`.
-    _listener.current.require_channel()  # Without it, snapfs could never name a port.
-    _listener.current.past_ready = True  # The server chooses the point, whatever the file calls.
-    # Before the file sets up its own: this closes every handler that there is.
+    # `snapfs logs` should show each line as soon as it is printed.
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    _listener.current.require_channel()  # snapfs sends the port through this channel.
+    # The server decides when the snapshot is taken, so `app.ready()` in the file must do nothing.
+    _listener.current.past_ready = True
+    # This closes all existing log handlers, so it must run before the served file sets up its own.
     logging.config.dictConfig(uvicorn.config.LOGGING_CONFIG)
     served = target.load(path, name)
-    logging.getLogger("uvicorn.error").disabled = False  # The file's own `dictConfig` sets it.
+    # A `dictConfig` call in the served file disables this logger.
+    logging.getLogger("uvicorn.error").disabled = False
     methods = target.methods(served)
     jobs = _hooks.Jobs()
     server = Server(Methods(methods, jobs), jobs) if methods else Server(served, None)

@@ -1,4 +1,4 @@
-"""From `FILE.py:NAME` to the object that is served."""
+"""Loads the object that `FILE.py:NAME` names, and finds the methods to serve."""
 
 import inspect
 import os
@@ -17,9 +17,10 @@ class TargetError(Exception):
 
 
 class _FromSource(machinery.SourceFileLoader):
-    """Python trusts its bytecode after an edit that keeps a file's size and its time in seconds.
+    """A loader that always compiles the source, and ignores cached bytecode.
 
-    The snapshot would then hold the old code under the fingerprint of the new.
+    Python trusts cached bytecode after an edit that keeps the file's size and its mtime in seconds.
+    The snapshot would then hold the old code under the fingerprint of the new code.
     """
 
     def get_code(self, fullname: str) -> CodeType:
@@ -27,7 +28,7 @@ class _FromSource(machinery.SourceFileLoader):
 
 
 def load(path: str, name: str) -> Any:
-    """Import the file, and return what `name` is there. A class is instantiated."""
+    """Import the file, and return the object called `name` in it. A class is instantiated."""
     module = _import(path)
     if not hasattr(module, name):
         names = [key for key, value in vars(module).items() if _is_servable(value, module)]
@@ -37,7 +38,7 @@ def load(path: str, name: str) -> Any:
     kind = target if isinstance(target, type) else type(target)
     if not (_served_names(kind) or _is_asgi(target)):
         raise TargetError(
-            f"{name} in {path} is no ASGI app, and has nothing to serve. "
+            f"{name} in {path} is not an ASGI app, and has nothing to serve. "
             "Mark a method with @app.method."
         )
     if target is not kind:
@@ -58,7 +59,7 @@ def methods(target: object) -> dict[str, Callable[..., Any]]:
 
 
 def _served_names(kind: type) -> list[str]:
-    """An override of a marked method is served too."""
+    """Return the names of the marked methods. An unmarked override of one is served too."""
     return sorted(
         {
             name
@@ -95,7 +96,8 @@ def _import(path: str) -> ModuleType:
     name = file[: -len(".py")]
     package: list[str] = []
     sys.path.insert(0, root := folder)
-    sys.path.append(os.getcwd())  # As uvicorn has it, for packages without an __init__.py.
+    # uvicorn searches the working directory too, which finds packages without an __init__.py.
+    sys.path.append(os.getcwd())
     while (
         os.path.isfile(os.path.join(root, "__init__.py")) and os.path.basename(root).isidentifier()
     ):
@@ -117,7 +119,7 @@ def _import(path: str) -> ModuleType:
 
 
 def _find_own_code(projects: tuple[str, ...], folder: str) -> machinery.FileFinder:
-    """A path hook for the folders of the user's project. Installed packages keep their bytecode."""
+    """A path hook that loads the user's project from source. Installed packages use bytecode."""
     is_own = f"{folder}/".startswith(tuple(os.path.join(project, "") for project in projects))
     is_installed = "-packages" in folder or folder.startswith(os.path.dirname(os.__file__))
     if is_installed or not (is_own and os.path.isdir(folder)):

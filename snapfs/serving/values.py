@@ -1,4 +1,4 @@
-"""From JSON to a method's arguments, by their annotations, and from its result to JSON."""
+"""Converts JSON to a method's arguments, following their annotations, and its result to JSON."""
 
 import dataclasses
 import datetime
@@ -12,7 +12,7 @@ from contextlib import suppress
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-# The annotations that are checked, with the JSON values that each takes.
+# The annotations that are checked. Each has its name in messages, and the types that it accepts.
 KINDS: dict[object, tuple[str, tuple[type, ...]]] = {
     str: ("a string", (str,)),
     int: ("a whole number", (int,)),
@@ -29,7 +29,10 @@ class WrongCallError(Exception):
 
 
 def signature(method: Callable[..., Any]) -> inspect.Signature:
-    """Return it with annotations evaluated, each alone: some names exist only for type checkers."""
+    """Return a method's signature with its annotations evaluated.
+
+    Each is evaluated separately, since one may fail on a name that exists only for type checkers.
+    """
     found = inspect.signature(method)
     scope = getattr(inspect.unwrap(method), "__globals__", {})
 
@@ -43,7 +46,7 @@ def signature(method: Callable[..., Any]) -> inspect.Signature:
 
 
 def fitted(name: str, value: Any, annotation: Any) -> object:
-    """Return an argument as its annotation asks for it. One that isn't known takes any value."""
+    """Check and convert an argument by its annotation. An unknown annotation accepts any value."""
     kind, parts = get_origin(annotation) or annotation, get_args(annotation)
     if kind is Literal and not any(value == getattr(part, "value", part) for part in parts):
         raise WrongCallError(f"{name} must be one of {', '.join(map(repr, parts))}.")
@@ -88,13 +91,14 @@ def plain(value: Any) -> object:
 
 def _items(name: str, items: list[Any], annotation: object) -> list[Any]:
     _, kinds = KINDS.get(annotation, ("", ())) if isinstance(annotation, type) else ("", ())
-    if set(map(type, items)) <= set(kinds):  # A tensor's worth of numbers mustn't cost a call each.
+    # Check all items at once, since one call for each number of a large tensor would be slow.
+    if set(map(type, items)) <= set(kinds):
         return items
     return [fitted(f"{name}[{index}]", item, annotation) for index, item in enumerate(items)]
 
 
 def _built(name: str, value: Any, kind: Any) -> object:
-    """Return a pydantic model or a dataclass."""
+    """Build a pydantic model or a dataclass from a JSON value."""
     try:
         if hasattr(kind, "model_validate"):
             return kind.model_validate(value)

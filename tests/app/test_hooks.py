@@ -136,7 +136,7 @@ def test_async_hooks_run_on_the_programs_own_loop(start):
     assert program.ask("events") == [True]
 
 
-def test_ready_waits_and_lends_its_thread(start):
+def test_ready_waits_and_runs_the_hooks_on_its_thread(start):
     source = """
         app.after_restore(lambda: events.append(threading.current_thread().name))
         app.ready()
@@ -288,7 +288,7 @@ def test_a_failure_shows_the_users_traceback(start):
 @pytest.mark.parametrize(
     "hook", ["def stuck(): time.sleep(99)", "async def stuck(): await asyncio.sleep(99)"]
 )
-def test_an_overdue_hook_is_shown_where_it_stands(start, hook):
+def test_an_overdue_hook_is_reported_with_its_stack(start, hook):
     program = start(f"@app.before_snapshot(deadline=1)\n{hook}")
     with program.hooks() as hooks, pytest.raises(HookError, match=r"(?s)in 1 s.*in stuck"):
         hooks.before_snapshot()
