@@ -1,4 +1,4 @@
-"""The main job from end to end, through the command line. `tools/demo` sets up and runs this."""
+"""A checkpoint and a restore through the command line. `tools/demo` sets up and runs this."""
 
 import http.client
 import json
@@ -29,7 +29,7 @@ def snapfs(*arguments):
     command = [sys.executable, "-m", "snapfs", *map(str, arguments), "--json"]
     done = subprocess.run(command, stdout=subprocess.PIPE)
     if done.returncode:
-        sys.exit(1)  # It has said why.
+        sys.exit(1)  # snapfs has already printed the cause.
     return json.loads(done.stdout)
 
 

@@ -6,8 +6,8 @@
         ...
         print(link.counters())
 
-This is the handle. The link itself is `link_proxy.py`, in a process of its own, so that it never
-waits for the GIL of what it measures.
+This module controls the link. The link itself is `link_proxy.py`, which runs in a process of its
+own, so that it never waits for the GIL of the program that it measures.
 """
 
 import json
@@ -47,7 +47,7 @@ class Counters(NamedTuple):
     faults: int
 
 
-class Request(NamedTuple):
+class LoggedRequest(NamedTuple):
     method: str
     path: str
     range: str | None
@@ -63,7 +63,8 @@ class Link:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            start_new_session=True,  # It ends when its stdin does, and not on a Ctrl-C before that.
+            # The proxy ends when its stdin closes. A Ctrl-C must not end it earlier.
+            start_new_session=True,
         )
         self.pid = self._process.pid
         self.port = self._ask("port")
@@ -115,9 +116,9 @@ class Link:
     def counters(self) -> Counters:
         return Counters(**self._ask("counters"))
 
-    def requests(self) -> list[Request]:
+    def requests(self) -> list[LoggedRequest]:
         """Return the latest requests, oldest first."""
-        return [Request(*request) for request in self._ask("requests")]
+        return [LoggedRequest(*request) for request in self._ask("requests")]
 
     def reset(self) -> None:
         """Start the counters and the list of requests afresh."""

@@ -17,11 +17,13 @@ import time
 from collections import Counter, deque
 from contextlib import suppress
 
-# About 3 ms at the rate of one connection: smooth enough, and few wake-ups.
+# A body is moved in slices of this size. One takes about 3 ms at the rate of one connection, which
+# keeps the rate smooth with few wake-ups.
 SLICE = 256 << 10
 # A transfer this small gets its fair share at once, and does not queue behind whole slices.
 SMALL = 64 << 10
-# A thread that wakes this much too late may catch up, so a busy machine doesn't lower the rate.
+# A thread that wakes late may make up for this many seconds, so that a busy machine doesn't lower
+# the rate.
 CATCH_UP = 0.005
 MAX_LOGGED = 100_000
 ANSWERS = {
@@ -33,7 +35,7 @@ ANSWERS = {
 
 
 class Direction:
-    """One way of the link, which all connections share."""
+    """One direction of the link, whose rate all connections share."""
 
     def __init__(self, counter):
         self.counter = counter
@@ -41,15 +43,16 @@ class Direction:
         self.transfers = 0
 
 
-class State:
-    """What the handle can set and ask. Each public method is a command."""
+class LinkState:
+    """The link's settings and counters. Each public method is a command that `link.Link` sends."""
 
     def __init__(self, listener):
         self.lock = threading.Lock()
         self.down, self.up = Direction("fetched_bytes"), Direction("uploaded_bytes")
         self.rules = []
         self.healed = 0
-        self.forgotten = []  # For each time that connections were forgotten, the fault they meet.
+        # One entry for each `forget_connections` call: the fault that older connections then get.
+        self.forgotten = []
         self._listener = listener
         self._random = random.Random(0)
         self.shape(0, 0, 0)
@@ -82,7 +85,7 @@ class State:
         self.counts, self.log = Counter(), deque(maxlen=MAX_LOGGED)
 
     def _admit(self, method, path, byte_range, generation):
-        """Count a request, and return the fault that it meets."""
+        """Count a request, and return the fault to inject into it, if any."""
         with self.lock:
             fault = next(iter(self.forgotten[generation:]), None)
             for rule in () if fault else self.rules:
@@ -102,7 +105,7 @@ class State:
             return fault
 
     def _due(self, direction, size, previous):
-        """Count bytes, and return when they arrive if the ones before them did at `previous`."""
+        """Count bytes, and return when they are due, given that the last were due at `previous`."""
         now = time.monotonic()
         due = max(previous, now - CATCH_UP) + size / self.rate if self.rate else now
         with self.lock:
@@ -116,7 +119,7 @@ class State:
         return due
 
 
-class Head:
+class MessageHead:
     """The start line and headers of a message. Nothing past them is taken from the socket."""
 
     def __init__(self, source):
@@ -133,7 +136,7 @@ class Head:
         return "\r\n".join([self.start, *lines, "", ""]).encode("latin-1")
 
 
-class Connection:
+class ProxyConnection:
     def __init__(self, state, client, port):
         self.state, self.client, self.port = state, client, port
         self.server = None
@@ -156,7 +159,7 @@ class Connection:
 
     def exchange(self):
         """Relay one request and its reply. Return whether the connection goes on."""
-        state, request = self.state, Head(self.client)
+        state, request = self.state, MessageHead(self.client)
         method, path, _ = request.start.split(" ")
         fault = state._admit(method, path, request.get("range"), self.generation)
         if fault == "reset":
@@ -168,7 +171,8 @@ class Connection:
             self.relay(request, self.client, None, state.up)
             return self.stall() if fault == "stall" else self.answer(method, *ANSWERS[fault])
 
-        if self.server is None or readable(self.server, 0):  # It has closed an idle connection.
+        # An idle connection that is readable has been closed by the server.
+        if self.server is None or readable(self.server, 0):
             if self.server:
                 self.server.close()
             self.server = socket.create_connection(("127.0.0.1", self.port))
@@ -182,7 +186,7 @@ class Connection:
                 raise
             whole = False  # The server refused part-way, and its reply says why.
         due = time.monotonic() + state.delay
-        reply = Head(self.server)
+        reply = MessageHead(self.server)
         if fault == "lose_reply":
             return self.abort()
         sleep_until(due)
@@ -216,7 +220,8 @@ class Connection:
 
     def move(self, source, sink, size, direction, flip=False):
         state, due = self.state, time.monotonic()
-        flip_at = size - size // 2 if flip else -1  # In bytes left.
+        # Where to flip a bit, counted in bytes from the end.
+        flip_at = size - size // 2 if flip else -1
         with state.lock:
             direction.transfers += 1
         try:
@@ -240,7 +245,8 @@ class Connection:
                 while got and not copying:
                     got -= os.splice(self.pipe[0], sink.fileno(), got)
         except OSError:
-            for descriptor in self.pipe:  # It may hold bytes of this body.
+            # Replace the pipe, which may still hold bytes of this body.
+            for descriptor in self.pipe:
                 os.close(descriptor)
             self.pipe = os.pipe()
             raise
@@ -294,12 +300,12 @@ def accept(listener, state, port):
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with state.lock:
             state.counts["connections"] += 1
-        threading.Thread(target=Connection(state, client, port).run, daemon=True).start()
+        threading.Thread(target=ProxyConnection(state, client, port).run, daemon=True).start()
 
 
 def main():
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-    state = State(listener)
+    state = LinkState(listener)
     threading.Thread(target=accept, args=(listener, state, int(sys.argv[1])), daemon=True).start()
     for line in sys.stdin:
         command, arguments = json.loads(line)

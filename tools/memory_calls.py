@@ -9,13 +9,13 @@ SOURCE = Path(__file__).with_name("workloads") / "memory_calls.c"
 STYLES = ("moves", "forks", "growth", "untouched", "hostile")
 # The styles in which the pager may have to end the replica.
 UNDECIDABLE = ("untouched", "hostile")
-# How the pager says that it can't know the order of two calls.
+# The words in the pager's error when it can't determine the order of two calls.
 UNKNOWN_ORDER = "the kernel doesn't say in which order"
 TIMEOUT = 150
 
 
 def is_right(style, outcome):
-    """Tell whether a run has checked all its pages, or else was ended for a fair reason."""
+    """Return whether a run verified all its pages, or was ended for a reason its style allows."""
     return outcome.startswith("ok ") or (style in UNDECIDABLE and UNKNOWN_ORDER in outcome)
 
 
@@ -60,6 +60,6 @@ class MemoryCalls:
         deadline = time.monotonic() + TIMEOUT
         while not (answer := condition()):
             if time.monotonic() > deadline:
-                raise TimeoutError(f"memory_calls gave no sign in {TIMEOUT} s")
+                raise TimeoutError(f"memory_calls did not respond in {TIMEOUT} s")
             time.sleep(0.02)
         return answer

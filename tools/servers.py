@@ -24,7 +24,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 # Where tools/setup puts the programs that PATH lacks.
 PROGRAMS = Path(__file__).resolve().parent.parent / ".tools" / "servers" / "bin"
 KEY, SECRET, REGION = "snapfs-test", "snapfs-test-secret", "us-east-1"
-# SeaweedFS needs about five seconds to elect itself, and many more on a busy machine.
+# SeaweedFS needs about five seconds for its leader election, and many more on a busy machine.
 START_SECONDS = 120
 
 
@@ -57,8 +57,8 @@ class Server:
     def remove(self, url: str) -> None:
         """Delete a bucket that `bucket` made, with all that is in it."""
         name = url.split("/")[2]
-        for page in self.client.get_paginator("list_objects_v2").paginate(Bucket=name):
-            if objects := [{"Key": item["Key"]} for item in page.get("Contents", ())]:
+        for listing in self.client.get_paginator("list_objects_v2").paginate(Bucket=name):
+            if objects := [{"Key": item["Key"]} for item in listing.get("Contents", ())]:
                 self.client.delete_objects(Bucket=name, Delete={"Objects": objects})
         self.client.delete_bucket(Bucket=name)
 

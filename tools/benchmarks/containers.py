@@ -21,7 +21,7 @@ CHANGE, CHANGED_FOLDERS = "jinja2==3.1.4", "opt/packages/jinja2"
 _UNPACK = "sh", "-c", 'to=$1; shift; "$@" | tar -xz --numeric-owner -C "$to"', "sh"
 
 
-class Image:
+class BuiltImage:
     def __init__(self, *flags: str) -> None:
         self.spec = subprocess.check_output([WORKLOADS / "build-image", *flags], text=True).strip()
         layout, _, tag = self.spec.removeprefix("oci:").rpartition(":")
@@ -36,10 +36,10 @@ class Image:
         return self._layout / "blobs" / item["digest"].replace(":", "/")
 
 
-class Stock:
+class StockRunc:
     """runc alone, with the layers and the dump in the bucket as plain objects."""
 
-    def __init__(self, server: Workload, image: Image, command: list[str]) -> None:
+    def __init__(self, server: Workload, image: BuiltImage, command: list[str]) -> None:
         self._server, self._lab, self._image = server, server.lab, image
         settings = {"env": image.settings["Env"], "workdir": image.settings["WorkingDir"]}
         self._config = spec.from_image(settings, command, lambda _: b"") | {
@@ -114,7 +114,7 @@ class Stock:
 
 
 def container(lab: Lab):
-    image, server = Image(), Workload(lab, "gpt2_server.py")
+    image, server = BuiltImage(), Workload(lab, "gpt2_server.py")
     command = [*image.settings["Entrypoint"], str(server.port)]
     flags = "--rootfs", image.spec, "--ready", f"tcp:{server.port}", "--detach"
     started = lab.snapfs("run", "gpt2", *flags, "--", *command)
@@ -123,7 +123,7 @@ def container(lab: Lab):
     finally:
         lab.snapfs("stop", started["replica"], "--grace=0")
     server.record("gpt2")
-    stock = Stock(server, image, command)
+    stock = StockRunc(server, image, command)
     contenders = {
         RECORDED: server.restore("gpt2"),
         COLD: stock.cold_start,
@@ -141,7 +141,7 @@ def container(lab: Lab):
 
 
 def rebuild(lab: Lab):
-    before, after = Image(), Image("--change", CHANGE)
+    before, after = BuiltImage(), BuiltImage("--change", CHANGE)
     first = lab.snapfs("publish", "image", "--rootfs", before.spec)
     second = lab.snapfs("publish", "image", "--rootfs", after.spec)
     (layer,) = set(after.layers) - set(before.layers)

@@ -42,7 +42,7 @@ def load_torch(trial: Trial, folder: Path) -> None:
 def import_torch(lab: Lab):
     packages = torch_packages(lab)
     for ref in ("recorded", "plain"):
-        # A working set belongs to an id, so the two must differ.
+        # A working set belongs to a snapshot id, so the two snapshots must differ in content.
         (packages / "ref").write_text(ref)
         lab.snapfs("publish", ref, packages)
     peers.upload(lab, packages, "packages")
@@ -157,19 +157,19 @@ def large_file(lab: Lab):
     def scattered(attach):
         def contender(trial: Trial) -> None:
             times = []
-            pages = random.Random(len(trial.result.values)).sample(range(GIB >> 12), RANDOM_READS)
+            blocks = random.Random(len(trial.result.values)).sample(range(GIB >> 12), RANDOM_READS)
             with attach(trial).open("rb") as file, source.open("rb") as original, trial.timed():
-                for page in pages:
+                for block in blocks:
                     start = time.perf_counter()
-                    data = os.pread(file.fileno(), 4096, page << 12)
+                    data = os.pread(file.fileno(), 4096, block << 12)
                     times.append(time.perf_counter() - start)
-                    expect(data, os.pread(original.fileno(), 4096, page << 12))
+                    expect(data, os.pread(original.fileno(), 4096, block << 12))
             trial.result.values[-1] = statistics.median(times) * 1000
 
         return contender
 
     streams = mounts(peers.STREAMING)
-    # Like snapfs, this one keeps what it reads.
+    # With these settings rclone caches what it reads on disk, as snapfs does.
     streams["rclone mount, with its disk cache"] = mounts(peers.CACHED_STREAMING)["rclone mount"]
     results = lab.race("wide", {n: sequential(a) for n, a in streams.items()})
     ratio = results["rclone mount"].median / results["snapfs"].median
@@ -196,7 +196,8 @@ def large_tree(lab: Lab):
     lab.snapfs("publish", "tree", root)
     lab.run(*peers.restic(lab, "restic", "init"))
     lab.run(*peers.restic(lab, "restic", "backup", root))
-    # rclone lists only the folders on the way, so the files elsewhere would not change its figures.
+    # rclone lists only the folders on the path to the file, so the other top-level folders get one
+    # file each. Uploading all of their files would not change its figures.
     for folder in root.iterdir():
         only = [] if folder.name == wanted.parts[0] else [next(folder.rglob("*.py"))]
         for path in only or [folder]:

@@ -1,7 +1,8 @@
 """Time a GPU server's first answer: cold, with the CUDA checkpoint API and CRIU, and with snapfs.
 
-Weights, raw images and the store all lie on one RAM disk, so that no contender waits for a medium.
-Every answer must have the bits of the original process's, with no graph compiled anew.
+The weights, the raw images and the store are all on one RAM disk, so that no contender waits for
+storage. Every answer must match the original process's answer bit for bit, without recompiling any
+graph.
 """
 
 import argparse
@@ -28,7 +29,7 @@ from tools.benchmarks.lab import SNAPFS, Comparison, Result, Target, background,
 
 HERE = Path(__file__).resolve().parent
 SIZES = ("tiny", "2b", "7b")
-# The working set is recorded with one prompt, and the timed answer is to another.
+# The working set is recorded with one prompt, and the timed request uses another.
 RECORDED, TIMED = "/9707,11,847,829,374", "/785,6722,315,9625,374,264"
 # No step takes this long unless it has hung.
 TIMEOUT = 300

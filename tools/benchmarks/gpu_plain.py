@@ -2,8 +2,9 @@
 
     gpu_plain.py PID CRIU ARGUMENT...
 
-It is at its best: the driver starts while CRIU reads. It prints the seconds that the driver's own
-restore call took, with every page in place, and then waits as the PID namespace's first process.
+To make this peer as fast as possible, the driver initialises while CRIU reads the images. The
+script prints the seconds that the driver's restore call took, with every page already in memory. It
+then stays alive as the first process of the PID namespace.
 """
 
 import subprocess
@@ -12,7 +13,7 @@ import time
 
 criu = subprocess.Popen(sys.argv[2:], stdout=sys.stderr)
 
-from cuda.bindings import driver  # noqa: E402 - this takes time too
+from cuda.bindings import driver  # noqa: E402 - the slow import overlaps with CRIU
 
 
 def call(name, *arguments):

@@ -24,7 +24,8 @@ from tools.link import PROFILES, Link
 SNAPFS = (sys.executable, "-m", "snapfs")
 WORKLOADS = Path(__file__).resolve().parent.parent / "workloads"
 
-# A peer that takes this many seconds runs once: repeats would not change the picture.
+# A contender that takes more than this many seconds runs only once, since repeats would not change
+# the comparison.
 SLOW = 15.0
 # No single step of any contender takes this long unless it has hung.
 TIMEOUT = 900
@@ -56,7 +57,8 @@ class Target:
 @dataclass
 class Comparison:
     title: str
-    results: dict[str, Result]  # Lower is better. Names of snapfs's own start with "snapfs".
+    # Lower is better. The names of snapfs's own results start with "snapfs".
+    results: dict[str, Result]
     targets: list[Target] = field(default_factory=list)
     unit: str = "s"
     chart: bool = False
@@ -137,7 +139,10 @@ class Trial:
 
 
 class Lab:
-    """One scenario's MinIO, link and folder. Its own commands prepare: they bypass the link."""
+    """One scenario's MinIO, link and folder.
+
+    Commands that run through the lab itself are preparation, so they bypass the link.
+    """
 
     def __init__(self, folder: Path, stack: ExitStack, runs: int, only, traces) -> None:
         self.folder, self.cleanup = folder, stack
@@ -172,7 +177,7 @@ class Lab:
     def race(
         self, profile: str | None, contenders: dict[str, Callable[[Trial], None]], runs: int = 0
     ) -> dict[str, Result]:
-        """Run the contenders in turns, on a profile of the link or with None on a plain one."""
+        """Run the contenders in turns, on a link shaped by `profile`. None leaves it unshaped."""
         self.link.shape(**PROFILES[profile] if profile else {})
         results = {name: Result(name) for name in contenders}
         for _ in range(runs or self._runs):
@@ -180,7 +185,7 @@ class Lab:
                 result = results[name]
                 if (self._only or "") not in name or result.elapsed > SLOW:
                     continue
-                os.sync()  # So that no contender pays for another's writes.
+                os.sync()  # Flush now, so that one contender's writes don't slow the next.
                 with self.trial(result) as trial:
                     contender(trial)
                 print(f"  {name}: {result.values[-1]:.3f}", file=sys.stderr, flush=True)
@@ -190,7 +195,7 @@ class Lab:
 @contextmanager
 def open_lab(runs: int, only: str | None = None, traces: Path | None = None) -> Iterator[Lab]:
     with ExitStack() as stack:
-        # Not /tmp, which is often too small and in memory.
+        # /tmp is often too small, and is often in memory.
         folder = tempfile.TemporaryDirectory(prefix="snapfs-bench-", dir="/var/tmp")
         yield Lab(Path(stack.enter_context(folder)), stack, runs, only, traces)
 
@@ -198,7 +203,8 @@ def open_lab(runs: int, only: str | None = None, traces: Path | None = None) -> 
 @contextmanager
 def background(command, env: dict[str, str], folder: Path) -> Iterator[subprocess.Popen]:
     """Run a command in a session of its own, with its output in a file in `folder`."""
-    # Unless it is only appended to, plain CRIU refuses a file that has grown since the dump.
+    # Open the log for appending. Otherwise plain CRIU refuses to restore a process whose log has
+    # grown since the dump.
     with open(folder / f"{os.urandom(6).hex()}.log", "ab") as log:
         process = subprocess.Popen(
             [*map(str, command)],
@@ -233,7 +239,8 @@ def expect(answer: object, right: object) -> None:
 
 
 def _run(command, env: dict[str, str], on_start: Callable[[int], None] | None) -> str:
-    # Files, not pipes: a daemon that the command leaves behind would hold a pipe open.
+    # The output goes to files, because a daemon that the command leaves behind would hold a pipe
+    # open.
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         words = [*map(str, command)]
         process = subprocess.Popen(

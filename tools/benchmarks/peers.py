@@ -10,7 +10,8 @@ from tools.benchmarks.lab import Lab, Trial, wait_until
 
 _FOLDERS = f"{Path(__file__).resolve().parents[2]}/.tools/peers/bin:/usr/local/lib/snapfs/bin"
 
-# Sixteen ranges at once, straight into place, with no checksum and no request that isn't needed.
+# Download sixteen ranges at once, straight into the target file, without checksums or unnecessary
+# requests.
 _DOWNLOAD = shlex.split(
     "--transfers=16 --checkers=16 --multi-thread-streams=16 --multi-thread-cutoff=8M "
     "--multi-thread-chunk-size=8M --ignore-checksum --inplace --no-check-dest --use-server-modtime "
@@ -21,7 +22,8 @@ _MOUNT = shlex.split(
     "--read-only --no-checksum --use-server-modtime --dir-cache-time=1h --attr-timeout=1h "
     "--vfs-fast-fingerprint --poll-interval=0"
 )
-# Parallel ranges for a stream; a cache of small ranges for scattered reads and for `mmap`.
+# Sequential reads are fastest with parallel ranges. Scattered reads and `mmap` are fastest with a
+# cache of small ranges.
 STREAMING = ["--vfs-read-chunk-streams=16", "--vfs-read-chunk-size=4M", "--buffer-size=64M"]
 CACHING = ["--vfs-cache-mode=full", "--vfs-read-chunk-size=1M", "--buffer-size=4M"]
 CACHED_STREAMING = ["--vfs-cache-mode=full", "--vfs-read-ahead=256M", *STREAMING]

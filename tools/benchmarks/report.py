@@ -102,6 +102,7 @@ def _machine() -> dict:
 
 
 def _chart(comparisons: list[dict], path: Path) -> None:
+    # Imported here because tools/bench-gpu draws no chart, and runs on hosts without matplotlib.
     import matplotlib
     from matplotlib.figure import Figure
 

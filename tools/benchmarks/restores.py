@@ -69,7 +69,8 @@ def _restores(server: Workload, lazy_settings: list[str], title: str):
     lab = server.lab
     with server.running("/answer") as pid:
         images = server.dump(pid, "images")
-        for ref in ("recorded", "plain"):  # Two dumps, since a working set belongs to an id.
+        # Make two snapshots, since a working set belongs to a snapshot id.
+        for ref in ("recorded", "plain"):
             server.checkpoint(pid, ref)
     peers.upload(lab, images, "images")
     server.record("recorded")

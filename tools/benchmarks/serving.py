@@ -12,7 +12,7 @@ from tools.benchmarks.lab import SNAPFS, TIMEOUT, Comparison, Lab, Target, Trial
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "embedder.py"
 QUESTION = {"first": "A cat sleeps.", "second": "A kitten naps."}
 
-# The peer at its best: the class alone, with no server to load, and its answer on stdout.
+# The fastest possible cold start: it loads only the class, with no server, and prints its answer.
 _ALONE = """
 import json, os, runpy, sys
 model = runpy.run_path(sys.argv[1])["Embedder"]()
@@ -24,7 +24,8 @@ COLD, WARM = "cold start, from local disk", "snapfs serve, warm cache"
 
 def serve(lab: Lab):
     alone = sys.executable, "-c", _ALONE, EXAMPLE, json.dumps(QUESTION)
-    right = float(lab.run(*alone))  # This also downloads the model, which no contender pays for.
+    # This also downloads the model, so that no contender's time includes the download.
+    right = float(lab.run(*alone))
     lab.env["HF_HUB_OFFLINE"] = "1"
     (port,) = servers.free_ports(1)
 
@@ -43,7 +44,8 @@ def serve(lab: Lab):
         trial.note_memory(started["supervisor_pid"])
         expect(started["restored"], restored)
 
-    for restored in (False, True):  # The snapshot, and then its working set.
+    # The first start takes the snapshot, and the second records its working set.
+    for restored in (False, True):
         with lab.trial() as trial:
             first_answer(trial, restored)
     lab.snapfs("prefetch", "embedder", "--hot")  # It fails if nothing was recorded.

@@ -98,7 +98,7 @@ def stored(lab: Lab):
 
 
 def _sizes(lab: Lab, folders: list[Path]) -> dict[str, Result]:
-    """Store the folders with each tool, the peers at their smallest, and count all it wrote."""
+    """Store the folders with each tool, the peers tuned for size, and measure each store."""
     with lab.trial() as trial:
         stores = {name: trial.folder / name for name in ("snapfs", "restic", "desync")}
         stores["desync"].mkdir()

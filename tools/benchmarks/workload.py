@@ -1,4 +1,4 @@
-"""A warm server, and the ways to bring it back: each is a contender, timed to its first answer."""
+"""A warm server, and the ways to restart it. Each is a contender, timed to its first answer."""
 
 import http.client
 import os
@@ -26,11 +26,12 @@ from tools.benchmarks.lab import (
 )
 from tools.link import PROFILES
 
-# The ref, the head with the working set, the metadata, and the data.
+# A restore's round trips: the ref, the head together with the working set, the metadata, the data.
 ROUND_TRIPS = 4
 
 _SILENT = "sh", "-c", 'exec "$@" >/dev/null 2>&1', "sh"
-# A process comes back with its old pid, and ending the namespace ends all that is in it.
+# A restored process needs its old pid, so it gets a new PID namespace. Ending the namespace also
+# ends every process in it.
 _OWN_PIDS = "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"
 _LAZILY = """
 "$0" lazy-pages -D "$1" -W "$2" &
@@ -92,7 +93,7 @@ class Workload:
         self.lab.snapfs("stop", started["replica"], "--grace=0")
 
     def floor(self, ref: str) -> Result:
-        """The working set's stored bytes at the link's full rate, plus the round trips."""
+        """Return the least possible time: the working set at the link's rate, plus round trips."""
         with self.lab.trial() as trial:
             needed = trial.snapfs("prefetch", ref, "--hot")["fetched_bytes"]
         link = PROFILES["worker"]

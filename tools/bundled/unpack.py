@@ -1,7 +1,7 @@
-"""Unpack a bundle where it lies, as a virtual environment on top of the Python that runs this.
+"""Unpack a bundle in place, as a virtual environment on top of the Python that runs this.
 
-So every process that snapfs starts finds both the bundle's packages and the host's, such as torch
-and cuda-bindings, and no PYTHONPATH leaks into workloads.
+That way every process that snapfs starts finds both the bundle's packages and the host's, such as
+torch and cuda-bindings, and no PYTHONPATH leaks into workloads.
 """
 
 import compileall
@@ -21,7 +21,8 @@ def unpack(draft: Path, version: str) -> None:
     with tarfile.open(HERE / "payload.tar.gz") as archive:
         archive.extraction_filter = lambda member, _: member
         archive.extractall(draft)
-    # As plain paths: running the host's own .pth files can add 60 ms to every restore.
+    # The host's folders are added as plain paths, because running the host's own .pth files can add
+    # 60 ms to every restore.
     paths = "\n".join(["../../../site", *sys.path[1:], "../../../fallback", ""])
     (draft / f"lib/python{version}/site-packages/bundle.pth").write_text(paths)
     compileall.compile_dir(draft / "site", quiet=2, workers=0)
@@ -41,7 +42,8 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory(dir=HERE) as scratch:
             unpack(Path(scratch, "draft"), version)
-            if not (target / "bin/python").exists():  # Another first run may have won.
+            # A concurrent first run may have finished first.
+            if not (target / "bin/python").exists():
                 shutil.rmtree(target, ignore_errors=True)
                 os.rename(Path(scratch, "draft"), target)
     except (OSError, EOFError, tarfile.TarError) as error:

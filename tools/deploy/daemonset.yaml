@@ -8,7 +8,7 @@
 #   volumes:      [{name: snapfs, hostPath: {path: /mnt/snapfs}}]
 #   volumeMounts: [{name: snapfs, mountPath: /snapfs, mountPropagation: HostToContainer}]
 #
-# Pods take the folder above the mount, so that they see the new mount after this one restarts.
+# Pods mount the parent of the mount point, so that they see the new mount after this pod restarts.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -42,10 +42,10 @@ spec:
           ports:
             - {name: metrics, containerPort: 9750}
           securityContext:
-            privileged: true # Kubernetes allows Bidirectional propagation to no other container.
+            privileged: true # Kubernetes requires this for Bidirectional mount propagation.
           readinessProbe:
             exec:
-              # statfs always reaches the server, and never the store.
+              # statfs always reaches the FUSE server, and never makes a request to the store.
               command: [sh, -c, "stat -f -c %T /mnt/snapfs/store | grep -q fuse"]
             timeoutSeconds: 5
           resources:

@@ -17,7 +17,7 @@ class Embedder:
 
     @app.before_snapshot
     def disconnect(self):
-        close_session()  # The connection to the model hub, which no replica could use.
+        close_session()  # Close the connection to the model hub, which no replica could use.
 
     @app.after_restore
     def greet(self):

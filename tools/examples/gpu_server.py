@@ -4,8 +4,8 @@
     python gpu_server.py serve /data/2b --port 8000
     curl localhost:8000/9707,11,847,829,374      # a prompt, as tokens
 
-It knows nothing of snapfs. Each answer carries a digest of its logits and the number of graphs
-compiled so far, so a replica can be held to the same bits and to no recompilation.
+It doesn't use snapfs. Each answer carries a digest of its logits and the number of graphs compiled
+so far. A caller can thus check that a replica computes the same bits and recompiles nothing.
 """
 
 import argparse
@@ -81,7 +81,7 @@ class Model:
 
 def serve(folder: str, port: int) -> None:
     model = Model(folder)
-    # The pool of compilers is idle from here on, and each of its processes has its own torch.
+    # The compiler's worker processes are idle from here on, and each holds its own copy of torch.
     shutdown_compile_workers()
 
     class Handler(BaseHTTPRequestHandler):

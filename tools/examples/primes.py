@@ -1,4 +1,4 @@
-"""A FastAPI app whose lifespan builds a table. The table is built once, ever.
+"""A FastAPI app whose lifespan builds a table. Replicas restore the table, and don't rebuild it.
 
 snapfs serve primes tools/examples/primes.py:api --port 8000 --clean-env --env GREETING=hello
 curl localhost:8000/primes/100000

@@ -23,7 +23,8 @@ MAX_TOKENS = 256
 
 def load(kind, file):
     """Ask the network only for what is not on disk yet, so that a cold start isn't slowed."""
-    # Trying first without the network won't do: a tokenizer that lacks its files loads as empty.
+    # Check the cache explicitly. Trying offline first and catching the error would not work,
+    # because a tokenizer whose files are missing loads as an empty one.
     on_disk = isinstance(huggingface_hub.try_to_load_from_cache(MODEL, file), str)
     return kind.from_pretrained(MODEL, local_files_only=on_disk)
 
@@ -33,7 +34,8 @@ class Model:
         self._model = load(AutoModelForCausalLM, "model.safetensors").eval()
         self._tokenizer = load(AutoTokenizer, "tokenizer.json")
         huggingface_hub.close_session()  # Stock CRIU doesn't dump an open connection.
-        # The weights come mapped from their file, and a mapped file is not part of a snapshot.
+        # Copy the weights into anonymous memory. They are loaded as a mapping of their file, and a
+        # mapped file is not part of a snapshot.
         for tensor in (*self._model.parameters(), *self._model.buffers()):
             tensor.data = tensor.data.clone()
 

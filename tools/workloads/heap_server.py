@@ -7,8 +7,8 @@
     GET /churn    rewrites 0.2% of the pages, scattered; gives the generation
     GET /ping     touches no heap
 
-A region that isn't what was written makes it a 500. All is seeded, so the answers depend only on
-the size and on the number of churns. It prints "ready" once it listens.
+If a region doesn't hold what was written, the reply has status 500. All random data is seeded, so
+the answers depend only on the size and on the number of churns. It prints "ready" once it listens.
 """
 
 import mmap
@@ -39,7 +39,8 @@ class Heap:
         return self._digest(range(len(self._sums)))
 
     def churn(self):
-        self.check()  # The sums are made anew below, and must not take in a wrong page.
+        # The checksums are recomputed below, which would hide a page that is already wrong.
+        self.check()
         pages = len(self._memory) // PAGE
         for page in self._random.sample(range(pages), int(pages * CHURN)):
             self._memory[page * PAGE : (page + 1) * PAGE] = self._random.randbytes(PAGE)

@@ -59,7 +59,7 @@ static void report(const char *text) {
     snprintf(draft, sizeof draft, "draft-%d", gettid());
     int fd = open(draft, O_WRONLY | O_CREAT, 0644);
     if (write(fd, text, strlen(text)) > 0 && link(draft, "result") != 0)
-        perror("result"); /* The first report stands. */
+        perror("result"); /* Only the first report is kept. */
 }
 
 static void fail(const char *what, const void *address) {
@@ -203,7 +203,8 @@ static void be_child(struct thread *self) {
 static void fork_and_wait(struct thread *self, struct buffer *b) {
     if (self->generation > 1 || below(self, 4))
         return;
-    /* A flag that a child sets before fork has returned looks like one that a thread has cleared. */
+    /* If a child sets MADV_WIPEONFORK before its parent's fork has returned, the pager can't tell
+     * that from a flag that was set at the fork, and that a parent's thread has since cleared. */
     int may_wipe = wipes_beside_threads || (self->generation && !*self->is_forking);
     int is_wiped = may_wipe && !below(self, self->generation ? 3 : 40), status;
     if (is_wiped)
@@ -258,7 +259,8 @@ int main(int count, char **words) {
     if (count != 2 || chdir(words[1]))
         return fputs("usage: memory_calls FOLDER\n", stderr), 2;
     for (size_t number = 0; number < THREADS * BUFFERS; number++) {
-        struct buffer *b = &buffers[number % THREADS][number / THREADS]; /* Neighbours differ. */
+        /* Buffers that are adjacent in memory belong to different threads. */
+        struct buffer *b = &buffers[number % THREADS][number / THREADS];
         b->start = checked(mmap(NULL, FIRST_PAGES * PAGE, WRITABLE, PRIVATE, -1, 0));
         for (b->pages = 0; b->pages < FIRST_PAGES; b->pages++)
             put(b, b->pages, scramble(1 + number * MAX_PAGES + b->pages));
