@@ -4,7 +4,7 @@ import re
 
 from snapfs.errors import UsageError
 
-# No comma: "1,500" is one and a half in much of the world.
+# A number may not contain a comma, because "1,500" means one and a half in much of the world.
 _NUMBER = r"([0-9]{1,20}(?:_[0-9]{3}){0,6}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 
 _SECONDS = {
@@ -29,7 +29,8 @@ def parse_size(text: str) -> int:
 
 def parse_duration(text: str) -> float:
     """Return seconds, which is also what a bare number means."""
-    if re.search(r"[0-9.]\s*M(?![A-Za-z])", text):  # Months to systemd, and minutes to others.
+    # A capital M means months to systemd, and minutes to other programs.
+    if re.search(r"[0-9.]\s*M(?![A-Za-z])", text):
         raise UsageError(f"{text[:40]!r} could be minutes or months. Write it like 5min or 30d.")
     plain = text.strip().lower()
     if re.fullmatch(_NUMBER, plain):

@@ -1,4 +1,4 @@
-"""A worker's settings: flags over the environment over one TOML file over defaults.
+"""A worker's settings, by precedence: flags, the environment, one TOML file, and defaults.
 
 Every setting has one name: `cache_size` is that key in the file, `SNAPFS_CACHE_SIZE` in the
 environment and that keyword of `Client`. All three go through the same parser.
@@ -28,18 +28,23 @@ class Settings(NamedTuple):
     store: str  # A store URL. A directory is an absolute path.
     cache: str
     cache_size: int
-    state: str  # Where replicas and mounts keep their records and logs.
+    state: str  # The folder for the registry entries, status files and logs of replicas and mounts.
     log_level: str = "warning"
     log_format: str = "text"
     metrics: str = ""  # HOST:PORT to listen on, or the absolute path of a folder to write to.
-    retry_deadline: float | None = None  # None leaves it to `store.retry`, which has two.
+    # With None, `store.retry` applies its defaults: one before the first answer, and one after it.
+    retry_deadline: float | None = None
     hooks: Hooks = {}  # noqa: RUF012 - typed as read-only
-    hook_deadline: float = 60.0  # Time to reconnect to a database, yet a hang is soon reported.
-    # For one call that copies video memory: a checkpoint moves about 1 GB/s, and GPUs hold 288.
+    # Long enough to reconnect to a database, and short enough that a hang is reported soon.
+    hook_deadline: float = 60.0
+    # The deadline of one call that copies video memory. A checkpoint copies about 1 GB/s, and the
+    # largest GPUs hold 288 GB.
     gpu_deadline: float = 300.0
     gpu_fillers: int = 0  # Processes that fetch GPU state. With 0, one for every two cores.
     memory_check: bool = True  # Refuse a snapshot that is larger than the available memory.
-    aws_profile: str = ""  # For snapfs alone: the environment's AWS keys stay the workload's.
+    # The profile that snapfs itself uses. AWS keys in the environment are then left to the
+    # workload.
+    aws_profile: str = ""
     file: str = ""  # The settings file that was read, if any.
 
 
@@ -86,7 +91,7 @@ def _store(text: str) -> str:
 
 def _url_start(text: str) -> str:
     """Return the scheme that a URL starts with, even one that has lost a colon or a slash."""
-    if text.startswith("/"):  # The usual case, which need not pay for compiling the pattern.
+    if text.startswith("/"):  # The usual case returns early, to save compiling the pattern.
         return ""
     start = re.match(r"(?i)(s3|https?)(:/?|//)|[a-z][a-z0-9]*:/", text.strip())
     return start[0] if start else ""
@@ -148,8 +153,8 @@ KEYS: dict[str, Callable[[str], object]] = {
 
 def _parse(key: str, value: object, where: str) -> object:
     try:
-        stray_switch = isinstance(value, bool) and KEYS[key] is not _switch
-        if stray_switch or not isinstance(value, str | int | float | os.PathLike):
+        misplaced_bool = isinstance(value, bool) and KEYS[key] is not _switch
+        if misplaced_bool or not isinstance(value, str | int | float | os.PathLike):
             raise UsageError(f"it takes one string or number, not a {type(value).__name__}.")
         text = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
         if "\0" in text:
@@ -167,8 +172,8 @@ def _known(word: str, choices: Iterable[str], kind: str) -> str:
     from difflib import get_close_matches
 
     near = get_close_matches(word.lower(), list(choices), n=1, cutoff=0.5)
-    way_out = f"Did you mean {near[0]!r}?" if near else f"Choose from {', '.join(choices)}."
-    raise UsageError(f"unknown {kind} {word[:40]!r}. {way_out}")
+    advice = f"Did you mean {near[0]!r}?" if near else f"Choose from {', '.join(choices)}."
+    raise UsageError(f"unknown {kind} {word[:40]!r}. {advice}")
 
 
 def _find_file(config: str | os.PathLike[str] | None) -> str | None:
@@ -186,7 +191,7 @@ def _read_file(path: str) -> dict[str, object]:
             if key == "hooks":
                 values |= _hooks(value)
             elif value != "":
-                values[key] = _parse(key, _beside(path, key, value), key)
+                values[key] = _parse(key, _relative_to_file(path, key, value), key)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     return values
@@ -211,7 +216,7 @@ def _read_toml(path: str) -> dict[str, object]:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        if b"\xc2\xa0" in data:  # Text copied from a web page has them.
+        if b"\xc2\xa0" in data:  # Text that was copied from the web often has no-break spaces.
             raise UsageError(f"not valid TOML: {error}. Replace its no-break spaces.") from None
         raise UsageError(
             f'not valid TOML: {error}. Each line is like: cache_size = "20G", with plain quotes.'
@@ -227,8 +232,8 @@ def _items(table: Mapping[str, object], choices: Iterable[str], kind: str) -> di
     return items
 
 
-def _beside(file: str, key: str, value: object) -> object:
-    """Start a relative path at the file's folder, so that it means the same from anywhere."""
+def _relative_to_file(file: str, key: str, value: object) -> object:
+    """Resolve a relative path against the file's folder, and not against the working directory."""
     if not isinstance(value, str) or "://" in value or "\0" in value:
         return value
     if key == "store" and _url_start(value):
@@ -241,8 +246,8 @@ def _beside(file: str, key: str, value: object) -> object:
 def _hooks(table: object) -> dict[str, object]:
     if not isinstance(table, dict):
         raise UsageError("hooks must be a table. Start it with a line that says [hooks].")
-    if stray := [word for word in table if word.lower().replace("-", "_") in KEYS]:
-        raise UsageError(f"{stray[0]} is inside [hooks]. Move it above that line.")
+    if misplaced := [word for word in table if word.lower().replace("-", "_") in KEYS]:
+        raise UsageError(f"{misplaced[0]} is inside [hooks]. Move it above that line.")
     hooks = {}
     values: dict[str, object] = {}
     for event, value in _items(table, [*HOOKS, "deadline"], "hook").items():
@@ -254,7 +259,7 @@ def _hooks(table: object) -> dict[str, object]:
         if not all(map(_is_command, commands)):
             raise UsageError(
                 f'hooks.{event} must be a list of strings, like ["/usr/bin/logger", "done"], '
-                "or a list of such lists. No shell reads it."
+                "or a list of such lists. The command is run without a shell."
             )
         hooks[event] = tuple(map(tuple, commands))
     return values | {"hooks": hooks}

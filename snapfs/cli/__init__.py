@@ -40,15 +40,16 @@ def build_parser(words: Sequence[str] | None = None) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    _mend_streams()
-    # A shell that completes passes no words.
+    _prepare_streams()
+    # During shell completion there are no arguments, and None builds the parser in full.
     parser = build_parser((sys.argv[1:] if argv is None else argv) or None)
     completion.answer(parser)
     args = parser.parse_args(argv)
-    # Leave by an exception, so that every clean-up runs.
+    # Turn these signals into an exception, so that all clean-up code runs.
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, _leave)
+        # An ignored signal stays ignored, as under nohup.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _exit_on_signal)
     tuning.reuse_buffers()
     as_json = False
     try:
@@ -59,38 +60,41 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int | None = args.run(args)
         sys.stdout.flush()
     except SnapfsError as error:
-        _complain(str(error), as_json)
+        _report_error(str(error), as_json)
         return error.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         _drop_stdout()
         return 128 + signal.SIGPIPE
-    except OSError as error:  # The last resort, for one that nothing below could explain.
+    except OSError as error:  # The fallback, for an OSError that no lower layer has translated.
         log.debug("where it happened:", exc_info=True)
         where = f"{error.filename}: " if isinstance(error.filename, str) else ""
-        _complain(f"{where}{error.strerror or error}. `--log-level debug` shows where.", as_json)
+        _report_error(
+            f"{where}{error.strerror or error}. `--log-level debug` shows where.", as_json
+        )
         _drop_stdout()
         return 1
     return status or 0
 
 
-def _leave(number: int, _: object) -> None:
+def _exit_on_signal(number: int, _: object) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A closing terminal sends it twice.
     sys.exit(128 + number)
 
 
-def _mend_streams() -> None:
-    """Stand in for standard streams that are closed, or our own files would get their numbers."""
+def _prepare_streams() -> None:
+    """Open /dev/null for each closed standard stream, so that none of our files gets its number."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, null := open(os.devnull, mode))  # noqa: SIM115 - it stays open
             os.set_inheritable(null.fileno(), True)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # A name that the locale can't spell.
+        # Escape the characters of a file name that the locale's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def _complain(message: str, as_json: bool) -> None:
+def _report_error(message: str, as_json: bool) -> None:
     if as_json:
         log.error("%s", message)
     else:
@@ -98,7 +102,7 @@ def _complain(message: str, as_json: bool) -> None:
 
 
 def _drop_stdout() -> None:
-    """Give up on output that can't be written, or Python would complain again as it exits."""
+    """Discard output that can't be written, or Python would report the error again as it exits."""
     try:
         sys.stdout.flush()
     except OSError:

@@ -12,7 +12,7 @@ _SETTINGS = ("store", "cache", "config", "cache_size", "log_level", "log_format"
 
 
 class _Parser(argparse.ArgumentParser):
-    """Also takes a flag between two arguments of which one is optional."""
+    """A parser that also accepts a flag between two positional arguments, if one is optional."""
 
     _retrying = False
 
@@ -20,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
         parsed, unknown = super().parse_known_args(args, namespace)
         if self._retrying or not unknown or not any(a.nargs == "?" for a in self._actions):
             return parsed, unknown
-        self._retrying = True  # The other way to parse comes through here too.
+        self._retrying = True  # `parse_known_intermixed_args` calls this method again.
         try:
             return self.parse_known_intermixed_args(args)
         finally:
@@ -29,7 +29,11 @@ class _Parser(argparse.ArgumentParser):
 
 class Commands:
     def __init__(self, parser: argparse.ArgumentParser, words: Collection[str] | None) -> None:
-        """With the `words` of a command line, only commands among them get the common flags."""
+        """Add the common flags to `parser`, and prepare it for commands.
+
+        If `words` is given, it is the command line. Only a command that is named in it then gets
+        the common flags too, which shortens the start.
+        """
         self._words = words
         _add_common_flags(parser)
         parser.set_defaults(**dict.fromkeys(_SETTINGS), json=False)
@@ -55,7 +59,7 @@ class Commands:
 
 
 def formatter(prog: str) -> argparse.HelpFormatter:
-    """Give argparse a width. To find one itself it loads shutil, which slows every start."""
+    """Return a formatter with a set width. Without one argparse imports shutil, which is slow."""
     columns = os.get_terminal_size().columns if os.isatty(1) else 0
     return argparse.RawDescriptionHelpFormatter(prog, width=(columns or 80) - 2)
 

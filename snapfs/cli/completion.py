@@ -9,9 +9,10 @@ from typing import Any
 from snapfs import settings
 from snapfs.cli import output
 from snapfs.cli.command import Commands, overrides
+from snapfs.store import store_of
 
 # A store that is down must not freeze the prompt.
-PATIENCE_SECONDS = 5
+TIMEOUT_SECONDS = 5
 
 
 def register(commands: Commands) -> None:
@@ -40,13 +41,13 @@ def answer(parser: argparse.ArgumentParser) -> None:
         return
     from argcomplete import autocomplete
 
-    signal.alarm(PATIENCE_SECONDS)
+    signal.alarm(TIMEOUT_SECONDS)
     _attach(parser)
     autocomplete(parser, always_complete_options=False)
 
 
 def _attach(parser: argparse.ArgumentParser) -> None:
-    """Give each argument the completer for its placeholder, so that commands declare nothing."""
+    """Give each argument a completer according to its metavar, so that commands declare none."""
     for action in parser._actions:
         if isinstance(action.choices, dict):
             for command in action.choices.values():
@@ -59,15 +60,14 @@ def _quiet(complete: Callable[[settings.Settings], list[str]]) -> Callable[..., 
     def completer(parsed_args: argparse.Namespace, **_: Any) -> list[str]:
         try:
             return complete(settings.load(**overrides(parsed_args)))
-        except Exception:  # There is nowhere to show it; the command itself will.
+        except Exception:  # Completion can't show an error. The command reports it when it runs.
             return []
 
     return completer
 
 
 def _refs(chosen: settings.Settings) -> list[str]:
-    from snapfs import refs
-    from snapfs.store import store_of
+    from snapfs import refs  # Importing this at the top would slow every command's start.
 
     return [str(ref) for ref in refs.names(store_of(chosen))]
 

@@ -12,15 +12,15 @@ from snapfs.text import size
 if TYPE_CHECKING:
     from snapfs.maintenance.results import Inspection, Needs
 
-# Rows of a list in `inspect`. --json has more.
-SHOWN = 5
+# How many rows of each list `inspect` prints. --json has more.
+ROWS_SHOWN = 5
 
 
 def register(commands: Commands) -> None:
     parser = commands.add(
         "inspect",
         inspect,
-        "show a snapshot's size, what it shares, what is hot and what it needs from a host",
+        "show a snapshot's size, its shared data, its working set and what it needs from a host",
         "snapfs inspect model:v2",
     )
     parser.add_argument("ref", metavar="REF", help="name, name:tag or name@id")
@@ -56,11 +56,11 @@ def diff(args: argparse.Namespace) -> None:
     output.table(args, found, ("CHANGE", "WHAT", "NEW DATA", "PATH") if rows else None, rows)
     if not args.json:
         counts = Counter(row[0] for row in rows)
-        told = [f"{count} {change}" for change, count in sorted(counts.items())]
+        parts = [f"{count} {change}" for change, count in sorted(counts.items())]
         if found["description"]:
-            told.append(f"the description differs in {', '.join(found['description'])}")
-        news = f"; {size(found['new_bytes'])} of new data"
-        output.note(", ".join(told) + news if told else "no changes")
+            parts.append(f"the description differs in {', '.join(found['description'])}")
+        new_data = f"; {size(found['new_bytes'])} of new data"
+        output.note(", ".join(parts) + new_data if parts else "no changes")
 
 
 def doctor(args: argparse.Namespace) -> int:
@@ -86,14 +86,14 @@ def _facts(found: "Inspection") -> Iterator[tuple[str, str]]:
     if shared := found["shared"]:
         bound = "" if shared["complete"] else "at least "
         yield "shared", f"{bound}{size(shared['stored_bytes'])} of what is stored"
-        for share in shared["snapshots"][:SHOWN]:
+        for share in shared["snapshots"][:ROWS_SHOWN]:
             yield "shared with", f"{size(share['stored_bytes'])}: {', '.join(share['refs'])}"
     else:
         yield "shared", "unknown: the store can't be listed"
     if hot := found["hot"]:
         stored = size(hot["stored_bytes"])
         yield "hot", f"{size(hot['bytes'])} in {_count(hot['files'], 'file')}, {stored} to fetch"
-        for file in hot["largest"][:SHOWN]:
+        for file in hot["largest"][:ROWS_SHOWN]:
             yield "hot file", f"{size(file['bytes'])}: {file['path']}"
     else:
         yield "hot", "no working set: --record makes one"
@@ -117,9 +117,9 @@ def _needs(needs: "Needs") -> Iterator[str]:
         yield f"NVIDIA driver {needs['gpu_driver']}"
     yield from (f"{gpu['model']} with {size(gpu['memory'])} free" for gpu in needs["gpus"])
     yield from (f"a volume at {target}" for target in needs["volumes"])
-    yield from (f"the file {path}" for path in needs["files"][:SHOWN])
-    if len(needs["files"]) > SHOWN:
-        yield f"{_count(len(needs['files']) - SHOWN, 'more file')}, which --json lists"
+    yield from (f"the file {path}" for path in needs["files"][:ROWS_SHOWN])
+    if len(needs["files"]) > ROWS_SHOWN:
+        yield f"{_count(len(needs['files']) - ROWS_SHOWN, 'more file')}, which --json lists"
 
 
 def _count(number: int, one: str, many: str = "") -> str:

@@ -8,7 +8,7 @@ from snapfs.cli import output
 from snapfs.cli.command import Commands, client
 from snapfs.text import size
 
-# Files that are printed for each damaged snapshot. `--json` has them all.
+# How many files are printed for each damaged snapshot. `--json` lists them all.
 FILES_SHOWN = 20
 
 
@@ -25,12 +25,12 @@ def register(commands: Commands) -> None:
     parser = commands.add(
         "gc", _gc, "delete the data that no name uses", "snapfs gc --dry-run --grace 3d"
     )
-    parser.add_argument("--dry-run", action="store_true", help="only say what would go")
+    parser.add_argument("--dry-run", action="store_true", help="only list what would be deleted")
     parser.add_argument(
         "--grace",
         metavar="TIME",
         default=GRACE,
-        help=f"how long unused data stays (default {GRACE})",
+        help=f"how long unused data is kept (default {GRACE})",
     )
 
     parser = commands.add(
@@ -70,7 +70,7 @@ def _gc(args: argparse.Namespace) -> None:
         f"{size(done['kept_bytes'])} stay: {size(done['dead_bytes'])} of it is dead space in packs "
         f"that are in use, and {size(done['waiting_bytes'])} waits for the grace period",
         f"index: {_count(done['segments_before'], 'segment')} before, {done['segments_after']} "
-        f"after, {_count(done['reindexed_packs'], 'pack')} indexed anew",
+        f"after, {_count(done['reindexed_packs'], 'pack')} reindexed",
     )
 
 

@@ -25,20 +25,21 @@ def register(commands: Commands) -> None:
         "--record", action="store_true", help="at unmount, store what was read as the working set"
     )
     parser.add_argument(
-        "--allow-other", action="store_true", help="let other users in, as far as modes allow"
+        "--allow-other", action="store_true", help="let other users read it, subject to file modes"
     )
     parser.add_argument("--trace", metavar="FILE", help="at unmount, write a timeline for Perfetto")
 
     parser = commands.add("unmount", unmount, "end a mount", "snapfs unmount /mnt/model")
     parser.add_argument("mountpoint", metavar="MOUNTPOINT")
     parser.add_argument(
-        "--lazy", action="store_true", help="free the path now, and serve open files until closed"
+        "--lazy", action="store_true", help="unmount now, and serve open files until they close"
     )
 
 
 def mount(args: argparse.Namespace) -> None:
     def announce(mounted: Mounted) -> None:
-        # From here on, being asked to stop is how a mount in the foreground normally ends.
+        # From here on, these signals are the normal way to end a mount in the foreground, so they
+        # give exit status 0.
         for number in (signal.SIGINT, signal.SIGTERM) if not args.detach else ():
             signal.signal(number, lambda *_: sys.exit(0))
         what = mounted["ref"] or "the store"

@@ -1,4 +1,4 @@
-"""Printing. Results go to stdout, all else to stderr, and no text goes out as a control code."""
+"""Prints results to stdout and everything else to stderr, with control characters escaped."""
 
 import argparse
 import json

@@ -16,10 +16,11 @@ from snapfs.restore.plan import READY_TIMEOUT, STOP_GRACE
 from snapfs.results import Started
 from snapfs.telemetry import trace
 
-# As with `docker run`: any other status may be the workload's own.
+# The exit status for a failure of snapfs itself, as in `docker run`. Any other status may be the
+# workload's own.
 OWN_FAILURE = 125
 
-_REPLICA = "an id from `snapfs ps`, the start of one, or a ref that has one replica"
+_REPLICA = "an id from `snapfs ps`, a prefix of one, or a ref that has one replica"
 
 
 def register(commands: Commands) -> None:
@@ -33,7 +34,7 @@ def register(commands: Commands) -> None:
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--pid", type=int, help="a process, with all its descendants")
     what.add_argument("--container", metavar="ID", help="a replica, or a runtime's container")
-    parser.add_argument("--runtime", choices=("runc", "runsc"), help="who runs that container")
+    parser.add_argument("--runtime", choices=("runc", "runsc"), help="the container's runtime")
     parser.add_argument("--leave-running", action="store_true", help="don't end the original")
     parser.add_argument("--trace", metavar="FILE", help="write a timeline that Perfetto opens")
 
@@ -57,7 +58,7 @@ def register(commands: Commands) -> None:
         metavar="SOURCE:TARGET[:ro]",
         action="append",
         default=[],
-        help="where a container's volume lies on this worker",
+        help="the path of a container's volume on this worker",
     )
     parser.add_argument("--gpus", metavar="WHICH", help="the GPUs that a container gets")
 
@@ -65,7 +66,9 @@ def register(commands: Commands) -> None:
 
     parser = commands.add("logs", _logs, "print a replica's output", "snapfs logs 3f2a --follow")
     parser.add_argument("replica", metavar="REPLICA", help=_REPLICA)
-    parser.add_argument("-f", "--follow", action="store_true", help="go on until the replica ends")
+    parser.add_argument(
+        "-f", "--follow", action="store_true", help="follow it until the replica ends"
+    )
 
     parser = commands.add("stop", _stop, "end a replica and remove it", "snapfs stop 3f2a")
     parser.add_argument("replica", metavar="REPLICA", help=_REPLICA)
@@ -74,7 +77,7 @@ def register(commands: Commands) -> None:
         metavar="TIME",
         type=_duration,
         default=STOP_GRACE,
-        help="between SIGTERM and SIGKILL (default: %(default)gs)",
+        help="the wait between SIGTERM and SIGKILL (default: %(default)gs)",
     )
 
 
@@ -86,7 +89,7 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
         metavar="K=V",
         action="append",
         default=[],
-        help="a value for this replica, never stored; K alone takes it from the environment",
+        help="a variable for this replica, never stored; K alone takes it from the environment",
     )
     parser.add_argument(
         "--ready-timeout",
@@ -109,7 +112,10 @@ def environment(pairs: Sequence[str]) -> dict[str, str]:
 
 
 def announce(args: argparse.Namespace, started: Started) -> None:
-    """Say where the time went. In the foreground, stdout is the workload's but for `--json`."""
+    """Report that a replica has started, and how long each phase took.
+
+    In the foreground, stdout belongs to the workload, so only `--json` prints anything there.
+    """
     phases = [f"{name} {took:.2f}" for name, took in started["phases"].items() if took >= 0.005]
     if args.log_format != "json":
         output.note(

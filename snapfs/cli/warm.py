@@ -18,13 +18,13 @@ def register(commands: Commands) -> None:
         "snapfs run redis --ready tcp:6379 --detach -- redis-server --dir /var/lib/redis",
     )
     parser.add_argument("ref", metavar="REF", help="name, name:tag or name@id")
-    # Of argparse's ways to take the rest, only this one leaves a `--` within the command alone.
+    # PARSER is the only `nargs` that takes all the remaining arguments and keeps a `--` among them.
     parser.add_argument(
         "command",
         metavar="-- COMMAND",
         nargs=argparse.PARSER,
         default=[],
-        help="for a container, its image's by default",
+        help="the command to run; for a container, the default is its image's command",
     ).required = False
     parser.add_argument("--rootfs", help="DIR, TAR, oci:DIR[:TAG] or docker-archive:FILE")
     parser.add_argument(
@@ -71,7 +71,7 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
         metavar="K=V",
         action="append",
         default=[],
-        help="a value for the set-up: stored, and part of the fingerprint",
+        help="a variable for the set-up, which is stored and is part of the fingerprint",
     )
     parser.add_argument(
         "--clean-env",

@@ -29,8 +29,8 @@ _USER_MODE_ONLY = 1
 _UFFDIO_API, _UFFD_VERSION = 0xC018AA3F, 0xAA
 _EVENTS = 0b1001110  # Fork, remap, remove and unmap: the pager needs them all.
 
-# A program that takes this long to say how it is has hung.
-PATIENCE = 30
+# A program that takes this many seconds to report its version or status has hung.
+TIMEOUT = 30
 
 
 def check(settings: Settings) -> Iterator[Finding]:
@@ -45,25 +45,25 @@ def check(settings: Settings) -> Iterator[Finding]:
     yield (state := _state(settings.state))
     yield _trial("mount", trial.mount, [fuse] if fuse["status"] == "problem" else [])
     unmet = [found for found in (root, userfaultfd, dumper, state) if found["status"] != "ok"]
-    yield _trial("replica", lambda: trial.replica(_nearest(settings.state)), unmet)
+    yield _trial("replica", lambda: trial.replica(_nearest_existing(settings.state)), unmet)
 
 
 def free_space(path: str) -> int:
     """Return what is free on the filesystem that holds `path`, or would hold it."""
-    return shutil.disk_usage(_nearest(path)).free
+    return shutil.disk_usage(_nearest_existing(path)).free
 
 
 def unwritable(path: str) -> str | None:
-    """Say why files can't be made in a folder, which need not exist yet."""
+    """Return why files can't be created in a folder, or None. The folder need not exist yet."""
     try:
-        with tempfile.TemporaryFile(dir=_nearest(path), buffering=0) as file:
+        with tempfile.TemporaryFile(dir=_nearest_existing(path), buffering=0) as file:
             file.write(b"x")
     except OSError as error:
-        return f"can't write in {_nearest(path)}: {error.strerror}"
+        return f"can't write in {_nearest_existing(path)}: {error.strerror}"
     return None
 
 
-def _nearest(path: str) -> str:
+def _nearest_existing(path: str) -> str:
     while not os.path.exists(path):
         path = os.path.dirname(path)
     return path
@@ -71,7 +71,9 @@ def _nearest(path: str) -> str:
 
 def _trial(check: str, attempt: Callable[[], Finding], unmet: list[Finding]) -> Finding:
     if unmet:
-        return finding(check, "absent", f"not tried, since it needs the check {unmet[0]['check']}")
+        return finding(
+            check, "absent", f"not tried, since the {unmet[0]['check']} check didn't pass"
+        )
     return attempt()
 
 
@@ -86,16 +88,16 @@ def _fuse() -> Finding:
     except SnapfsError as error:
         return _failed("fuse", error)
     if can_resend:
-        return finding("fuse", "ok", "mounts work, and outlive their server")
+        return finding("fuse", "ok", "mounts work, and survive a crash of their server")
     return finding("fuse", "warning", "a mount ends if its server dies", "Use Linux 6.9 or newer.")
 
 
 def _root() -> Finding:
     if os.geteuid():
-        detail = "not root: checkpoint, restore, run and serve won't work, but all else does"
+        detail = "not root: checkpoint, restore, run and serve won't work, but the rest will"
         return finding("root", "warning", detail, "Run those four with sudo.")
-    if complaint := _complaint("unshare", "--mount", "--pid", "--fork", "--mount-proc", "true"):
-        detail = f"root, but a replica can't get its namespaces: {complaint}"
+    if failure := _failure_of("unshare", "--mount", "--pid", "--fork", "--mount-proc", "true"):
+        detail = f"root, but a replica can't get its namespaces: {failure}"
         return finding("root", "problem", detail, "In a container, start it with --privileged.")
     return finding("root", "ok", "replicas can get their own namespaces")
 
@@ -121,9 +123,9 @@ def _criu(privileged: bool) -> Finding:
         version, path = criu.check_version(), criu.find()
     except (RestoreError, SnapfsError) as error:
         return _failed("criu", error)
-    if privileged and (complaint := _complaint(path, "check", "--no-default-config")):
-        fix = f"`{path} check` lists what it misses. The kernel needs CONFIG_CHECKPOINT_RESTORE."
-        return finding("criu", "problem", f"{version} can't work here: {complaint}", fix)
+    if privileged and (failure := _failure_of(path, "check", "--no-default-config")):
+        fix = f"`{path} check` lists what is missing. The kernel needs CONFIG_CHECKPOINT_RESTORE."
+        return finding("criu", "problem", f"{version} can't work here: {failure}", fix)
     return finding("criu", "ok", f"{version} at {path}")
 
 
@@ -188,11 +190,11 @@ def _used(folder: str) -> int:
 
 
 def _failed(check: str, error: Exception) -> Finding:
-    cause, _, way_out = str(error).partition(". ")
-    return finding(check, "problem", cause, way_out)
+    cause, _, advice = str(error).partition(". ")
+    return finding(check, "problem", cause, advice)
 
 
-def _complaint(*command: str) -> str | None:
+def _failure_of(*command: str) -> str | None:
     done = _run(*command)
     return _last_line(done) if done.returncode else None
 
@@ -203,7 +205,7 @@ def _run(*command: str) -> "subprocess.CompletedProcess[str]":
             command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
             errors="replace",
         )
     except (OSError, subprocess.TimeoutExpired) as error:

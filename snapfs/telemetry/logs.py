@@ -1,4 +1,4 @@
-"""Log lines, as text or as JSON. Whatever a message holds, no credential goes out with it.
+"""Formats log lines as text or as JSON, and removes credentials from every message.
 
 Only snapfs's own loggers follow the chosen level: botocore logs whole signed requests at `debug`.
 """
@@ -13,7 +13,7 @@ from snapfs.settings import Settings
 from snapfs.text import printable
 
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-# Shorter values are a test server's, and hiding them would cut holes in ordinary words.
+# A shorter value can only be a test server's key, and redacting it would mangle ordinary words.
 _SHORTEST_SECRET = 8
 
 _SECRET_PATTERNS = (
@@ -52,7 +52,8 @@ class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = _time(record) if self._timestamps else "snapfs:"
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        # Further lines are indented, so that no name in a message can pass for a record.
+        # Continuation lines are indented, so that a name that contains a newline can't be mistaken
+        # for the start of another log record.
         lines = map(printable, redact(super().format(record)).split("\n"))
         return f"{prefix} {level}" + "\n  ".join(lines)
 

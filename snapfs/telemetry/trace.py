@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from snapfs.errors import SnapfsError
 
-# About 100 MB of JSON, which Perfetto still opens. A long mount must not grow without bound.
+# This many spans make about 100 MB of JSON, which Perfetto can still open. Without a limit, the
+# timeline of a long-lived mount would grow without bound.
 MAX_TIMELINE_SPANS = 500_000
 
 _ABOVE_ANY_TID = 1 << 23
@@ -58,7 +59,7 @@ def span(category: str, name: str, **details: object) -> Iterator[None]:
 def timeline(path: str | os.PathLike[str] | None) -> Iterator[Callable[[], None]]:
     """Write the spans of this block to `path` in the Trace Event format, which Perfetto opens.
 
-    The block gets a call that writes what there is so far.
+    This yields a function that writes the spans so far.
     """
     if path is None:
         yield lambda: None
@@ -72,7 +73,8 @@ def timeline(path: str | os.PathLike[str] | None) -> Iterator[Callable[[], None]
         if len(events) < MAX_TIMELINE_SPANS:
             tid, name = threading.get_native_id(), threading.current_thread().name
             if span.category == "read":
-                # One thread has many under way, and Perfetto drops spans that overlap in a row.
+                # One thread has many reads under way, and Perfetto drops spans that overlap within
+                # a row. So each read goes in the first row that is free.
                 row = next((n for n, end in reads.items() if end <= span.start), len(reads))
                 reads[row] = span.end
                 tid, name = _ABOVE_ANY_TID + row, f"reads {row}"
@@ -95,7 +97,7 @@ def timeline(path: str | os.PathLike[str] | None) -> Iterator[Callable[[], None]
         ]
         text = json.dumps({"traceEvents": [*names, *events]}, default=str)
         if file.seekable():
-            file.seek(0)  # It only grows.
+            file.seek(0)  # The text only grows, so the file needs no truncating.
         file.write(text + "\n")
         file.flush()
 

@@ -11,27 +11,29 @@ from snapfs.telemetry import trace
 
 log = logging.getLogger(__name__)
 
-# Loading the library takes as long as a fast restore, so a replica leaves it until after its start.
+# Importing prometheus_client takes as long as a fast restore, so a replica waits this many seconds
+# before it does so.
 REPLICA_DELAY = 2.0
 
 
 def exported(settings: Settings, kind: str, name: str) -> AbstractContextManager[None]:
     """Export this process's counters and spans while the block runs, if `settings.metrics` says so.
 
-    `kind` is "mount" or "replica". With `name`, it tells this process from the worker's others.
-    A mount fails if its metrics can't go out. A replica, which is running by then, only warns.
+    `kind` is "mount" or "replica". Together with `name`, it distinguishes this process from the
+    others on the worker. A mount fails if its metrics can't be exported. A replica is already
+    running by then, so it only logs a warning.
     """
     if not settings.metrics:
         return nullcontext()
     if kind == "replica":
-        return _later(settings.metrics, kind, name)
-    from snapfs.telemetry.metrics.exporter import Traced, export
+        return _export_later(settings.metrics, kind, name)
+    from snapfs.telemetry.metrics.exporter import TraceCollector, export
 
-    return export(settings.metrics, Traced(kind, name))
+    return export(settings.metrics, TraceCollector(kind, name))
 
 
 @contextmanager
-def _later(target: str, kind: str, name: str) -> Iterator[None]:
+def _export_later(target: str, kind: str, name: str) -> Iterator[None]:
     early: list[trace.Span] = []
     done = threading.Event()
 
@@ -39,10 +41,10 @@ def _later(target: str, kind: str, name: str) -> Iterator[None]:
         if done.wait(REPLICA_DELAY):
             trace.listeners.remove(early.append)
             return
-        from snapfs.telemetry.metrics.exporter import Traced, export
+        from snapfs.telemetry.metrics.exporter import TraceCollector, export
 
         try:
-            with export(target, Traced(kind, name), early):
+            with export(target, TraceCollector(kind, name), early):
                 done.wait()
         except SnapfsError as error:
             log.warning("%s", error)

@@ -16,17 +16,18 @@ from snapfs.telemetry import trace
 
 log = logging.getLogger(__name__)
 
-# From a cache hit to the end of the retry deadline, about three to a decade.
+# The buckets range from a cache hit to beyond the retry deadline, two for each factor of ten.
 BUCKETS = (1e-4, 3e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
-# Fresher than the usual scrape interval of 15 s.
+# The file is rewritten more often than the usual scrape interval of 15 s.
 WRITE_INTERVAL = 5.0
-# Each name of a span is a time series. Past this many in a category, the rest share one.
+# Each span name is a time series. Once a category has this many, further names count as "other".
 MAX_NAMES = 50
-# Present from the start: `rate()` misses the first rise of a counter that appears with it.
+# These counters are exported as 0 from the start, because `rate()` misses the first increase of a
+# counter that appears only when it increases.
 COUNTERS = ("cache_hits", "cache_misses", "fetched_bytes", "mount_errors", "requests", "retries")
 
 
-class Traced(Collector):
+class TraceCollector(Collector):
     def __init__(self, kind: str, name: str) -> None:
         self.file = f"snapfs-{kind}-{name}.prom"
         self._labels = {kind: name}
@@ -63,25 +64,31 @@ class Traced(Collector):
 
 
 @contextmanager
-def export(target: str, traced: Traced, early: list[trace.Span] | None = None) -> Iterator[None]:
-    """`early` is a list that has been listening so far. This takes its place."""
+def export(
+    target: str, collector: TraceCollector, early: list[trace.Span] | None = None
+) -> Iterator[None]:
+    """Export metrics to `target`, a folder or an address, while the block runs.
+
+    `early` is a list whose `append` has been listening for spans so far. The collector takes over
+    its spans, and replaces it as a listener.
+    """
     registry = CollectorRegistry()
-    registry.register(traced)
+    registry.register(collector)
     if os.path.isabs(target):
-        outlet = _written(os.path.join(target, traced.file), registry)
+        outlet = _written(os.path.join(target, collector.file), registry)
     else:
         outlet = _served(target, registry)
     if early is None:
-        trace.listeners.append(traced.observe)
+        trace.listeners.append(collector.observe)
     else:
-        trace.listeners[trace.listeners.index(early.append)] = traced.observe
+        trace.listeners[trace.listeners.index(early.append)] = collector.observe
         while early:
-            traced.observe(early.pop())
+            collector.observe(early.pop())
     try:
         with outlet:
             yield
     finally:
-        trace.listeners.remove(traced.observe)
+        trace.listeners.remove(collector.observe)
 
 
 @contextmanager
@@ -126,7 +133,7 @@ def _written(path: str, registry: CollectorRegistry) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-        with suppress(OSError):  # A file that stayed would be scraped as if it were current.
+        with suppress(OSError):  # A leftover file would be scraped as if it were current.
             os.unlink(path)
 
 

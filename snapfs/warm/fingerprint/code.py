@@ -1,8 +1,9 @@
-"""Code by content, checked in the time that it takes to `stat` it.
+"""Compares code files by content, usually at the cost of only one `stat` for each.
 
-A snapshot lists each file with its digest. A worker hashes its own copy once, and notes the inode,
-size and times that it had then. While those stay the same, so does the content: no call can set a
-file's ctime. The note is only a shortcut, and is safe to delete.
+A snapshot lists each file with its digest. A worker hashes its own copy once, and caches the digest
+with the file's stamp: its inode, size, mtime and ctime. While the stamp stays the same, so does the
+content, because no system call can set a file's ctime. The cache file only saves time, and is safe
+to delete.
 """
 
 import json
@@ -15,57 +16,63 @@ from contextlib import suppress
 
 from blake3 import blake3
 
-# A library this large is known by its build id and size, as CRIU knows it. Hashing torch and CUDA
-# would read gigabytes at a worker's first start.
+# A library larger than this is identified by its build id and size, as CRIU does. Hashing all of
+# torch and CUDA would read gigabytes at a worker's first start.
 LARGE_LIBRARY = 8 << 20
 BUILD_ID_NOTE = b"\x03\0\0\0GNU\0"
 HEADER_SIZE = 4096
 BLOCK_SIZE = 8 << 20  # Enough for BLAKE3 to use every core.
-# File times are coarse. A file that changed this recently can change again under the same stamp.
+# File times are coarse, so a file that changed this recently can change again and keep its stamp.
+# Such a file is hashed again at the next check.
 SETTLED_NS = 2_000_000_000
 PACKAGE_MARKS = (".dist-info", ".egg-info", ".egg-link", ".pth")
-ON_PATH = " on PATH"  # After a name in a listing, it stands for where that program is found.
+# An entry "NAME on PATH" in a listing stands for the location at which PATH finds that program.
+ON_PATH = " on PATH"
 
 Listing = Mapping[str, str]  # From a path to its digest.
-Known = tuple[str, str]  # A file's digest, and its stamp when that was taken.
+CachedDigest = tuple[str, str]  # A file's digest, and its stamp at the time of hashing.
 
 
 class Code:
-    def __init__(self, note: str) -> None:
-        """`note` is the file in which this worker keeps what it has hashed."""
-        self._note = note
+    def __init__(self, cache_file: str) -> None:
+        """`cache_file` is where this worker keeps the digests that it has computed."""
+        self._cache_file = cache_file
         self._id: str | None = None
-        self._files: dict[str, Known] = {}
-        with suppress(OSError, ValueError, TypeError), open(note, "rb") as file:
+        self._files: dict[str, CachedDigest] = {}
+        with suppress(OSError, ValueError, TypeError), open(cache_file, "rb") as file:
             listing_id, rows = json.load(file)
             self._files = {path: (digest, stamp) for path, digest, stamp in rows}
             self._id = listing_id
 
     def listing(self, paths: Iterable[str]) -> Listing:
         """Return the digests of these files as they are now."""
-        files = {path: self._look(path) for path in sorted(paths)}
+        files = {path: self._current_digest(path) for path in sorted(paths)}
         listing = {path: known[0] for path, known in files.items()}
-        self._keep(identify(listing), files)
+        self._save(identify(listing), files)
         return listing
 
     def changed(self, listing_id: str, load: Callable[[], Listing]) -> str | None:
-        """Return a path that differs from a listing. `load` is called only for one that is new."""
+        """Return a path whose content differs from a listing, or None if there is none.
+
+        `load` returns the listing. It is called only if the cache file doesn't hold that listing.
+        """
         if listing_id == self._id:
             listing: Listing = {path: known[0] for path, known in self._files.items()}
         else:
             listing = load()
         files = {}
         for path, digest in listing.items():
-            files[path] = self._look(path)
+            files[path] = self._current_digest(path)
             if files[path][0] != digest:
                 return path
-        self._keep(listing_id, files)
+        self._save(listing_id, files)
         return None
 
-    def _look(self, path: str) -> Known:
+    def _current_digest(self, path: str) -> CachedDigest:
         if not path.startswith("/"):
             program = shutil.which(path.removesuffix(ON_PATH)) or ""
-            # Both: a virtual environment's python is a link, and its place chooses the packages.
+            # The program's folder counts as well as the program. A virtual environment's python is
+            # a symlink, and the folder that holds the link determines the packages.
             return identify(list(map(os.path.realpath, (os.path.dirname(program), program)))), ""
         try:
             status = os.stat(path)
@@ -77,17 +84,17 @@ class Code:
         except OSError:
             return "missing", ""
 
-    def _keep(self, listing_id: str, files: dict[str, Known]) -> None:
+    def _save(self, listing_id: str, files: dict[str, CachedDigest]) -> None:
         if (listing_id, files) == (self._id, self._files):
             return
         self._id, self._files = listing_id, files
         with suppress(OSError):
-            os.makedirs(os.path.dirname(self._note), 0o700, exist_ok=True)
-            with open(draft := f"{self._note}.{os.getpid()}", "w", encoding="ascii") as file:
+            os.makedirs(os.path.dirname(self._cache_file), 0o700, exist_ok=True)
+            with open(draft := f"{self._cache_file}.{os.getpid()}", "w", encoding="ascii") as file:
                 file.write(
                     json.dumps([listing_id, [(path, *known) for path, known in files.items()]])
                 )
-            os.replace(draft, self._note)
+            os.replace(draft, self._cache_file)
 
 
 def identify(value: object) -> str:

@@ -1,6 +1,7 @@
-"""A project's Python modules that its loaded code can import later, as from inside a function.
+"""Finds the project's Python modules that its loaded code may import later, as in a function.
 
-A replica would read such a module from the worker, and run its new code among the old.
+They belong in the fingerprint. A replica reads such a module from the worker's disk, so after an
+edit it would run the new module together with the old code in its memory.
 """
 
 import ast

@@ -1,8 +1,8 @@
 """Which of the files that a workload has used are its code.
 
-Code is what it maps, the sources and bytecode that it read or can import, and the files that its
-command line names. Other files are data, and so is whatever it wrote itself. If they counted, a log
-or a database would make every start a cold one.
+Its code is the files that it maps, the sources and bytecode that it has read or can import, and the
+files that its command line names. Other files are data, and so are the files that it wrote itself.
+If data were part of the fingerprint, a log or a database would make every start a cold one.
 """
 
 import marshal
@@ -35,8 +35,8 @@ def of_processes(
 ) -> set[str]:
     """Return the code of processes on the host, which started at `since`, in nanoseconds.
 
-    Folders in the result stand for the list of packages that are installed there, and
-    paths that don't exist for modules that must not appear.
+    A folder in the result stands for the list of packages that are installed there. A path that
+    doesn't exist marks a place where a new module would shadow a loaded one.
     """
     mapped: set[str] = set()
     for pid in pids:
@@ -44,10 +44,12 @@ def of_processes(
             mapped |= _mapped(pid)
     read = {path.removesuffix(_DELETED) for path in opened.read}
     sources = {source_of(path) for path in read if path.endswith(SOURCES) or _is_script(path)}
-    # A shell's PWD keeps the symlinks that led there, which the kernel's own record doesn't.
+    # PWD keeps the symlinks through which a shell reached its directory, while `getcwd` resolves
+    # them.
     working = {os.getcwd(), *_from_environment(pids, ["PWD"])}
     searched = set(_from_environment(pids, SEARCH_PATHS))
-    words = [*command, *command_lines(pids), *searched]  # A zip file can be searched too.
+    # An entry of a search path can be a zip file, which counts as a named file.
+    words = [*command, *command_lines(pids), *searched]
     named = {path for path in _files_named(words, working) if os.path.realpath(path) in read}
     found: set[str] = set()
     written: set[str] = set()
@@ -78,7 +80,10 @@ def command_lines(pids: Iterable[int]) -> list[str]:
 
 
 def check_unchanged(paths: Iterable[str], since: int) -> None:
-    """Memory would hold the old code, under the fingerprint of the new."""
+    """Raise if one of these files has changed after the time `since`, in nanoseconds.
+
+    The snapshot could otherwise hold the old code under the fingerprint of the new code.
+    """
     for path in paths:
         if (status := _regular(path)) and since < status.st_ctime_ns:
             raise SnapfsError(f"{path} changed while the workload was starting.")
@@ -111,14 +116,16 @@ def _from_environment(pids: Iterable[int], names: Collection[str]) -> Iterator[s
 
 
 def _found_on_path(pids: Iterable[int], command: Sequence[str], read: set[str]) -> set[str]:
-    """Return the running programs that a shell or `env` may have looked up.
+    """Return listing entries for the running programs that a shell or `env` may have found on PATH.
 
-    The command's own is part of the key. PATH itself isn't: it differs for no reason too often.
+    The command's own program is left out, since the snapshot's key already covers it. The value of
+    PATH isn't in the fingerprint, because it too often differs in ways that don't matter.
     """
     names = set()
     for pid in pids:
         program, script, *_ = *_words([pid], "cmdline"), "", ""
-        if "/" not in (name := program.partition(" ")[0]):  # A server may have added to its title.
+        # A server may have appended text to its process title.
+        if "/" not in (name := program.partition(" ")[0]):
             names.add(name)
         if shutil.which(name := os.path.basename(script)) == script:
             names.add(name)
@@ -148,7 +155,11 @@ def _stale_bytecode(read: set[str]) -> set[str]:
 
 
 def _differs_from_source(bytecode: str) -> bool:
-    """Only our own Python's can be told. Listing any other would set workers against each other."""
+    """Return whether a bytecode file differs from what its source compiles to.
+
+    Only bytecode for this interpreter's version can be compared, and any other counts as matching.
+    If it were listed, workers with the same sources would keep invalidating each other's snapshots.
+    """
     level = 2 if ".opt-2." in bytecode else int(".opt-1." in bytecode)
     with suppress(OSError), open(bytecode, "rb") as cached, open(source_of(bytecode), "rb") as text:
         if cached.read(_BYTECODE_HEADER).startswith(MAGIC_NUMBER):

@@ -1,7 +1,8 @@
 """Which files a workload opens while it starts, whatever its language.
 
-A replica has mounts of its own, so fanotify marks on them see its opens and nobody else's. Events
-wait in the kernel's queue, which merges repeats, and are read once, at the snapshot.
+A replica has its own mount namespace, so fanotify marks on its mounts report its opens and no other
+process's. The events wait in the kernel's queue, which merges duplicates, and are read once, at the
+snapshot.
 """
 
 import ctypes
@@ -22,17 +23,21 @@ WRITES = FAN_MODIFY | FAN_CLOSE_WRITE
 FAN_MARK_ADD, FAN_MARK_MOUNT, FAN_MARK_FLUSH = 0x01, 0x10, 0x80
 AT_FDCWD = -100
 EVENT = struct.Struct("IBBHQii")
-BATCH = 128  # Events a read. Each brings a descriptor, and the usual limit is 1,024.
-# Reading an event opens its file, which a device could take for a request.
+# Events for each read. Each event opens a descriptor, and the usual limit on those is 1,024.
+BATCH = 128
+# These mounts aren't watched. Reading an event opens its file, and opening a device can have side
+# effects.
 SKIPPED = ("/dev/", "/proc/", "/sys/")
-MOUNT_PATIENCE = 2.0  # Many round trips to a file server.
+# The seconds to wait for the marks: enough for many round trips to a file server.
+MARK_TIMEOUT = 2.0
 
 libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Opened(NamedTuple):
     read: set[str]
-    written: set[tuple[int, int]]  # By device and inode: files are often renamed once written.
+    # Written files are identified by device and inode, since they are often renamed afterwards.
+    written: set[tuple[int, int]]
 
 
 def create() -> int:
@@ -48,14 +53,15 @@ def watch(queue: int, pid: int) -> list[str]:
     root, action = b"/proc/%d/root" % pid, FAN_MARK_ADD | FAN_MARK_MOUNT
     if not mark(queue, action, root + b"/"):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    # A thread each, since a FUSE or NFS server that is down keeps its caller for good.
+    # Each mount gets a thread, since marking a FUSE or NFS mount whose server is down blocks for
+    # ever.
     threads = {
         path: threading.Thread(target=mark, args=[queue, action, root + path], daemon=True)
         for path in _mounts(pid)
     }
     for thread in threads.values():
         thread.start()
-    deadline = time.monotonic() + MOUNT_PATIENCE
+    deadline = time.monotonic() + MARK_TIMEOUT
     for thread in threads.values():
         thread.join(max(deadline - time.monotonic(), 0))
     return [os.fsdecode(path) for path, thread in threads.items() if thread.is_alive()]

@@ -1,4 +1,4 @@
-"""Paths that a workload never opened, and through which its next start could find other code."""
+"""Paths that a workload never opened, but through which its next start could load other code."""
 
 import os
 import re
@@ -19,9 +19,10 @@ def links_in(folders: set[str]) -> set[str]:
 
 
 def aliases(code: set[str], links: Iterable[str]) -> set[str]:
-    """Return the names that code has through these symlinks.
+    """Return the other paths by which these symlinks lead to the files in `code`.
 
-    The kernel reports where a link led. After `ln -sfn v2 current`, those files are all unchanged.
+    The kernel reports only resolved paths. After `ln -sfn v2 current`, the files at those paths are
+    all unchanged, so only the paths through the link reveal the new code.
     """
     targets: dict[str, list[str]] = {}
     for link in links:
@@ -37,7 +38,7 @@ def aliases(code: set[str], links: Iterable[str]) -> set[str]:
 
 
 def shadows(code: set[str], folders: set[str]) -> set[str]:
-    """Return the free places in these folders where Python would find a loaded module first."""
+    """Return the unused paths in these folders at which a new file would shadow a loaded module."""
     modules = {path for path in code if path.endswith(".py") or ".cpython-" in path}
     tops = {folder: _top_package(folder) for folder in set(map(os.path.dirname, modules))}
     names = {tops[folder] or name.partition(".")[0] for folder, name in map(os.path.split, modules)}
@@ -54,7 +55,7 @@ def import_root(folder: str) -> str:
 
 
 def _top_package(folder: str) -> str:
-    """Return the name by which a folder's modules are imported, or "" if each has its own."""
+    """Return the top-level package of a folder's modules, or "" if they are in no package."""
     if installed := PACKAGES.match(f"{folder}/"):
         return folder[installed.end() + 1 :].partition("/")[0]
     return folder.removeprefix(import_root(folder)).lstrip("/").partition("/")[0]

@@ -1,8 +1,9 @@
 """The code that a container has loaded from its volumes.
 
-A runtime makes its own mounts, too late to watch them. So the volumes' whole filesystems are
-watched, by file handle, which holds nothing open. Other programs' opens only add to the result.
-Where the kernel can't tell, every source and library in the volumes counts.
+A runtime creates the container's mounts itself, so they can't be watched from the start. Instead
+fanotify watches the whole filesystem of each volume, and reports file handles, which keep no file
+open. Opens by other programs can only add files to the result. If the kernel can't report the
+opens, every source file and library in the volumes counts as code.
 """
 
 import ctypes
@@ -16,8 +17,9 @@ from snapfs.warm.fingerprint import imports, loaded, opens, places
 
 FAN_REPORT_FID, FAN_MARK_FILESYSTEM, FAN_Q_OVERFLOW = 0x200, 0x100, 0x4000
 AT_SYMLINK_FOLLOW = 0x400
-HANDLE_OFFSET = opens.EVENT.size + 12  # Past a record's header and the filesystem's id.
-HANDLE = struct.Struct("Ii")  # Its size and type. The bytes follow.
+# The handle follows the event, the header of its info structure and the filesystem's id.
+HANDLE_OFFSET = opens.EVENT.size + 12
+HANDLE = struct.Struct("Ii")  # The header of a file handle: its size and type.
 MAX_HANDLE_SIZE = 128
 
 _LIBRARY = re.compile(r"\.so(\.\d+)*$")
@@ -27,7 +29,8 @@ class Volumes:
     def __init__(self, sources: Sequence[str]) -> None:
         """Start to watch, before the container runs."""
         self._sources = sources
-        # A queue of limited length, since a busy worker's opens land in it too.
+        # The queue's length is limited, since it also receives the opens of the worker's other
+        # programs.
         self._queue: int = opens.libc.fanotify_init(
             opens.FAN_CLOEXEC | opens.FAN_NONBLOCK | FAN_REPORT_FID, os.O_RDONLY
         )
@@ -67,7 +70,10 @@ class Volumes:
                 yield from (f"{folder}/{name}" for name in [*folders, *names])
 
     def _opened(self, pids: Collection[int]) -> dict[bytes, bool] | None:
-        """Return the handles of what was opened, and whether one of `pids` wrote to it."""
+        """Map the handle of each opened file to whether one of `pids` wrote to it.
+
+        Return None if the volumes could not be watched, or if the queue overflowed.
+        """
         if not self._is_watched:
             return None
         opens.mark(self._queue, opens.FAN_MARK_FLUSH | FAN_MARK_FILESYSTEM, b"/")

@@ -46,7 +46,7 @@ def test_a_known_listing_is_checked_without_reading_anything(source, tmp_path, m
 
 
 @pytest.mark.parametrize("damage", ["", "[1, 2]", '{"a": 1}', '["a", {"b": 1}]'])
-def test_a_damaged_note_costs_only_time(source, tmp_path, damage):
+def test_a_damaged_cache_file_costs_only_time(source, tmp_path, damage):
     listing = Code(str(tmp_path / "note")).listing([str(source)])
     (tmp_path / "note").write_text(damage)
     assert changed(tmp_path / "note", listing) is None
@@ -63,7 +63,7 @@ def test_a_new_package_is_a_change_and_other_files_are_not(tmp_path):
     assert changed(tmp_path / "note", listing) == str(packages)
 
 
-def test_code_is_told_from_data(tmp_path):
+def test_code_is_distinguished_from_data(tmp_path):
     names = ["site-packages/lib.py", "generated.py", "server.conf", "data.json", "out.log"]
     (tmp_path / "site-packages").mkdir()
     library, generated, settings, data, log = paths = [str(tmp_path / name) for name in names]
