@@ -26,7 +26,7 @@ def _cuda() -> Any:
         from cuda.bindings import driver  # type: ignore[import-untyped]
     except ImportError as error:
         raise GpuError(
-            f"GPU state needs the CUDA bindings ({error}). Install them: pip install 'snapfs[gpu]'"
+            f"GPU state needs the CUDA bindings ({error}). Install them: pip install cuda-bindings"
         ) from error
     try:
         _checked("cuInit", driver.cuInit(0))

@@ -33,7 +33,7 @@ def devices(pid: int) -> set[str]:
     return found
 
 
-def involved(pid: int) -> bool:
+def may_use_cuda(pid: int) -> bool:
     """Return whether a process may be using CUDA. Only the driver knows for sure."""
     threads = _entries(f"/proc/{pid}/task")
     return bool(devices(pid)) or any(THREAD.fullmatch(_text(f"{t}/comm")) for t in threads)

@@ -17,7 +17,7 @@ MAX_CLIENTS = 1024  # Far more contexts than fit on one GPU.
 UNKNOWN = 2**64 - 1
 
 
-class _Client(ctypes.Structure):
+class _ProcessInfo(ctypes.Structure):
     _fields_ = (("pid", c_uint), ("memory", c_ulonglong), ("instances", c_uint * 2))
 
 
@@ -80,7 +80,7 @@ class _Library:
         }
 
     def _clients(self, kind: str, handle: c_void_p) -> list[tuple[int, int]]:
-        count, clients = c_uint(MAX_CLIENTS), (_Client * MAX_CLIENTS)()
+        count, clients = c_uint(MAX_CLIENTS), (_ProcessInfo * MAX_CLIENTS)()
         if not self.works(f"DeviceGet{kind}RunningProcesses_v3", handle, byref(count), clients):
             return []
         return [(c.pid, 0 if c.memory == UNKNOWN else c.memory) for c in clients[: count.value]]

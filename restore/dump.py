@@ -4,10 +4,11 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
+from snapfs.restore.description import Description
 from snapfs.restore.linux import processes
 from snapfs.restore.linux.namespaces import Namespaces
 from snapfs.restore.linux.processes import Process
-from snapfs.restore.records import Record
+from snapfs.restore.registry import RegistryEntry
 
 
 class Dump:
@@ -19,20 +20,20 @@ class Dump:
         folder: str,
         logs: str,
         inside: Namespaces,
-        record: Record | None = None,
+        entry: RegistryEntry | None = None,
         container: str | None = None,
         leave_running: bool = False,
     ) -> None:
         self.ref = ref
         self.pid = pid  # Of the workload's first process, on the host.
-        self.record = record  # If the workload is a replica. Its memory has been filled.
-        self.container = container  # If it is a container that snapfs didn't start.
+        self.entry = entry  # Set if the workload is a replica. All of its memory is in place.
+        self.container = container  # Set if it is a container that snapfs didn't start.
         self.inside = inside  # The replica's namespaces, or else our own.
         self.leave_running = leave_running
         self.folder = folder  # Private, and removed afterwards.
         self.images = os.path.join(folder, "memory")
         self.logs = logs  # Where `criu.failure` keeps a log.
-        self.description: dict[str, Any] = {}
+        self.description = Description()
         # The snapshot's top-level names, each with a folder or with a tree of the publisher's.
         self.trees: dict[bytes, Any] = {b"memory": self.images}
         # Set this if `trees` reads what a running workload can change.

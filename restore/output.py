@@ -15,7 +15,7 @@ from snapfs.restore.linux import syscalls
 MAX_LOG_SIZE = 32 << 20
 # Enough for the traceback of a workload that died while it was starting.
 TAIL_SIZE = 4096
-# A process outside the replica may hold a pipe open for ever. The rest is read in far less.
+# A process outside the replica may hold a pipe open for ever. Reading what is left takes far less.
 DRAIN_TIMEOUT = 2.0
 _PIPE_SIZE = 64 << 10
 
@@ -35,30 +35,36 @@ def log_paths(folder: str) -> tuple[str, str]:
 
 
 class Output:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, terminal: Terminal | None = None) -> None:
+        self._terminal = terminal
         self._older, self._path = log_paths(folder)
         self.log = self._open_log()
         self.stdin, self._feed = os.pipe()
         self._from_stdout, self.stdout = os.pipe()
         self._from_stderr, self.stderr = os.pipe()
         for pipe in (self.stdin, self.stdout, self.stderr):
-            os.fchmod(pipe, 0o666)  # Or a workload that isn't root can't open its /dev/stderr.
+            os.fchmod(pipe, 0o666)  # So that a workload that isn't root can open /dev/stderr.
         self._writing = threading.Lock()
-        self._passing = 0  # Writes that wait for the caller.
+        self._passing = 0  # How many writes are waiting for the caller to read.
         self._pumps: list[threading.Thread] = []
 
-    def start(self, terminal: Terminal | None) -> None:
+    def start(self) -> None:
+        terminal = self._terminal
         targets = (terminal.stdout, terminal.stderr) if terminal else (None, None)
         for pair in zip((self._from_stdout, self._from_stderr), targets, strict=True):
             pump = threading.Thread(target=self._pump, args=pair, name="output", daemon=True)
             self._pumps.append(pump)
             pump.start()
 
-    def feed(self, terminal: Terminal | None, *, end: bool) -> None:
-        """Start passing input on. Without a terminal, it ends at once or else never comes."""
-        if terminal:
-            threading.Thread(target=self._pump_input, args=[terminal], daemon=True).start()
-        elif end:
+    def pass_input(self, *, or_end_it: bool) -> None:
+        """Start to pass the terminal's input on.
+
+        Without a terminal, `or_end_it` closes the workload's input. Otherwise it stays open, since
+        a restored workload may be in the middle of reading it.
+        """
+        if self._terminal:
+            threading.Thread(target=self._pump_input, args=[self._terminal], daemon=True).start()
+        elif or_end_it:
             os.close(self._feed)
 
     def write_log(self, data: bytes) -> None:

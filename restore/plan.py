@@ -1,41 +1,45 @@
-"""What a supervisor is asked to run. Plain data, since it may cross into another process."""
+"""What a supervisor is asked to run. A plan is plain data, since it crosses into that process."""
 
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Literal
 
-# Long enough for a cold start that compiles a model.
-READY_TIMEOUT = 600.0
-# Between SIGTERM and SIGKILL, as with `docker stop`.
-STOP_GRACE = 10.0
-# What --clean-env keeps. These are whole names, since a prefix could let a secret through.
-KEPT_VARIABLES = {
-    *("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE"),
-    # An installation may need these to find its own code, as snapfs's server does.
-    *("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH"),
-    # snapfs acts on these too, so the workload must see the same values.
-    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
-}
+from msgspec import Struct
+
+from snapfs.restore.defaults import READY_TIMEOUT
+from snapfs.restore.description import Volume
 
 
-class Plan(NamedTuple):
+class FirstSnapshot(Struct, frozen=True, kw_only=True):
+    """The snapshot that a cold start takes once its workload is ready."""
+
+    ref: str  # Where it is stored.
+    # Whether it is an error if the workload isn't ready in time. If not, it runs on without one.
+    is_required: bool
+    # Whether the caller hears of the start only after the snapshot. If not, it hears at once.
+    is_awaited: bool
+
+
+class Plan(Struct, frozen=True, kw_only=True):
     ref: str  # What `ps` shows.
+    cwd: str  # Where a cold start on the host runs, and where relative paths start.
+    inherited_env: dict[str, str]  # The part of the caller's environment that the workload may see.
     source: str | None = None  # The ref to open: what to restore, or a cold start's rootfs.
-    command: Sequence[str] | None = None  # None restores. Empty is the image's own command.
-    runtime: str = "criu"  # For a cold start. A restore follows the description.
+    command: list[str] | None = None  # None restores. Empty is the image's own command.
+    runtime: str = "criu"  # For a cold start. A restore uses the one that the snapshot names.
     detach: bool = False
     eager: bool = False
     netns: str | None = None
-    env: Mapping[str, str] = {}  # Never stored, not even in the replica's record.
-    ready: str | None = None  # The replica counts as started once this check passes.
+    volumes: list[Volume] = []
+    gpus: str | None = None
+    # This replica's own values, which its hooks get. They are stored nowhere.
+    env: dict[str, str] = {}
+    start_env: dict[str, str] = {}  # What a cold start adds to its environment. A snapshot has it.
+    ready: str | None = None  # The workload is ready once this check passes.
     ready_timeout: float = READY_TIMEOUT
-    record: bool = False  # Store the working set: after `ready`, or else on a "record" request.
-    record_missing: bool = False  # Turn `record` on if the snapshot has no working set.
+    is_served: bool = False  # Whether the workload is the server of `snapfs serve`.
+    recording: Literal["off", "on", "if missing"] = "off"  # Of the snapshot's working set.
+    first_snapshot: FirstSnapshot | None = None
     trace: str | None = None
-    options: Mapping[str, Any] = {}  # For runtimes and steps, each under a key of its own.
-    clean_env: bool = False  # A process on the host inherits only `KEPT_VARIABLES`.
 
-
-def inherited_variables(clean: bool) -> list[tuple[str, str]]:
-    """Return what a cold start on the host gets of this process's environment."""
-    return [item for item in os.environ.items() if not clean or item[0] in KEPT_VARIABLES]
+    @property
+    def is_restore(self) -> bool:
+        return self.command is None

@@ -20,7 +20,7 @@ from snapfs.restore.linux.namespaces import Namespaces
 
 # The pause between tries is a twentieth of the wait so far, so it adds little to any start.
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 0.25
-# Of a failed command's output, as much as explains it.
+# An error shows this much of a failed command's output.
 MAX_OUTPUT = 1000
 SHELL = "/bin/sh"
 
@@ -64,7 +64,12 @@ def wait(check: Check, inside: Namespaces, timeout: float, watch: Callable[[], N
                 "Correct the check, or raise --ready-timeout."
             )
         earlier = problem
-        time.sleep(min(max(waited / 20, SHORTEST_PAUSE), LONGEST_PAUSE))
+        pause(waited)
+
+
+def pause(waited: float) -> None:
+    """Sleep between two tries, after `waited` seconds of trying."""
+    time.sleep(min(max(waited / 20, SHORTEST_PAUSE), LONGEST_PAUSE))
 
 
 def probe(check: Check, inside: Namespaces, timeout: float) -> str | None:
@@ -75,7 +80,8 @@ def probe(check: Check, inside: Namespaces, timeout: float) -> str | None:
         address = check.address
         with inside.call(lambda: _connect(address, timeout)) as connection:
             if connection.getsockname() == connection.getpeername():
-                # The kernel gave us the very port. A reset frees it for the workload at once.
+                # The kernel chose the workload's port as this end's, so the socket has connected to
+                # itself. A reset frees that port at once.
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 raise ConnectionRefusedError("Connection refused")
             return _get(connection, check.request, timeout) if check.request else None
@@ -87,7 +93,7 @@ def _connect(address: tuple[str, int], timeout: float) -> socket.socket:
     try:
         return socket.create_connection(address, timeout)
     except ConnectionRefusedError:
-        if address[0] == "localhost":  # Many a hosts file gives it no IPv6 address.
+        if address[0] == "localhost":  # Many hosts files give this name no IPv6 address.
             with suppress(OSError):
                 return socket.create_connection(("::1", address[1]), timeout)
         raise

@@ -11,24 +11,33 @@ from contextlib import AbstractContextManager
 
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.records import Record
+from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
 
 
 class Runtime(ABC):
     name: str  # As in a description's "runtime".
+    # Whether its images are CRIU's. The supervisor then stages them, and a pager serves the memory.
+    uses_criu = True
 
     @abstractmethod
     def start(self, replica: Replica) -> int:
         """Start `replica.plan.command` cold, and return its pid on the host once it runs.
 
         Start everything through `replica.inside`, so that it ends with the replica. Leave the
-        workload to the guard, as `runc run -d` does, or hand its process to `replica.adopt`.
+        workload to the guard, as `runc run -d` does, or set `replica.child` to its process.
         """
+
+    @abstractmethod
+    def preparing_restore(self, replica: Replica) -> AbstractContextManager[None]:
+        """Check and prepare a restore. While the block runs, the supervisor stages the images."""
 
     @abstractmethod
     def restore(self, replica: Replica) -> int:
         """Restore `replica.source`, under the same rules as `start`."""
+
+    def admit(self, replica: Replica) -> None:  # noqa: B027 - most runtimes hold no client back
+        """Let clients reach the workload, now that its hooks have run."""
 
     @abstractmethod
     def dump(self, dump: Dump) -> AbstractContextManager[None]:
@@ -43,13 +52,13 @@ class Runtime(ABC):
         raise RestoreError(f"there is no replica {container}. `snapfs ps` lists them.")
 
     def signal(self, replica: Replica, number: int) -> None:
-        os.kill(replica.record["pid"], number)
+        os.kill(replica.entry.pid, number)
 
     def probe(self, replica: Replica, command: Sequence[str]) -> Sequence[str]:
         """Return what to start in `replica.inside` to run an `exec:` check's command."""
         return command
 
-    def clean(self, record: Record) -> None:  # noqa: B027 - most runtimes leave nothing
+    def clean(self, entry: RegistryEntry) -> None:  # noqa: B027 - most runtimes leave nothing
         """Remove what outlives the replica's processes, mounts and folder, such as a cgroup.
 
         Runs once those processes are gone: in the supervisor, or in `stop` after a crash or a

@@ -5,13 +5,13 @@ raises an exception whose text is fit for users once a read has failed for good.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 # In the order in which they are served. "ahead" is a guess at what will be demanded next.
 Urgency = Literal["demand", "ahead", "hot", "gpu", "fill"]
 
 
-class Extent(Protocol):
+class SourceExtent(Protocol):
     """One chunk of a file, or one hole: the unit in which bytes arrive."""
 
     @property
@@ -36,7 +36,7 @@ class SourceFile(Protocol):
     @property
     def size(self) -> int: ...
 
-    def extents(self, offset: int, size: int) -> Sequence[Extent]:
+    def extents(self, offset: int, size: int) -> Sequence[SourceExtent]:
         """Return the whole extents that overlap a range, in order. Fetches metadata only."""
 
     def read(self, offset: int, size: int, urgency: Urgency = "demand") -> bytes | memoryview:
@@ -50,9 +50,8 @@ class Source(Protocol):
     @property
     def id(self) -> str: ...
 
-    @property
-    def description(self) -> Mapping[str, Any]:
-        """The JSON object that was stored with the snapshot. Empty for a plain tree."""
+    # True once a read has found damaged data, here or in a process that reads for this one.
+    is_damaged: bool
 
     def names(self, path: bytes) -> Sequence[bytes]:
         """List a directory, such as `b"memory"`."""
@@ -67,13 +66,17 @@ class Source(Protocol):
         """
 
     def stream_working_set(self) -> None:
-        """Start to fetch it. One with GPU state waits for this call, which follows its checks."""
+        """Start to fetch the working set.
+
+        Other snapshots start by themselves, but one with GPU state waits for this call, so that
+        nothing is downloaded before the worker's GPUs have been checked.
+        """
 
     def usage(self) -> Mapping[str, int]:
         """Return what this process has counted, such as requests and bytes."""
 
     def add_usage(self, usage: Mapping[str, int]) -> None:
-        """Count as this process's own what another one did for it."""
+        """Add the counts of a process that has read on behalf of this one."""
 
     def reopener(self) -> Callable[[], "Source"]:
         """Return a picklable call that opens this snapshot in another process, with no request."""

@@ -25,6 +25,10 @@ class UnsupportedError(SnapfsError):
     """An object needs a format version or a feature that this release doesn't know."""
 
 
+class StoppedError(SnapfsError):
+    """A replica was asked to stop before its start was over."""
+
+
 class StoreError(SnapfsError):
     """The store refused a request, and asking again would not help."""
 

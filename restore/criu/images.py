@@ -32,8 +32,6 @@ from snapfs.restore.errors import ImageError
 MAX_IMAGE_SIZE = 64 << 20
 MAX_PID = 1 << 22  # The kernel's own limit.
 
-REGULAR, UNIX, PRESENT = FdTypes.REG, FdTypes.UNIXSK, PE_PRESENT
-
 # For each type of open file, the field of its entry that holds its details.
 _DETAILS_FIELD = {
     FdTypes.REG: FileEntry.REG,

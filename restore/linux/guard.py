@@ -14,11 +14,10 @@ import signal
 import socket
 import struct
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from snapfs.restore import records
 from snapfs.restore.errors import RestoreError, StalledError
 from snapfs.restore.linux import deadlines, processes, syscalls
 from snapfs.restore.linux.namespaces import Namespaces
@@ -28,7 +27,7 @@ log = logging.getLogger(__name__)
 KILLED = "its guard was killed"
 
 _SKIP_PIDS, _WATCH = range(2)
-_ORDER = struct.Struct("=ii")
+_COMMAND = struct.Struct("=ii")
 _MAX_REPLY = 4096
 _FDS_PER_MESSAGE = 253  # The kernel's limit.
 
@@ -37,11 +36,13 @@ _SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP = 0x8913, 0x8914, 1
 
 
 class Guard:
-    def __init__(self, state: str, folder: str, netns: str | None, log_fd: int) -> None:
+    def __init__(
+        self, state: str, netns: str | None, log_fd: int, note_loss: Callable[[], str]
+    ) -> None:
         """Give this process a mount namespace, and start the guard. No thread may exist yet.
 
-        The folder `state` stays visible inside, wherever it is. The guard's last words go to the
-        replica's `folder` and to `log_fd`.
+        The folder `state` stays visible inside, wherever it is. If this process dies, the guard
+        calls `note_loss`, and writes the reason that it returns to `log_fd`.
         """
         self._ours, self._its = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._skipped = 0
@@ -61,7 +62,7 @@ class Guard:
                 "Run as root, in a container only with --privileged, and not in a bare chroot."
             ) from error
         if self.pid == 0:
-            _run(self._its, supervisor, state, folder, netns, log_fd)
+            _run(self._its, supervisor, state, netns, log_fd, note_loss)
         self._pidfd = syscalls.pidfd_open(self.pid)
         self._await_reply()
 
@@ -78,12 +79,12 @@ class Guard:
         """Give new processes inside pids above `last`: restored ones need their old pids."""
         if last > self._skipped:
             self._skipped = last
-            self._ours.send(_ORDER.pack(_SKIP_PIDS, last))
+            self._ours.send(_COMMAND.pack(_SKIP_PIDS, last))
             self._await_reply()
 
     def watch(self, inner_pid: int) -> None:
         """Name the workload. No orphan is reaped before this, so even a brief one can be found."""
-        self._ours.send(_ORDER.pack(_WATCH, inner_pid))
+        self._ours.send(_COMMAND.pack(_WATCH, inner_pid))
 
     def status(self) -> int | None:
         """Return the watched process's exit code as `Popen` would, once, if it has ended."""
@@ -129,8 +130,8 @@ class Guard:
             raise RestoreError(os.fsdecode(reply))
 
 
-class Keeper:
-    """Covers the case that the supervisor and the guard are killed at the same moment.
+class DescriptorHolder:
+    """Keeps the userfaultfds open if the supervisor and the guard are killed at the same moment.
 
     An init's descriptors close just before the kernel kills its namespace. So copies of the
     userfaultfds wait, unread, in the socket of a process that dies only with the workload.
@@ -147,7 +148,7 @@ class Keeper:
         )
 
     def hold(self, fds: Sequence[int]) -> None:
-        """Hold these in place of the last ones. Holding none is the end."""
+        """Hold these in place of the previous ones. An empty list ends the holding process."""
         stale, self._messages = self._messages, 0
         for at in range(0, len(fds), _FDS_PER_MESSAGE):
             socket.send_fds(self._sender, [b"."], fds[at : at + _FDS_PER_MESSAGE])
@@ -160,14 +161,19 @@ class Keeper:
 
 
 def _run(
-    channel: socket.socket, supervisor: int, state: str, folder: str, netns: str | None, log_fd: int
+    channel: socket.socket,
+    supervisor: int,
+    state: str,
+    netns: str | None,
+    log_fd: int,
+    note_loss: Callable[[], str],
 ) -> NoReturn:
     try:
         gc.disable()  # Collecting an object here could close a descriptor of the supervisor's.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         try:
-            if netns:  # First, since it may be named through the host's /proc.
+            if netns:  # This comes first, since it may be named through the host's /proc.
                 _join_network(netns)
             _mount_own(state)
         except (OSError, RestoreError) as error:
@@ -175,8 +181,7 @@ def _run(
         else:
             _serve(channel, supervisor)
             _kill_all()
-            reason = records.note_lost_supervisor(folder)
-            os.write(log_fd, f"snapfs: the replica was ended: {reason}\n".encode())
+            os.write(log_fd, f"snapfs: the replica was ended: {note_loss()}\n".encode())
     finally:
         _kill_all()
         os._exit(1)
@@ -189,7 +194,7 @@ def _kill_all() -> None:
 
 
 def _serve(channel: socket.socket, supervisor: int) -> None:
-    """Take orders and reap orphans, until the supervisor is gone."""
+    """Carry out the supervisor's commands and reap orphans, until the supervisor is gone."""
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -199,8 +204,8 @@ def _serve(channel: socket.socket, supervisor: int) -> None:
         if woken in ready:
             os.read(woken, 4096)
         if channel.fileno() in ready:
-            order, pid = _ORDER.unpack(channel.recv(_ORDER.size))
-            if order == _WATCH:
+            command, pid = _COMMAND.unpack(channel.recv(_COMMAND.size))
+            if command == _WATCH:
                 watched = pid
             else:
                 # If this fails, CRIU's own message names the pid that it couldn't get.

@@ -24,11 +24,11 @@ WAY_OUT = "Raise the memory limit of its cgroup, or free some memory on this wor
 
 # The shorter this is, the less likely a `kill -9` is to coincide with another program's kill.
 INTERVAL = 0.2
-GUARD = 1  # Its pid inside.
+GUARD = 1  # The guard's pid inside the replica.
 
 
 class Tally(TypedDict):
-    """A record's "oom"."""
+    """The kills that concern a replica, as its registry entry stores them."""
 
     counter: str  # The file that counts the kills in the supervisor's cgroup.
     seen: int  # Its count when the supervisor last looked.
@@ -36,7 +36,7 @@ class Tally(TypedDict):
     fatal: bool  # Whether the workload ended of that.
 
 
-def begin(proc: str = "/proc") -> Tally:
+def new_tally(proc: str = "/proc") -> Tally:
     # In version 2, the root and cgroups without the memory controller have no count of their own.
     paths = map(counter_in, memory.own_cgroup(proc).folders)
     counter = next(filter(os.path.exists, paths), f"{proc}/vmstat")
@@ -78,7 +78,7 @@ class Monitor:
         self._lock = threading.Lock()
         self._is_closed = False
         self.cgroups: list[str] = []  # Where else the replica's processes may be.
-        self.victims: set[int] = set()  # The pids inside that died together with a kill.
+        self._victims: set[int] = set()  # The pids inside that died together with a kill.
 
     def start(self) -> None:
         def run() -> None:
@@ -93,6 +93,18 @@ class Monitor:
         with self._lock:
             self._ignored.discard(pid)
             self._living.add(pid)
+
+    def has_killed(self, pid: int) -> bool:
+        """Tell whether a process that has died, by its pid inside, was a victim."""
+        self.look()
+        return pid in self._victims
+
+    def note_workload_killed(self, pid: int) -> None:
+        """Note whether the SIGKILL that has ended the workload's first process was such a kill."""
+        self._tally["fatal"] = self.has_killed(pid)
+
+    def summary(self) -> str | None:
+        return summary(self._tally)
 
     def close(self) -> None:
         """Look for the last time, before snapfs itself kills what is left."""
@@ -109,10 +121,10 @@ class Monitor:
             earlier, new = self._unclaimed, self._new_kills()
             if not (earlier or new):
                 return
-            dead = set(filter(self._is_dead, (before | self._living) - self.victims))
+            dead = set(filter(self._is_dead, (before | self._living) - self._victims))
             # A look may fall between the count and the signal, so the next one tries again.
             self._unclaimed = 0 if dead else new
-            self.victims |= dead
+            self._victims |= dead
             self._tally["kills"] += min(earlier + new, len(dead))
             with suppress(OSError):  # A full disk is no reason to end a replica.
                 self._save()

@@ -43,7 +43,7 @@ from snapfs.restore.source import Source
 log = logging.getLogger(__name__)
 
 # `span(category, name, **details)` returns a context manager that times its block.
-Span = Callable[..., AbstractContextManager[None]]
+SpanTimer = Callable[..., AbstractContextManager[None]]
 
 # Each faulting thread of the workload needs a worker, which mostly waits for the store.
 FAULT_THREADS = 32
@@ -84,21 +84,21 @@ class Pager:
         source: Source,
         memories: Mapping[int, Memory],
         *,
-        span: Span,
+        span: SpanTimer,
         fail: Callable[[str], None],
-        hold: Callable[[Sequence[int]], None],
+        hold_fds: Callable[[Sequence[int]], None],
         guard: int,
-        guess: bool,
+        read_ahead: bool,
     ) -> None:
         """Serve the lazy pages of each process in `memories`.
 
-        `fail` must kill the workload. `hold` is called with all open userfaultfds whenever that set
-        changes. `guard` is the pid of the replica's init, which adopts its orphans. `guess` turns
-        on read-ahead. It must be off while a working set is recorded, because a page that has been
-        read ahead doesn't fault when it is touched.
+        `fail` must kill the workload. `hold_fds` is called with all open userfaultfds whenever that
+        set changes. `guard` is the pid of the replica's init, which adopts its orphans.
+        `read_ahead` must be off while a working set is recorded, because a page that has been read
+        ahead doesn't fault when it is touched.
         """
-        self._source, self._span, self._fail, self._hold_fds = source, span, fail, hold
-        self._read_ahead = guess
+        self._source, self._span, self._fail, self._hold_fds = source, span, fail, hold_fds
+        self._read_ahead = read_ahead
         if not userfaultfd.counts_calls(release := os.uname().release):
             log.warning(
                 "Linux %s can't tell the pager when all of a workload's memory calls have ended, "

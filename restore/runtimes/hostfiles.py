@@ -1,4 +1,4 @@
-"""The files of the host that a plain process leans on, and that stay outside its snapshot.
+"""The files of the host that a plain process depends on, and that stay outside its snapshot.
 
 CRIU checks the size of mapped files, and the build id of programs. For data, such as weights, a
 sample of the content is compared too.
@@ -9,10 +9,10 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TypedDict
 
 from snapfs.restore.criu import images
 from snapfs.restore.criu import program as criu
+from snapfs.restore.description import MappedFile
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 
@@ -20,28 +20,18 @@ from snapfs.restore.errors import RestoreError
 SAMPLES, SAMPLE_SIZE = 64, 16 << 10
 
 
-class Mapped(TypedDict):
-    path: str
-    size: int
-    mtime_ns: int
-    sample: int
-
-
 def used_paths(dump: Dump) -> set[str]:
-    fields = {images.REGULAR: 6, images.UNIX: 11}
-    return {
-        os.path.normpath(os.fsdecode(file.details.text(fields[file.type]).partition(b"\0")[0]))
-        for file in images.files(dump.images)
-        if file.type in fields
-    }
+    """Return the paths of the workload's open files and Unix sockets."""
+    paths = (file.path for file in images.files(dump.images))
+    return {os.path.normpath(os.fsdecode(path)) for path in paths if path is not None}
 
 
-def refuse_strangers(dump: Dump, paths: set[str]) -> None:
+def refuse_foreign_proc_files(dump: Dump, paths: set[str]) -> None:
     """CRIU dumps an open file of another process's in /proc, but no replica could reopen it."""
     own = {1, *images.tree(dump.images).pids}
     for path in paths:
         found = re.match(r"/proc/(\d+)(/|$)", path)
-        # For one that has ended, CRIU makes a stand-in.
+        # If that process has ended, CRIU creates a placeholder for it at the restore.
         if found and int(found[1]) not in own and os.path.exists(f"/proc/{dump.pid}/root{path}"):
             raise RestoreError(
                 f"the workload has {path} open, and that process is not part of the snapshot. "
@@ -49,7 +39,7 @@ def refuse_strangers(dump: Dump, paths: set[str]) -> None:
             )
 
 
-def note_mapped(dump: Dump) -> list[Mapped]:
+def note_mapped(dump: Dump) -> list[MappedFile]:
     noted = []
     for path in sorted(_mapped_paths(process.host for process in dump.processes())):
         with suppress(OSError), open(path, "rb", buffering=0) as file:
@@ -57,25 +47,25 @@ def note_mapped(dump: Dump) -> list[Mapped]:
             if file.read(4) != b"\x7fELF":
                 size, sample = status.st_size, _sample(file.fileno(), status.st_size)
                 noted.append(
-                    Mapped(path=path, size=size, mtime_ns=status.st_mtime_ns, sample=sample)
+                    MappedFile(path=path, size=size, mtime_ns=status.st_mtime_ns, sample=sample)
                 )
     return noted
 
 
-def check_mapped(noted: Sequence[Mapped]) -> None:
+def check_mapped(noted: Sequence[MappedFile]) -> None:
     for mapped in noted:
         try:
-            with open(mapped["path"], "rb", buffering=0) as file:
+            with open(mapped.path, "rb", buffering=0) as file:
                 status = os.fstat(file.fileno())
-                if status.st_size == mapped["size"] and (
-                    status.st_mtime_ns == mapped["mtime_ns"]
-                    or _sample(file.fileno(), status.st_size) == mapped["sample"]
+                if status.st_size == mapped.size and (
+                    status.st_mtime_ns == mapped.mtime_ns
+                    or _sample(file.fileno(), status.st_size) == mapped.sample
                 ):
                     continue
             problem = "has changed"
         except OSError as error:
             problem = f"can't be opened ({error.strerror})"
-        raise RestoreError(f"{mapped['path']} {problem}. {criu.SAME_FILES}")
+        raise RestoreError(f"{mapped.path} {problem}. {criu.SAME_FILES}")
 
 
 def _mapped_paths(pids: Iterable[int]) -> set[str]:

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 
 from snapfs.restore.criu import images, ports, streams
 from snapfs.restore.criu import program as criu
+from snapfs.restore.description import ProcessDump
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.plan import inherited_variables
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtime import Runtime
 from snapfs.restore.runtimes import hostfiles, sessions, shm, strays
@@ -22,39 +22,48 @@ _DUMP_FLAGS = (
 )
 
 
-class Plain(Runtime):
+class ProcessRuntime(Runtime):
     name = "criu"
 
+    def __init__(self) -> None:
+        self._files: list[images.OpenFile] = []  # What the workload that is restored had open.
+
     def start(self, replica: Replica) -> int:
-        command, output = replica.plan.command, replica.output
-        if not command:
+        plan, output = replica.plan, replica.output
+        if not (command := plan.command):
             raise RestoreError("there is no command to run. Give one after --.")
         # `--env TOKEN` takes its value from this environment, which a snapshot would then hold.
-        variables = inherited_variables(replica.plan.clean_env)
-        inherited = {k: v for k, v in variables if replica.plan.env.get(k) != v}
+        inherited = {k: v for k, v in plan.inherited_env.items() if plan.env.get(k) != v}
         try:
-            child = replica.inside.spawn(
+            replica.child = replica.inside.spawn(
                 command,
-                env=inherited | replica.environment,
+                env=inherited | plan.start_env,
                 stdin=output.stdin,
                 stdout=output.stdout,
                 stderr=output.stderr,
             )
         except OSError as error:
             raise RestoreError(f"can't run {command[0]}: {error.strerror}.") from error
-        return replica.adopt(child)
+        return replica.child.pid
+
+    @contextmanager
+    def preparing_restore(self, replica: Replica) -> Iterator[None]:
+        if replica.plan.volumes or replica.plan.gpus:
+            raise RestoreError("this snapshot is no container. Leave out --volume and --gpus.")
+        criu.find()  # If CRIU is missing, the start fails before anything is downloaded.
+        process = replica.description.process or ProcessDump()
+        hostfiles.check_mapped(process.mapped or ())
+        yield
+        with replica.phase("images"):
+            self._files = images.files(replica.images)
+            streams.redirect(replica.images, images.tree(replica.images).pids[0], self._files)
+            shm.restore(replica, process.nodes or (), process.shared or ())
 
     def restore(self, replica: Replica) -> int:
-        if any(replica.plan.options.get("container", {}).values()):
-            raise RestoreError("this snapshot is no container. Leave out --volume and --gpus.")
-        program = criu.find()
-        process = replica.description.get("process", {})
-        hostfiles.check_mapped(process.get("mapped", ()))
-        replica.stage()
         log, pidfile = (os.path.join(replica.work, name) for name in ("restore.log", "pid"))
         pipes = replica.output.stdin, replica.output.stdout, replica.output.stderr
         command = [
-            *(program, "restore", *criu.COMMON_FLAGS, "--tcp-close", "--restore-detached"),
+            *(criu.find(), "restore", *criu.COMMON_FLAGS, "--tcp-close", "--restore-detached"),
             *("--images-dir", replica.images, "--work-dir", replica.work, "--pidfile", pidfile),
             *(
                 f"--inherit-fd=fd[{fd}]:{name}"
@@ -62,13 +71,9 @@ class Plain(Runtime):
             ),
             *(["--lazy-pages"] if replica.pager else []),
         ]
-        with replica.phase("images"):
-            files = images.files(replica.images)
-            streams.redirect(replica.images, images.tree(replica.images).pids[0], files)
-            shm.restore(replica, process.get("nodes", ()), process.get("shared", ()))
         with (
             replica.phase("criu"),
-            ports.reserved(replica.images, replica.inside, files),
+            ports.reserved(replica.images, replica.inside, self._files),
             open(log, "ab") as errors,
         ):
             child = replica.inside.spawn(command, stdout=errors, stderr=errors, pass_fds=pipes)
@@ -97,14 +102,14 @@ class Plain(Runtime):
             with criu.holding(dump.inside, [*command, *flags], log, "CRIU") as held:
                 if held:
                     paths = hostfiles.used_paths(dump)
-                    dump.description["process"] = {
-                        "criu": version,
-                        "last_pid": images.tree(dump.images).last_pid,
-                        "shared": shm.save(dump, paths),
-                        "nodes": shm.note_nodes(dump, paths),
-                        "mapped": hostfiles.note_mapped(dump),
-                    }
-                    hostfiles.refuse_strangers(dump, paths)
+                    dump.description.process = ProcessDump(
+                        criu=version,
+                        last_pid=images.tree(dump.images).last_pid,
+                        shared=shm.save(dump, paths),
+                        nodes=shm.note_nodes(dump, paths),
+                        mapped=hostfiles.note_mapped(dump),
+                    )
+                    hostfiles.refuse_foreign_proc_files(dump, paths)
                     strays.check_process(dump, frozen=True)
                     yield
                     return

@@ -15,10 +15,11 @@ from contextlib import contextmanager
 
 from snapfs.restore.criu import images, ports, streams
 from snapfs.restore.criu import program as criu
+from snapfs.restore.description import ProcessDump
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import cgroups, memory
-from snapfs.restore.records import Record
+from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtimes import strays
 from snapfs.restore.runtimes.container import foreign
@@ -32,50 +33,57 @@ _CRIU_FLAGS = (
 )
 _CRIU_DUMP_FLAGS = ("--skip-in-flight", "--link-remap", "--ghost-limit=4095M")
 _RUNC_FLAGS = ("--file-locks", "--ext-unix-sk")
-# runc's request outranks CRIU's command line, and only this file outranks the request.
+# What runc requests overrides CRIU's command line, and only a configuration file overrides that.
 _CRIU_CONFIG = "manage-cgroups=ignore\n"
 _FATAL_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 
-class Runc(OciRuntime):
+class RuncRuntime(OciRuntime):
     name = "runc"
     how_to_install = "Install it (`apt install runc`)"
 
+    _bundle: Bundle
+    _files: list[images.OpenFile]  # What the container that is restored had open.
+
     def start(self, replica: Replica) -> int:
-        bundle = self._bundle(replica)
+        bundle = self._configure(replica)
         with replica.phase("rootfs"):
             bundle.mount(replica, self.rootfs)
         with replica.phase("runc"):
             return self.launch(replica, bundle, ["run"])
 
-    def restore(self, replica: Replica) -> int:
-        bundle = self._bundle(replica)
-        inherited = [f"--inherit-fd=fd[{fd}]:{name}" for fd, name in enumerate(streams.NAMES)]
-        environment = os.environ | {"PATH": _with_criu(bundle.path, inherited)}
-        # Loading FUSE takes a core, and fetching the images takes round trips.
+    @contextmanager
+    def preparing_restore(self, replica: Replica) -> Iterator[None]:
+        bundle = self._configure(replica)
+        # The two overlap well: loading FUSE keeps a core busy, and staging waits for the store.
         with ThreadPoolExecutor(1, "rootfs") as pool:
             mounting = pool.submit(bundle.mount, replica, self.rootfs)
-            replica.stage()
+            yield
             with replica.phase("images"):
-                files = images.files(replica.images)
-                streams.redirect(replica.images, images.tree(replica.images).pids[0], files)
+                self._files = images.files(replica.images)
+                streams.redirect(replica.images, images.tree(replica.images).pids[0], self._files)
                 _write(replica.images, "descriptors.json", json.dumps(streams.NAMES))
             with replica.phase("rootfs"):
                 mounting.result()
+
+    def restore(self, replica: Replica) -> int:
+        bundle = self._bundle
+        inherited = [f"--inherit-fd=fd[{fd}]:{name}" for fd, name in enumerate(streams.NAMES)]
+        environment = os.environ | {"PATH": _with_criu(bundle.path, inherited)}
         arguments = [
             *("restore", *_RUNC_FLAGS, "--image-path", replica.images, "--work-path", replica.work),
             *(["--lazy-pages"] if replica.pager else []),
         ]
         log = os.path.join(replica.work, "restore.log")
-        with replica.phase("criu"), ports.reserved(replica.images, replica.inside, files):
+        with replica.phase("criu"), ports.reserved(replica.images, replica.inside, self._files):
             try:
                 pid = self.launch(replica, bundle, arguments, env=environment)
             except RestoreError:
-                if os.path.exists(log):  # runc's own message says nothing.
+                if os.path.exists(log):  # runc's own message doesn't give the cause.
                     raise criu.failure("restore the container", log, replica.logs) from None
                 criu.check_version()
                 raise
-        # As runc does at a cold start, so that any user can open /dev/stdout.
+        # runc does this at a cold start, so that the container's user can open /dev/stdout.
         for fd in (replica.output.stdin, replica.output.stdout, replica.output.stderr):
             os.fchown(fd, bundle.config["process"].get("user", {}).get("uid", 0), -1)
         if bundle.config["linux"].get("devices"):
@@ -86,9 +94,9 @@ class Runc(OciRuntime):
 
     @contextmanager
     def dump(self, dump: Dump) -> Iterator[None]:
-        dump.description["process"] = {"criu": criu.check_version()}
-        if dump.record:
-            state, name, outside = Bundle(dump.record["folder"]).state, dump.record["replica"], []
+        dump.description.process = ProcessDump(criu=criu.check_version())
+        if dump.entry:
+            state, name, outside = Bundle(dump.entry.folder).state, dump.entry.replica, []
         else:
             assert dump.container
             state, name = foreign.state_folder(), dump.container
@@ -107,7 +115,7 @@ class Runc(OciRuntime):
         with criu.holding(dump.inside, command, errors, self.name) as held:
             if held:
                 strays.check_container(dump, frozen=True)
-                if dump.record:
+                if dump.entry:
                     add_rootfs(dump, self.rootfs)
                 else:
                     container.add_rootfs(dump, self.rootfs)
@@ -123,24 +131,24 @@ class Runc(OciRuntime):
     def signal(self, replica: Replica, number: int) -> None:
         # The kernel drops a signal that a namespace's first process doesn't handle. Carry out its
         # default, so that Ctrl-C and `stop` end the programs that they end outside a container.
-        if number in _FATAL_SIGNALS and _has_default_action(replica.record["pid"], number):
+        if number in _FATAL_SIGNALS and _has_default_action(replica.entry.pid, number):
             replica.killed_for, number = number, signal.SIGKILL
         super().signal(replica, number)
 
-    def clean(self, record: Record) -> None:
-        cgroups.remove(record["notes"].get("cgroups", []))
+    def clean(self, entry: RegistryEntry) -> None:
+        cgroups.remove(entry.notes.cgroups)
 
-    def _bundle(self, replica: Replica) -> Bundle:
-        self.program()
-        bundle = Bundle(replica.folder)
-        bundle.configure(replica, self.rootfs)
+    def _configure(self, replica: Replica) -> Bundle:
+        self.program()  # If runc is missing, the start fails before anything is mounted.
+        self._bundle = bundle = Bundle(replica.folder)
+        settings = bundle.configure(replica, self.rootfs)
         config, name = bundle.config, f"snapfs-{replica.id}"
         config["annotations"] = {"org.criu.config": _write(bundle.path, "criu.conf", _CRIU_CONFIG)}
         config["linux"]["cgroupsPath"] = name
-        if replica.record["notes"]["container"].get("own_network"):
+        if settings.own_network:
             # The images ask for a network namespace. They get the replica's.
             config["linux"]["namespaces"].append({"type": "network", "path": "/proc/self/ns/net"})
-        replica.record["notes"]["cgroups"] = cgroups.candidates(name)
+        replica.entry.notes.cgroups = cgroups.candidates(name)
         # runc puts the container's cgroup below or beside ours.
         replica.oom.cgroups = [os.path.join(at, name) for at in memory.own_cgroup().folders[:2]]
         replica.save()

@@ -15,13 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
-from snapfs.restore import control
 from snapfs.restore.criu import program as criu
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.linux import deadlines, syscalls
+from snapfs.restore.linux import deadlines, sockets, syscalls
 from snapfs.restore.linux.namespaces import Namespaces
-from snapfs.restore.records import Record
+from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtimes.container import relay
 from snapfs.restore.runtimes.container.bundle import Bundle, add_rootfs
@@ -35,7 +34,8 @@ _FLAGS = (
     "--host-uds=open",  # For the relay.
 )
 _PAUSE_SOCKET = "pause"
-# Holds a dump open with CRIU's hold script. It outlives a killed snapfs, and then resumes.
+# This keeps the sandbox paused after the dump, with the script that does so for CRIU. If snapfs is
+# killed, the shell lives on and resumes the sandbox.
 _DUMP = """
 id=$1 images=$2 hold=$3 end=$4; shift 4
 "$@" pause "$id" || exit
@@ -45,33 +45,42 @@ exec "$@" resume "$id"
 """
 
 
-class Runsc(OciRuntime):
+class RunscRuntime(OciRuntime):
     name = "runsc"
     how_to_install = "Run tools/setup in snapfs's source to install gVisor"
+    uses_criu = False
+
+    _bundle: Bundle
+    _relay: relay.Relay
 
     def command(self, state: str) -> list[str]:
         return [*super().command(state), *_FLAGS]
 
     def start(self, replica: Replica) -> int:
-        bundle = self._bundle(replica)
-        return self._run(replica, bundle, self._mount(replica, bundle), ["run"])
+        self._configure(replica)
+        self._mount(replica)
+        return self._run(replica, ["run"])
 
-    def restore(self, replica: Replica) -> int:
-        bundle = self._bundle(replica)
-        # In the order in which gVisor reads them: its own state, then the pages.
+    @contextmanager
+    def preparing_restore(self, replica: Replica) -> Iterator[None]:
+        self._configure(replica)
+        # gVisor reads its own state first, and then the pages.
         for name in sorted(replica.source.names(b"memory"), key=lambda name: name == b"pages.img"):
             file = replica.source.open(b"memory/" + name)
             file.prefetch(0, file.size, "hot")
-        with ThreadPoolExecutor(1, "manual") as pool:
-            asking = pool.submit(output_of, replica.inside, [self.program(), "help", "restore"])
-            ports = self._mount(replica, bundle)
-        arguments = ["restore", "--image-path", f"{bundle.snapshot}/memory"]
-        if "-background" in asking.result() and not replica.plan.eager:
+        yield
+
+    def restore(self, replica: Replica) -> int:
+        with ThreadPoolExecutor(1, "help") as pool:
+            manual = pool.submit(output_of, replica.inside, [self.program(), "help", "restore"])
+            self._mount(replica)
+        arguments = ["restore", "--image-path", f"{self._bundle.snapshot}/memory"]
+        if "-background" in manual.result() and not replica.plan.eager:
             arguments.append("--background")
         try:
-            return self._run(replica, bundle, ports, arguments)
+            return self._run(replica, arguments)
         except RestoreError:
-            made_by, version = replica.description["runsc"], self._version(replica.inside)
+            made_by, version = replica.description.runsc, self._version(replica.inside)
             if made_by == version:
                 raise
             raise RestoreError(
@@ -79,20 +88,25 @@ class Runsc(OciRuntime):
                 f"this worker has {version}. Install that one, or take the snapshot again."
             ) from None
 
+    def admit(self, replica: Replica) -> None:
+        with replica.phase("relay"):
+            self._relay.start(replica.entry.pid)
+        relay.accept_at(replica.folder, _PAUSE_SOCKET, partial(_pause, replica, self._relay))
+
     @contextmanager
     def dump(self, dump: Dump) -> Iterator[None]:
-        record = dump.record
-        assert record is not None
-        dump.description["runsc"] = self._version(dump.inside)
+        entry = dump.entry
+        assert entry is not None
+        dump.description.runsc = self._version(dump.inside)
         log = os.path.join(dump.folder, "dump.log")
         end = "" if dump.leave_running else str(dump.inside.inner_pid(dump.pid))
         command = [
-            *("sh", "-c", _DUMP, "sh", record["replica"], dump.images),
+            *("sh", "-c", _DUMP, "sh", entry.replica, dump.images),
             *(criu.hold_script(dump.folder), end),
-            *self.command(Bundle(record["folder"]).state),
+            *self.command(Bundle(entry.folder).state),
         ]
         with (
-            _relay_stopped(record),
+            _relay_stopped(entry),
             criu.holding(dump.inside, command, log, self.name, workers=[dump.pid]) as held,
         ):
             if held:
@@ -100,7 +114,7 @@ class Runsc(OciRuntime):
                 yield
                 return
         with open(log, encoding="utf-8", errors="replace") as file:
-            cause = file.readline().strip() or "it ended without a word"
+            cause = file.readline().strip() or "it ended without a message"
         if deleted := re.search(r'dentry\("(.*)"\).*deleted', cause):
             cause = f"it holds the deleted file /{deleted[1]} open. Close it, or use /dev/shm."
         raise RestoreError(f"gVisor can't checkpoint the container: {cause}")
@@ -122,40 +136,26 @@ class Runsc(OciRuntime):
         printed = output_of(inside, [self.program(), "--version"])
         return printed.partition("\n")[0].removeprefix("runsc version ")
 
-    def _bundle(self, replica: Replica) -> Bundle:
-        self.program()
-        if replica.plan.options.get("container", {}).get("gpus"):
+    def _configure(self, replica: Replica) -> None:
+        self.program()  # If runsc is missing, the start fails before anything is mounted.
+        if replica.plan.gpus:
             raise RestoreError("snapfs gives GPUs only to runc's containers. Use --runtime runc.")
-        bundle = Bundle(replica.folder)
-        bundle.configure(replica, self.rootfs)
-        return bundle
+        self._bundle = Bundle(replica.folder)
+        self._bundle.configure(replica, self.rootfs)
 
-    def _mount(self, replica: Replica, bundle: Bundle) -> relay.Relay:
+    def _mount(self, replica: Replica) -> None:
+        bundle = self._bundle
         with replica.phase("rootfs"):
             bundle.mount(replica, self.rootfs)
-            ports = relay.Relay(replica, f"{bundle.path}/relay", self.command(bundle.state))
-        bundle.config["mounts"].append(ports.mount)
-        return ports
+            self._relay = relay.Relay(replica, f"{bundle.path}/relay", self.command(bundle.state))
+        bundle.config["mounts"].append(self._relay.mount)
 
-    def _run(
-        self, replica: Replica, bundle: Bundle, ports: relay.Relay, arguments: list[str]
-    ) -> int:
+    def _run(self, replica: Replica, arguments: list[str]) -> int:
         with replica.phase("runsc"):
-            pid = self.launch(replica, bundle, arguments)
-
-        def let_in() -> None:
-            with replica.phase("relay"):
-                ports.start(pid)
-
-        if replica.restoring:
-            replica.on_admitted.append(let_in)
-        else:
-            let_in()
-        relay.accept_at(replica.folder, _PAUSE_SOCKET, partial(_pause, replica, ports, pid))
-        return pid
+            return self.launch(replica, self._bundle, arguments)
 
 
-def _pause(replica: Replica, ports: relay.Relay, pid: int, checkpoint: socket.socket) -> None:
+def _pause(replica: Replica, ports: relay.Relay, checkpoint: socket.socket) -> None:
     """Keep the relay stopped until the checkpoint hangs up, however that ends."""
     with checkpoint:
         try:
@@ -164,18 +164,18 @@ def _pause(replica: Replica, ports: relay.Relay, pid: int, checkpoint: socket.so
             checkpoint.recv(1)
         finally:
             try:
-                ports.start(pid)
+                ports.start(replica.entry.pid)
             except RestoreError as error:  # Nobody could reach it any more.
                 replica.fail(str(error))
 
 
 @contextmanager
-def _relay_stopped(record: Record) -> Iterator[None]:
+def _relay_stopped(entry: RegistryEntry) -> Iterator[None]:
     with socket.socket(socket.AF_UNIX) as supervisor:
         supervisor.setblocking(False)
-        with relay.short_path(record["folder"]) as path:
-            supervisor.connect(f"{path}/{_PAUSE_SOCKET}")
-        watchdog, deadline = control.watchdog(record), time.monotonic() + relay.AGENT_SECONDS
+        with sockets.address(entry.folder, _PAUSE_SOCKET) as path:
+            supervisor.connect(path)
+        watchdog, deadline = entry.watchdog(), time.monotonic() + relay.AGENT_SECONDS
         while not (replied := syscalls.readable([supervisor.fileno()], deadlines.INTERVAL)):
             watchdog.check()
             if time.monotonic() > deadline:
@@ -183,6 +183,6 @@ def _relay_stopped(record: Record) -> Iterator[None]:
         if not (replied and supervisor.recv(1)):
             raise RestoreError(
                 "the replica's network relay didn't stop. Check that its sandbox, process "
-                f"{record['pid']}, is not stopped or frozen, and try again."
+                f"{entry.pid}, is not stopped or frozen, and try again."
             )
         yield

@@ -8,9 +8,9 @@ import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypedDict
 
 from snapfs.restore.criu import staging
+from snapfs.restore.description import ShmFile, ShmNode
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.replica import Replica
@@ -21,27 +21,17 @@ SHM = "/dev/shm/"
 _RELINKED = "link_remap."
 
 
-class Shared(TypedDict):
-    names: list[str]  # Below /dev/shm. The content is in the snapshot as shm/INDEX.
-    mode: int
-    owner: tuple[int, int]
+def save(dump: Dump, paths: set[str]) -> list[ShmFile]:
+    """Add the frozen workload's files in /dev/shm to the dump.
 
-
-class Node(TypedDict):
-    """A folder or a FIFO."""
-
-    name: str  # Below /dev/shm.
-    mode: int  # With its type.
-    owner: tuple[int, int]
-
-
-def save(dump: Dump, paths: set[str]) -> list[Shared]:
-    """Add the frozen workload's files in /dev/shm to the dump. All of them, for a replica."""
-    import shutil
+    A replica has /dev/shm to itself, so all files there are taken. Any other workload shares it
+    with the host, so only those in `paths` are.
+    """
+    import shutil  # It is slow to load, and a restore doesn't need it.
 
     root = f"/proc/{dump.pid}/root"
     relinked = {path for path in paths if os.path.basename(path).startswith(_RELINKED)}
-    saved: list[Shared] = []
+    saved: list[ShmFile] = []
     try:
         if any(not path.startswith(SHM) for path in relinked):
             raise RestoreError(
@@ -49,13 +39,13 @@ def save(dump: Dump, paths: set[str]) -> list[Shared]:
                 "for it remains. Have it close that file, or open it anew, first."
             )
         for names in _inodes(root + SHM):
-            if dump.record or any(SHM + name in paths for name in names):
+            if dump.entry or any(SHM + name in paths for name in names):
                 folder = dump.trees.setdefault(b"shm", os.path.join(dump.folder, "shm"))
                 os.makedirs(folder, 0o700, exist_ok=True)
                 shutil.copyfile(root + SHM + names[0], os.path.join(folder, str(len(saved))))
                 status = os.stat(root + SHM + names[0])
                 owner = status.st_uid, status.st_gid
-                saved.append(Shared(names=names, mode=stat.S_IMODE(status.st_mode), owner=owner))
+                saved.append(ShmFile(names=names, mode=stat.S_IMODE(status.st_mode), owner=owner))
     finally:
         for path in relinked:
             with suppress(FileNotFoundError):
@@ -63,7 +53,7 @@ def save(dump: Dump, paths: set[str]) -> list[Shared]:
     return saved
 
 
-def note_nodes(dump: Dump, paths: set[str]) -> list[Node]:
+def note_nodes(dump: Dump, paths: set[str]) -> list[ShmNode]:
     """Return the folders and FIFOs in /dev/shm that the workload's paths need, parents first."""
     names: set[str] = set()
     for path in paths:
@@ -76,11 +66,11 @@ def note_nodes(dump: Dump, paths: set[str]) -> list[Node]:
             status = os.lstat(f"/proc/{dump.pid}/root{SHM}{name}")
             if stat.S_ISDIR(status.st_mode) or stat.S_ISFIFO(status.st_mode):
                 owner = status.st_uid, status.st_gid
-                nodes.append(Node(name=name, mode=status.st_mode, owner=owner))
+                nodes.append(ShmNode(name=name, mode=status.st_mode, owner=owner))
     return nodes
 
 
-def restore(replica: Replica, nodes: Sequence[Node], saved: Sequence[Shared]) -> None:
+def restore(replica: Replica, nodes: Sequence[ShmNode], saved: Sequence[ShmFile]) -> None:
     for node in nodes:
         replica.inside.call(partial(_make, node))
     for index, shared in enumerate(saved):
@@ -111,21 +101,21 @@ def _in_shm(name: str) -> str:
     return path
 
 
-def _make(node: Node) -> None:
-    path = _in_shm(node["name"])
+def _make(node: ShmNode) -> None:
+    path = _in_shm(node.name)
     if not os.path.exists(path):  # The state folder may lie here.
-        (os.mkdir if stat.S_ISDIR(node["mode"]) else os.mkfifo)(path)
-        os.chown(path, *node["owner"])
-        os.chmod(path, stat.S_IMODE(node["mode"]))
+        (os.mkdir if stat.S_ISDIR(node.mode) else os.mkfifo)(path)
+        os.chown(path, *node.owner)
+        os.chmod(path, stat.S_IMODE(node.mode))
 
 
-def _create(shared: Shared) -> int:
-    first, *others = paths = list(map(_in_shm, shared["names"]))
+def _create(shared: ShmFile) -> int:
+    first, *others = paths = list(map(_in_shm, shared.names))
     for path in paths:
         os.makedirs(os.path.dirname(path), exist_ok=True)
     fd = os.open(first, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-    os.fchown(fd, *shared["owner"])
-    os.fchmod(fd, shared["mode"])
+    os.fchown(fd, *shared.owner)
+    os.fchmod(fd, shared.mode)
     for path in others:
         os.link(first, path)
     return fd

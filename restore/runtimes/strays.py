@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import processes
-from snapfs.restore.records import Record
+from snapfs.restore.registry import RegistryEntry
 
 log = logging.getLogger(__name__)
 
@@ -29,21 +29,13 @@ KEEP_IN_TREE = (
 )
 
 
-def daemons(record: Record) -> list[int]:
-    """Return a replica's orphans. A container has none, since its workload is the init."""
-    if record["runtime"] != "criu":
-        return []
-    orphans = processes.children(record["guard"][0])
-    return [pid for pid in orphans if pid != record["pid"] and processes.started(pid) is not None]
-
-
 def check_process(dump: Dump, *, frozen: bool) -> None:
     """Refuse to leave out a replica's daemon. For any other tree, warn of what seems left out.
 
     Only the check of the frozen workload is conclusive. An earlier one saves a useless dump.
     """
-    if (record := dump.record) and dump.pid == record["pid"]:
-        if found := _lasting(lambda: daemons(record), 0 if frozen else GRACE):
+    if (entry := dump.entry) and dump.pid == entry.pid:
+        if found := _lasting(entry.daemons, 0 if frozen else GRACE):
             raise RestoreError(f"{describe_daemons(found)}. {KEEP_IN_TREE}")
     elif frozen and (found := suspects(dump.pid)):
         log.warning("%s. %s", describe_suspects(found), KEEP_IN_TREE)
@@ -51,16 +43,16 @@ def check_process(dump: Dump, *, frozen: bool) -> None:
 
 def check_container(dump: Dump, *, frozen: bool) -> None:
     """Refuse to leave out a process that was started in the container from outside."""
-    if found := _lasting(lambda: _visitors(dump), 0 if frozen else GRACE):
+    if found := _lasting(lambda: _entered_from_outside(dump), 0 if frozen else GRACE):
         raise RestoreError(
             f"the snapshot would lack {_named(found)}, which entered the container from outside, "
             "as with `runc exec`. End that first, or have the container's own command start it."
         )
 
 
-def left_behind(record: Record) -> str | None:
+def left_behind(entry: RegistryEntry) -> str | None:
     """Tell what a workload has left running when its first process has ended."""
-    if not (found := _lasting(lambda: daemons(record), EXIT_GRACE)):
+    if not (found := _lasting(entry.daemons, EXIT_GRACE)):
         return None
     return (
         f"the workload's first process has exited and left {_named(found)} behind, which is ended "
@@ -113,11 +105,11 @@ def _lasting(find: Callable[[], list[int]], seconds: float) -> list[int]:
     return found
 
 
-def _visitors(dump: Dump) -> list[int]:
+def _entered_from_outside(dump: Dump) -> list[int]:
     """Return the processes in a container's PID namespace whose parent is outside it."""
     namespace = processes.namespace(dump.pid, "pid")
     # A replica's supervisor runs its `exec:` checks this way, and those are no part of it.
-    own = processes.tree(dump.record["supervisor"][0]) if dump.record else []
+    own = processes.tree(dump.entry.supervisor[0]) if dump.entry else []
     known = {process.host for process in (*dump.processes(), *own)}
     inside = set()
     for pid in {int(name) for name in processes.listing("/proc") if name.isdigit()} - known:

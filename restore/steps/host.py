@@ -1,17 +1,16 @@
 """What a snapshot needs of a worker's CPU and memory, checked before anything is downloaded.
 
 Libraries choose their code by the CPU once, at start. A replica on a CPU that lacks one of those
-instructions would run until it met one, and then die of SIGILL with no word of why.
+instructions would run until it met one, and then die of SIGILL with no explanation.
 """
 
 import os
 import re
 import zlib
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NotRequired, TypedDict
 
 from snapfs.gpu import devices
+from snapfs.restore.description import Host
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import memory
@@ -31,75 +30,67 @@ INSTRUCTIONS = re.compile(
 REGISTERS = {"avx", "avx512f", "apx", "sve"}
 
 
-class Host(TypedDict):
-    machine: str
-    cpu: str
-    features: list[str]
-    memory: int  # The size of the images, which hold a shared page once for each process.
-    resident: NotRequired[int]  # The bytes that the workload takes, once all of them have arrived.
-
-
 class HostStep(Step):
     def __init__(self, memory_check: bool) -> None:
         self._memory_check = memory_check
 
     def check(self, replica: Replica) -> None:
-        if replica.restoring and (needed := replica.description.get("host")):
+        if replica.plan.is_restore and (needed := replica.description.host):
             check_cpu(needed, describe())
             if self._memory_check:
                 room = memory.room()
-                if needed["memory"] > room.bytes:
-                    check_memory(needed.get("resident") or _largest_image(replica.source), room)
+                if needed.memory > room.bytes:
+                    check_memory(needed.resident or _largest_image(replica.source), room)
 
     def describe(self, dump: Dump) -> None:
         with os.scandir(dump.images) as images:
             sizes = [image.stat().st_size for image in images]
-        dump.description["host"] = host = describe(sum(sizes))
-        host["resident"] = host["memory"]
+        dump.description.host = host = describe(sum(sizes))
+        host.resident = host.memory
         if len(family := dump.processes()) > 1:
             # A page that is also shared with a process outside the tree counts only in part.
             shares = sum(memory.share(process.host) for process in family)
-            host["resident"] = min(max([shares, *sizes]), host["memory"])
+            host.resident = min(max([shares, *sizes]), host.memory)
 
 
 def describe(size: int = 0, cpuinfo: str = "/proc/cpuinfo") -> Host:
     fields = _fields(cpuinfo)
     flags = filter(INSTRUCTIONS.fullmatch, fields.get("flags", "").split())
-    return {
-        "machine": os.uname().machine,
-        "cpu": fields.get("model name", "this CPU"),
-        "features": sorted([*flags, *fields.get("Features", "").split()]),  # The latter on Arm.
-        "memory": size,
-    }
+    return Host(
+        machine=os.uname().machine,
+        cpu=fields.get("model name", "this CPU"),
+        features=sorted([*flags, *fields.get("Features", "").split()]),  # Arm lists "Features".
+        memory=size,
+    )
 
 
 def worker_class() -> str:
     """Return a name that workers share if their CPU features, GPUs and driver are the same."""
     host = describe()
-    name = f"{host['machine']}-{zlib.crc32(' '.join(host['features']).encode()):08x}"
+    name = f"{host.machine}-{zlib.crc32(' '.join(host.features).encode()):08x}"
     if gpus := devices.installed():
         driver, models = gpus
         name += f", {', '.join(models)}, driver {driver}"
     return name
 
 
-def check_cpu(needed: Mapping[str, Any], worker: Host) -> None:
+def check_cpu(needed: Host, worker: Host) -> None:
     way_out = "Restore on a worker with such a CPU, or make a new snapshot on this one."
-    if needed["machine"] != worker["machine"]:
+    if needed.machine != worker.machine:
         raise RestoreError(
-            f"the snapshot needs an {needed['machine']} CPU, and this worker has an "
-            f"{worker['machine']} one. {way_out}"
+            f"the snapshot needs an {needed.machine} CPU, and this worker has an "
+            f"{worker.machine} one. {way_out}"
         )
-    had, has = set(needed["features"]), set(worker["features"])
+    had, has = set(needed.features), set(worker.features)
     if missing := had - has:
         raise RestoreError(
-            f"the snapshot needs CPU features of {needed['cpu']} that this worker's "
-            f"{worker['cpu']} lacks: {', '.join(sorted(missing))}. {way_out}"
+            f"the snapshot needs CPU features of {needed.cpu} that this worker's "
+            f"{worker.cpu} lacks: {', '.join(sorted(missing))}. {way_out}"
         )
     if extra := (has - had) & REGISTERS:
         raise RestoreError(
-            f"the snapshot needs a CPU with the registers of {needed['cpu']}, and this worker's "
-            f"{worker['cpu']} adds those of {', '.join(sorted(extra))}. {way_out}"
+            f"the snapshot needs a CPU with the registers of {needed.cpu}, and this worker's "
+            f"{worker.cpu} adds those of {', '.join(sorted(extra))}. {way_out}"
         )
 
 
@@ -125,7 +116,7 @@ def _largest_image(source: Source) -> int:
 
 
 def _fields(path: str) -> dict[str, str]:
-    """Read "name: value" lines up to the first empty one. Each further CPU would take time."""
+    """Read "name: value" lines up to the first empty one. The rest describes the other CPUs."""
     fields = {}
     with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as file:
         for line in file:

@@ -3,18 +3,18 @@
 from snapfs.api.base import Verbs
 from snapfs.api.inspection import InspectionVerbs
 from snapfs.api.maintenance import MaintenanceVerbs
-from snapfs.api.mounts import Mounts
-from snapfs.api.replicas import Replicas
+from snapfs.api.mounts import MountVerbs
+from snapfs.api.replicas import ReplicaVerbs
 from snapfs.api.trees import TreeVerbs
-from snapfs.api.warm import Warm
+from snapfs.api.warm import WarmVerbs
 
 
 class Client(
     TreeVerbs,
     MaintenanceVerbs,
-    Mounts,
-    Replicas,
-    Warm,
+    MountVerbs,
+    ReplicaVerbs,
+    WarmVerbs,
     InspectionVerbs,
     Verbs,
 ):

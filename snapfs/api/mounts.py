@@ -22,7 +22,7 @@ class Unmounted(TypedDict):
     recorded: bool  # Whether a working set was stored.
 
 
-class Mounts(Verbs):
+class MountVerbs(Verbs):
     def mount(
         self,
         ref: str | None,
@@ -41,24 +41,30 @@ class Mounts(Verbs):
         what was read becomes the snapshot's working set at unmount.
         """
         from snapfs.mount import control, mountinfo, status
-        from snapfs.mount.plan import Plan
+        from snapfs.mount.plan import MountPlan
 
         if record:
-            from snapfs.store import writable_store_of
+            from snapfs.repository import Repository
 
             if ref is None:
                 raise UsageError("a working set belongs to one snapshot. Give --record a REF.")
-            writable_store_of(self._settings).close()
+            Repository.open(self._settings, writable=True).close()
         path = mountinfo.resolve(mountpoint)
-        timeline = os.path.abspath(trace) if trace else None
-        settings = self._settings._replace(hooks={})  # A plan must fit in a pipe's buffer.
-        plan = Plan(settings, ref, path, detach, record, timeline, allow_other)
+        plan = MountPlan(
+            settings=self._settings,
+            ref=ref,
+            path=path,
+            detach=detach,
+            record=record,
+            trace=os.path.abspath(trace) if trace else None,
+            allow_other=allow_other,
+        )
         with control.start(plan) as running:
             facts = running.facts()
             mounted = Mounted(
                 mountpoint=path,
-                ref=facts["ref"],
-                id=facts["id"],
+                ref=facts.ref,
+                id=facts.id,
                 pid=running.holder(status.KEEPER),
                 server_pid=running.holder(status.SERVER),
                 log=f"{running.path}.log" if detach else None,
@@ -78,4 +84,4 @@ class Mounts(Verbs):
 
         path = mountinfo.resolve(mountpoint)
         facts = control.unmount(self._settings.state, path, lazy=lazy)
-        return Unmounted(mountpoint=path, recorded=facts.get("recorded", False))
+        return Unmounted(mountpoint=path, recorded=facts.recorded)

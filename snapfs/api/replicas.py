@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, TypedDict
 
 from snapfs.api.base import StrPath, Verbs
 from snapfs.errors import UsageError
-from snapfs.restore.plan import READY_TIMEOUT, STOP_GRACE, Plan
+from snapfs.restore.defaults import READY_TIMEOUT, STOP_GRACE
 from snapfs.results import Progress, Published, Started
 
 if TYPE_CHECKING:
-    from snapfs.restore.records import Record
+    from snapfs.restore.description import Volume
+    from snapfs.restore.registry import RegistryEntry
 
 
 class ReplicaStatus(TypedDict):
@@ -30,7 +31,7 @@ class ReplicaStatus(TypedDict):
     filled_bytes: int  # How much of that is in place.
 
 
-class Replicas(Verbs):
+class ReplicaVerbs(Verbs):
     def checkpoint(
         self,
         ref: str,
@@ -53,7 +54,7 @@ class Replicas(Verbs):
             raise UsageError("give either --pid or --container.")
         if runtime and container is None:
             raise UsageError("--runtime says who runs a --container. Leave it out with --pid.")
-        from snapfs.replicas.checkpoint import checkpoint
+        from snapfs.replicas.external import checkpoint
 
         return checkpoint(
             self._settings,
@@ -88,7 +89,8 @@ class Replicas(Verbs):
         that has ended. With `record`, what was touched up to `ready` becomes the working set.
         """
         from snapfs.format.ref import Ref
-        from snapfs.replicas.launch import launch
+        from snapfs.replicas.launch import launch, working_directory
+        from snapfs.restore.plan import Plan
 
         name = str(Ref.parse(ref))
         if record and not ready:
@@ -96,11 +98,13 @@ class Replicas(Verbs):
         if record and eager:
             raise UsageError("--eager reads everything, so it can't --record. Leave one out.")
         if record:
-            from snapfs.store import writable_store_of
+            from snapfs.repository import Repository
 
-            writable_store_of(self._settings).close()
+            Repository.open(self._settings, writable=True).close()
         plan = Plan(
-            name,
+            ref=name,
+            cwd=working_directory(),
+            inherited_env=dict(os.environ),
             source=name,
             detach=detach,
             eager=eager,
@@ -108,9 +112,10 @@ class Replicas(Verbs):
             env=dict(env or {}),
             ready=ready,
             ready_timeout=ready_timeout,
-            record=record,
+            recording="on" if record else "off",
             trace=None if trace is None else os.fspath(trace),
-            options=container_options(volumes, gpus),
+            volumes=parse_volumes(volumes),
+            gpus=gpus,
         )
         with launch(self._settings, plan) as launched:
             if on_ready:
@@ -122,56 +127,56 @@ class Replicas(Verbs):
     def ps(self) -> list[ReplicaStatus]:
         """List this worker's replicas, oldest first. One that has ended stays until `stop`."""
         from snapfs.replicas.failures import explained
-        from snapfs.restore import records
+        from snapfs.restore import registry
 
         with explained():
-            return [_status(record) for record in records.every(self._settings.state)]
+            return [_status(entry) for entry in registry.every(self._settings.state)]
 
     def logs(self, replica: str, *, follow: bool = False) -> Iterator[bytes]:
         """Yield a replica's output so far, or with `follow` until it ends."""
-        from snapfs.replicas import roster
+        from snapfs.replicas import logfile, lookup
         from snapfs.replicas.failures import explained
 
         with explained():
-            return roster.read_log(roster.find(self._settings, replica), follow)
+            return logfile.read(lookup.by_name(self._settings, replica), follow)
 
     def stop(self, replica: str, *, grace: float = STOP_GRACE) -> ReplicaStatus:
         """End a replica, with SIGTERM and after `grace` seconds SIGKILL, and remove it."""
-        from snapfs.replicas import roster
+        from snapfs.replicas import lookup
         from snapfs.replicas.failures import explained
+        from snapfs.replicas.stop import stop
 
         with explained():
-            return _status(roster.stop(self._settings, roster.find(self._settings, replica), grace))
+            return _status(stop(self._settings, lookup.by_name(self._settings, replica), grace))
 
 
-def container_options(volumes: Sequence[str], gpus: str | None) -> dict[str, object]:
-    """Return the options of a plan that only a container takes."""
-    if not volumes and gpus is None:
-        return {}
+def parse_volumes(volumes: Sequence[str]) -> "list[Volume]":
+    if not volumes:
+        return []
     from snapfs.restore.runtimes.container.volumes import parse
 
     try:
-        return {"container": {"volumes": list(map(parse, volumes)), "gpus": gpus}}
+        return list(map(parse, volumes))
     except ValueError as error:
         raise UsageError(str(error)) from None
 
 
-def _status(record: "Record") -> ReplicaStatus:
+def _status(entry: "RegistryEntry") -> ReplicaStatus:
     from snapfs.restore.linux import oom
 
-    tally = record.get("oom")
+    tally = entry.oom
     return ReplicaStatus(
-        replica=record["replica"],
-        ref=record["ref"],
-        id=record["snapshot"],
-        runtime=record["runtime"],
-        restored=record["restored"],
-        state=record["state"],
-        pid=record["pid"] if record["state"] == "running" else None,
-        created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record["created"])),
-        status=record["status"],
-        reason=record["reason"] or (oom.summary(tally) if tally and tally["fatal"] else None),
+        replica=entry.replica,
+        ref=entry.ref,
+        id=entry.snapshot,
+        runtime=entry.runtime,
+        restored=entry.restored,
+        state=entry.state,
+        pid=entry.pid if entry.state == "running" else None,
+        created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.created)),
+        status=entry.status,
+        reason=entry.reason or (oom.summary(tally) if tally and tally["fatal"] else None),
         oom_kills=tally["kills"] if tally else 0,
-        lazy_bytes=record["lazy_bytes"],
-        filled_bytes=record["filled_bytes"],
+        lazy_bytes=entry.lazy_bytes,
+        filled_bytes=entry.filled_bytes,
     )

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from snapfs import text
 from snapfs.api.base import StrPath, Verbs
@@ -68,8 +68,11 @@ class TreeVerbs(Verbs):
                 "container. Leave it out."
             )
         from snapfs import oci
+        from snapfs.format import description
         from snapfs.publish import tree
+        from snapfs.publish.exposure import warn_if_exposed
         from snapfs.publish.writer import Writer
+        from snapfs.restore.description import Description
 
         own = self._settings.store, self._settings.cache
 
@@ -85,18 +88,15 @@ class TreeVerbs(Verbs):
                 writer.total = files.bytes
                 return tree.publish_tree(writer, name, files)
             parts: dict[bytes, tree.Tree] = {}
-            description: dict[str, Any] = {}
+            described = Description()
             if dump:
-                parts[b"memory"], description["runtime"] = tree.private(dump), "criu"
+                parts[b"memory"], described.runtime = tree.private(dump), "criu"
             if rootfs is not None:
-                parts[b"rootfs"], description["image"] = oci.load_rootfs(
-                    os.fspath(rootfs), writer, own
-                )
-            done = tree.publish_tree(writer, name, tree.merge(parts), description)
-        if memory is not None:
-            from snapfs.replicas.exposure import warn_if_exposed
-
-            warn_if_exposed(self._settings, [os.fspath(memory)], dereference=dereference)
+                parts[b"rootfs"], described.image = oci.load_rootfs(os.fspath(rootfs), writer, own)
+            whole = tree.merge(parts)
+            done = tree.publish_tree(writer, name, whole, description.to_json(described))
+            if memory is not None:
+                warn_if_exposed(writer.repository, [os.fspath(memory)], dereference=dereference)
         return done
 
     def extract(self, ref: str, path: StrPath, *, progress: Progress | None = None) -> Fetched:

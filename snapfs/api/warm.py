@@ -3,19 +3,18 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
 
 from snapfs.api.base import StrPath, Verbs
-from snapfs.api.replicas import container_options
+from snapfs.api.replicas import parse_volumes
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
-from snapfs.restore.plan import READY_TIMEOUT
+from snapfs.restore.defaults import READY_TIMEOUT
 from snapfs.results import Running
 
 # Room for a batch of images as base64, and little enough that a few at once fit in memory.
 MAX_BODY = 32 << 20
 
 
-class Warm(Verbs):
+class WarmVerbs(Verbs):
     def run(
         self,
         ref: str,
@@ -77,7 +76,8 @@ class Warm(Verbs):
             setup_env=_variables(setup_env),
             rootfs=_path(rootfs),
             runtime=runtime,
-            container=cast(dict[str, Any], container_options(volumes, gpus).get("container", {})),
+            volumes=parse_volumes(volumes),
+            gpus=gpus,
             netns=_path(netns),
             detach=detach,
             clean_env=clean_env,
@@ -162,7 +162,7 @@ def _check_ready(text: str) -> None:
 
 
 def _check_port(host: str, port: int) -> None:
-    """Refuse now what the server would find out only after a restore, and then a cold start."""
+    """Refuse a port that is taken. Otherwise a restore would fail on it, and then a cold start."""
     import socket
 
     try:

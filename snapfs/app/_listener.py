@@ -45,7 +45,7 @@ REOPEN_SECONDS = 5.0
 # The timeout of `ready()`. snapfs normally notices the call within a second. If it hasn't after
 # this long, it isn't waiting for this process: a program that started after the snapshot has merely
 # inherited the variable above.
-READY_PATIENCE = 30.0
+READY_TIMEOUT = 30.0
 DEFAULT_DEADLINE = 60.0  # A hook's deadline, if the request gives none.
 
 
@@ -150,7 +150,7 @@ class Listener:
             while not over.is_set():
                 # Check twice, since snapfs releases its lock for a moment before it takes a
                 # snapshot.
-                if is_alone(READY_PATIENCE) and is_alone(LOOK_INTERVAL):
+                if is_alone(READY_TIMEOUT) and is_alone(LOOK_INTERVAL):
                     jobs.finish()
 
         _hooks.new_thread(give_up)

@@ -9,7 +9,6 @@ from typing import Any
 from snapfs import settings
 from snapfs.cli import output
 from snapfs.cli.command import Commands, overrides
-from snapfs.store import store_of
 
 # A store that is down must not freeze the prompt.
 TIMEOUT_SECONDS = 5
@@ -67,9 +66,10 @@ def _quiet(complete: Callable[[settings.Settings], list[str]]) -> Callable[..., 
 
 
 def _refs(chosen: settings.Settings) -> list[str]:
-    from snapfs import refs  # Importing this at the top would slow every command's start.
+    from snapfs.repository import Repository  # At the top, it would slow every command's start.
 
-    return [str(ref) for ref in refs.names(store_of(chosen))]
+    with Repository.open(chosen) as repository:
+        return [str(ref) for ref in repository.refs.names()]
 
 
 _COMPLETERS: dict[str, Callable[[settings.Settings], list[str]]] = {

@@ -12,7 +12,7 @@ from snapfs.cli import output, systemd
 from snapfs.cli.command import Commands, client
 from snapfs.errors import SnapfsError, UsageError
 from snapfs.quantities import parse_duration
-from snapfs.restore.plan import READY_TIMEOUT, STOP_GRACE
+from snapfs.restore.defaults import READY_TIMEOUT, STOP_GRACE
 from snapfs.results import Started
 from snapfs.telemetry import trace
 
@@ -147,7 +147,7 @@ def _duration(value: str) -> float:
 
 
 def _checkpoint(args: argparse.Namespace) -> None:
-    with trace.timeline(args.trace), output.progress("storing") as progress:
+    with trace.Timeline(args.trace), output.progress("storing") as progress:
         done = client(args).checkpoint(
             args.ref,
             pid=args.pid,

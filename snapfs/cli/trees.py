@@ -43,7 +43,7 @@ def register(commands: Commands) -> None:
 
 
 def _publish(args: argparse.Namespace) -> None:
-    with trace.timeline(args.trace), output.progress("publishing") as progress:
+    with trace.Timeline(args.trace), output.progress("publishing") as progress:
         done = client(args).publish(
             args.ref,
             args.path,

@@ -13,14 +13,14 @@ from snapfs.doctor.finding import Finding, finding
 from snapfs.doctor.worker import free_space
 from snapfs.errors import NotFoundError, SnapfsError
 from snapfs.gpu import footprint
-from snapfs.replicas import roster
+from snapfs.replicas import lookup
 from snapfs.restore.linux import processes
 from snapfs.restore.runtimes import sessions, strays
 from snapfs.settings import Settings
 
 # Kinds of descriptor with no file behind them that CRIU can dump.
 _DUMPABLE = re.compile(r"eventfd|eventpoll|signalfd|timerfd|inotify|fanotify|pidfd|bpf-map")
-# Major numbers of the character devices that it can: null and its kin, and terminals.
+# Major numbers of the character devices that CRIU can dump: /dev/null and the like, and terminals.
 _PLAIN_DEVICES = {1, 4, 5, *range(136, 144)}
 _KERNEL_THREAD = 0x200000
 _ESTABLISHED = "01"
@@ -39,10 +39,10 @@ def check(settings: Settings, pid: int) -> list[Finding]:
     try:
         files = {member: _descriptors(member) for member in tree}
         ours = {link for links in files.values() for link in links.values()}
-        found = list(_whole(settings, tree))
+        found = list(_of_tree(settings, tree))
         for member in tree:
             with suppress(FileNotFoundError, ProcessLookupError):
-                found += _member(member, files[member], ours)
+                found += _of_process(member, files[member], ours)
     except PermissionError:
         raise SnapfsError(f"can't look into process {pid}. Run this with sudo.") from None
     if all(item["status"] != "problem" for item in found):
@@ -51,7 +51,7 @@ def check(settings: Settings, pid: int) -> list[Finding]:
     return found
 
 
-def _whole(settings: Settings, tree: list[int]) -> Iterator[Finding]:
+def _of_tree(settings: Settings, tree: list[int]) -> Iterator[Finding]:
     pid = tree[0]
     if int(_read(pid, "stat").rpartition(")")[2].split()[6]) & _KERNEL_THREAD:
         yield finding("process", "problem", f"{pid} is a kernel thread", "Give a workload's pid.")
@@ -69,17 +69,17 @@ def _whole(settings: Settings, tree: list[int]) -> Iterator[Finding]:
 
 
 def _daemons(settings: Settings, pid: int) -> Iterator[Finding]:
-    record = roster.around(settings, pid)
-    if record and record["runtime"] != "criu":
+    entry = lookup.by_process(settings, pid)
+    if entry and entry.runtime != "criu":
         return
-    if record and record["pid"] == pid:
-        if found := strays.daemons(record):
+    if entry and entry.pid == pid:
+        if found := entry.daemons():
             yield finding("process", "problem", strays.describe_daemons(found), strays.KEEP_IN_TREE)
     elif found := strays.suspects(pid):
         yield finding("process", "warning", strays.describe_suspects(found), strays.KEEP_IN_TREE)
 
 
-def _member(pid: int, files: dict[int, str], ours: set[str]) -> Iterator[Finding]:
+def _of_process(pid: int, files: dict[int, str], ours: set[str]) -> Iterator[Finding]:
     if tracer := _field(pid, "TracerPid"):
         fix = "Detach that debugger or tracer."
         yield finding("tracer", "problem", f"{pid} is traced by process {tracer}", fix)

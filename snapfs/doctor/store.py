@@ -14,7 +14,7 @@ from snapfs.errors import NotFoundError, SnapfsError, StoreError
 from snapfs.format import keys
 from snapfs.format.ref import Ref
 from snapfs.repository import Repository
-from snapfs.settings import Settings, load
+from snapfs.settings import Settings
 
 # S3 in the same region answers in 10 to 50 ms, and a start waits for five answers in a row.
 SLOW_SECONDS = 0.1
@@ -27,9 +27,7 @@ CONNECTIONS, RANGE, RANGES, SECONDS = 16, 8 << 20, 32, 3.0
 ENOUGH = 32 << 20
 
 
-def check(settings: Settings | str, ref: Ref | None) -> Iterator[Finding]:
-    if isinstance(settings, str):  # TEMPORARY
-        settings = load(settings)
+def check(settings: Settings, ref: Ref | None) -> Iterator[Finding]:
     try:
         with Repository.open(settings) as repository:
             latency = _latency(repository)

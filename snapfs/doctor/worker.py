@@ -152,7 +152,7 @@ def _gpu() -> Finding:
         fix = f"Use driver {devices.MOVING_DRIVER} or newer."
         return finding("gpu", "problem", f"{detail}, which can't checkpoint", fix)
     if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
-        fix = "Run `pip install 'snapfs[gpu]'`."
+        fix = "Run `pip install cuda-bindings`."
         return finding("gpu", "problem", f"{detail}, but cuda-bindings is missing", fix)
     if devices.major(driver) < devices.MOVING_DRIVER:
         fix = f"Use driver {devices.MOVING_DRIVER} or newer."

@@ -1,6 +1,5 @@
 """A snapshot's head: the record that holds its root metadata block and lists all of its packs."""
 
-import builtins  # TEMPORARY
 import json
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
@@ -31,7 +30,11 @@ class _HeadBody(msgspec.Struct):
 
 
 class Head:
-    """A checked head. `serialized` is the object as it is stored."""
+    """A checked head. `serialized` is the object as it is stored.
+
+    `description` is plain JSON, so that a copy keeps keys that this release doesn't know. Code that
+    needs its meaning calls `snapfs.format.description.of`.
+    """
 
     def __init__(self, serialized: bytes, expected_id: str | None = None) -> None:
         what = f"snapshot {expected_id}" if expected_id else "a snapshot"
@@ -53,10 +56,6 @@ class Head:
         self.packs = body.packs
         self.entries = self.root.weight
         self.bytes = identity.size  # Of all regular files, holes included, each inode once.
-
-    @property
-    def sealed(self) -> builtins.bytes:  # TEMPORARY
-        return self.serialized
 
     @property
     def kind(self) -> str:

@@ -39,7 +39,7 @@ _DATA = keys.SNAPSHOTS, keys.WORKSETS, keys.PACKS
 _KEY_LISTS = keys.PINS, keys.DOOMED
 
 
-class Outcome(NamedTuple):
+class CollectionResult(NamedTuple):
     removed: list[Listed]  # Snapshots, working sets and packs.
     kept: list[Listed]  # Packs.
     waiting: list[Listed]  # The kept packs that only the grace period keeps.
@@ -48,7 +48,9 @@ class Outcome(NamedTuple):
     merged: segments.Merged
 
 
-def collect(repository: Repository, pool: Executor, grace: float, dry_run: bool) -> Outcome:
+def collect(
+    repository: Repository, pool: Executor, grace: float, dry_run: bool
+) -> CollectionResult:
     # A segment is written after its packs. So if segments are listed first, the listing of packs
     # has every pack that they name.
     index = repository.list_own(keys.INDEX)
@@ -89,7 +91,7 @@ def collect(repository: Repository, pool: Executor, grace: float, dry_run: bool)
         repository, pool, index, packs - (marks.hot - marks.cold), dry_run=dry_run
     )
     usage = _usage(repository, pool, marks)
-    return Outcome(
+    return CollectionResult(
         removed=[objects[key] for key in sorted(garbage)],
         kept=[objects[keys.PACKS + pack] for pack in packs],
         waiting=[objects[keys.PACKS + pack] for pack in packs - marks.named],

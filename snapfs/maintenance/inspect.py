@@ -5,10 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
 from snapfs.errors import CorruptError, NotFoundError, ReadOnlyError, UnsupportedError
-from snapfs.format import record
+from snapfs.format import description
 from snapfs.format.head import Head
 from snapfs.format.pack import Chunk
 from snapfs.format.ref import Ref
@@ -26,6 +25,7 @@ from snapfs.maintenance.results import (
 from snapfs.reader import Node, Snapshot
 from snapfs.reader.snapshot import Extent
 from snapfs.repository.records import CONNECTIONS
+from snapfs.restore.description import Description
 from snapfs.restore.steps.reseed import cloned
 
 # How many other snapshots are compared for shared chunks. Each one's metadata has to be read, and
@@ -52,11 +52,7 @@ def inspect(snapshot: Snapshot, ref: Ref, workset: WorkingSet | None) -> Inspect
                     stored[_place(chunk)], sizes[chunk.id] = chunk.stored, size
                 else:
                     holes += size
-    try:
-        gpu_bytes, needs = _gpu_bytes(head.description), _needs(head.description)
-        generators = _cloned_generators(head.description)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise record.damaged(f"the description of {ref}", repr(error)) from error
+    described = description.of(head)
     return Inspection(
         ref=str(ref),
         id=head.id,
@@ -69,11 +65,11 @@ def inspect(snapshot: Snapshot, ref: Ref, workset: WorkingSet | None) -> Inspect
         chunks=len(sizes),
         packs=len(head.packs),
         parts=dict(parts),
-        gpu_bytes=gpu_bytes,
+        gpu_bytes=_gpu_bytes(described),
         shared=_sharing(snapshot, ref, stored),
         hot=_hot(workset) if workset else None,
-        needs=needs,
-        cloned_generators=generators,
+        needs=_needs(described),
+        cloned_generators=_cloned_generators(described),
     )
 
 
@@ -148,36 +144,37 @@ def _hot(workset: WorkingSet) -> Hot:
     )
 
 
-def _gpu_bytes(description: Mapping[str, Any]) -> int:
-    processes = description.get("gpu", {}).get("processes", ())
-    return sum(size for process in processes for _, size in process["ranges"])
+def _gpu_bytes(described: Description) -> int:
+    processes = described.gpu.processes if described.gpu else ()
+    return sum(size for process in processes for _, size in process.ranges)
 
 
-def _cloned_generators(description: Mapping[str, Any]) -> list[ClonedGenerator] | None:
-    if "random" not in description:
-        return None if "runtime" in description else []
+def _cloned_generators(described: Description) -> list[ClonedGenerator] | None:
+    if described.random is None:
+        return None if described.runtime else []
     return [
-        ClonedGenerator(name=item["name"], file=item["file"], effect=kind.effect, fix=kind.fix)
-        for item in description["random"]["cloned"]
-        for kind in [cloned.KINDS.get(item["name"], cloned.UNKNOWN)]
+        ClonedGenerator(name=item.name, file=item.file, effect=kind.effect, fix=kind.fix)
+        for item in described.random.cloned
+        for kind in [cloned.KINDS.get(item.name, cloned.UNKNOWN)]
     ]
 
 
-def _needs(description: Mapping[str, Any]) -> Needs | None:
+def _needs(described: Description) -> Needs | None:
     """Pick only these fields: a description also has the workload's variables, and so secrets."""
-    if "runtime" not in description:
+    if not described.runtime:
         return None
-    host, gpu = description.get("host", {}), description.get("gpu", {})
-    volumes = description.get("container", {}).get("volumes", ())
-    mapped = description.get("process", {}).get("mapped", ())
+    host, gpu = described.host, described.gpu
+    devices = gpu.devices if gpu else ()
+    volumes = described.container.volumes if described.container else ()
+    mapped = (described.process.mapped or ()) if described.process else ()
     return Needs(
-        runtime=description["runtime"],
-        machine=host.get("machine"),
-        cpu=host.get("cpu"),
-        cpu_features=host.get("features", []),
-        memory=host.get("memory"),
-        gpu_driver=gpu.get("driver"),
-        gpus=[Gpu(model=need["model"], memory=need["memory"]) for need in gpu.get("devices", ())],
-        files=[file["path"] for file in sorted(mapped, key=lambda file: -file["size"])],
-        volumes=[volume["target"] for volume in volumes],
+        runtime=described.runtime,
+        machine=host.machine if host else None,
+        cpu=host.cpu if host else None,
+        cpu_features=host.features if host else [],
+        memory=host.memory if host else None,
+        gpu_driver=gpu.driver if gpu else None,
+        gpus=[Gpu(model=need["model"], memory=need["memory"]) for need in devices],
+        files=[file.path for file in sorted(mapped, key=lambda file: -file.size)],
+        volumes=[volume.target for volume in volumes],
     )

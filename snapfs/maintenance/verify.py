@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from snapfs.errors import CorruptError, NotFoundError, StoreError
 from snapfs.format import keys
@@ -24,7 +24,6 @@ from snapfs.publish.pipeline import in_order
 from snapfs.repository import Repository
 from snapfs.repository.records import CONNECTIONS
 from snapfs.results import Progress
-from snapfs.store.base import ReadableStore  # TEMPORARY
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +38,7 @@ class SnapshotDamage(NamedTuple):
 
 
 class Verification:
-    def __init__(
-        self, repository: Repository | ReadableStore, pool: Executor, ref: Ref | None
-    ) -> None:
-        if isinstance(repository, ReadableStore):  # TEMPORARY
-            repository = Repository(cast(Any, None), repository)
+    def __init__(self, repository: Repository, pool: Executor, ref: Ref | None) -> None:
         self._repository, self._pool, self._only = repository, pool, ref
         self._usage = Usage(repository, pool, strict=True)
         self._targets: dict[str, Target] = {}

@@ -1,7 +1,6 @@
 """Starting and ending a mount, from the caller's side."""
 
 import errno
-import gc
 import logging
 import os
 import signal
@@ -10,13 +9,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
+from snapfs import launcher
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
-from snapfs.forking import may_fork
-from snapfs.mount import mountinfo
-from snapfs.mount.plan import Plan
-from snapfs.mount.status import Status, location
+from snapfs.mount import connection, keeper, mountinfo
+from snapfs.mount.plan import MountPlan
+from snapfs.mount.status import Facts, Status, location
 from snapfs.restore.errors import RestoreError, StalledError
 from snapfs.restore.linux import deadlines
 
@@ -27,7 +26,7 @@ LOCK_INTERVAL = 0.005
 
 
 @contextmanager
-def start(plan: Plan) -> Iterator[Status]:
+def start(plan: MountPlan) -> Iterator[Status]:
     """Enter once the mount answers. It ends with the block, unless it is detached."""
     with _explained(), ExitStack() as stack:
         deadlines.stall_seconds()  # A bad value is refused while there is nothing to clean up.
@@ -35,7 +34,7 @@ def start(plan: Plan) -> Iterator[Status]:
         path = location(plan.settings.state, plan.path)
         try:
             status = stack.enter_context(closing(Status.create(path)))
-            status.note()  # A full disk shows now, while there is someone to tell.
+            status.note(Facts())  # A full disk shows now, while the caller can report it.
             file = stack.enter_context(open(f"{path}.log", "wb")) if plan.detach else None
         except OSError as error:
             raise SnapfsError(
@@ -45,7 +44,7 @@ def start(plan: Plan) -> Iterator[Status]:
         stays = False
         try:
             with _keeper(plan, status, file.fileno() if file else 2) as tell:
-                if not status.outcome().get("ready"):
+                if not status.outcome().ready:
                     where = f" Its log is {path}.log." if file else ""
                     _await_end(status)
                     raise SnapfsError(f"the mount's server ended while starting.{where}")
@@ -59,10 +58,8 @@ def start(plan: Plan) -> Iterator[Status]:
                 _outcome(status)
 
 
-def unmount(state: str, path: str, *, lazy: bool) -> dict[str, Any]:
+def unmount(state: str, path: str, *, lazy: bool) -> Facts:
     """Unmount, wait for the mount's processes to finish, and return the facts that they left."""
-    from snapfs.mount import connection
-
     if (mounted := mountinfo.at(path)) is None or mounted.type != mountinfo.TYPE:
         ours = [found.path for found in mountinfo.mounts() if found.type == mountinfo.TYPE]
         others = f"These are: {', '.join(ours[:5])}." if ours else "There is none on this machine."
@@ -72,7 +69,7 @@ def unmount(state: str, path: str, *, lazy: bool) -> dict[str, Any]:
             stack.callback(status.close)
         connection.unmount(path, lazy=lazy)
         if status is None or lazy:
-            return {}
+            return Facts()
         # A copy of the mount in some other namespace would keep the server waiting for ever.
         status.stop()
         _await_end(status)
@@ -112,54 +109,22 @@ def _watchdog(status: Status) -> deadlines.Watchdog:
 
 
 @contextmanager
-def _keeper(plan: Plan, status: Status, stderr: int) -> Iterator[BinaryIO]:
-    """Start the keeper, wait for its first news, and yield its stdin."""
+def _keeper(plan: MountPlan, status: Status, stderr: int) -> Iterator[BinaryIO]:
+    """Start the keeper, wait until the mount has started or failed, and yield its stdin."""
     (stdin, telling), (hearing, stdout) = os.pipe(), os.pipe()
     with open(telling, "wb", 0) as tell, open(hearing, "rb", 0) as hear:
         with open(stdin, "rb", 0), open(stdout, "wb", 0):
-            if min(status.fd, stdin) > 2 and may_fork():
-                _fork(plan, status, (stdin, stdout, stderr))
-            else:
-                import pickle
-                import subprocess
-
-                tell.write(pickle.dumps((plan, status.fd, status.path)))
-                # -P: a file in the caller's directory must not stand in for a module.
-                command = [sys.executable, "-P", "-m", "snapfs.mount.keeper"]
-                child = subprocess.Popen(
-                    command, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=[status.fd]
-                )
-                deadlines.wait(child, "the mount's keeper")
+            fds = stdin, stdout, stderr, status.fd
+            launcher.launch(keeper.keep, plan, fds, "the mount's keeper")
         watchdog = _watchdog(status)
         while watchdog.readable(hear.fileno()) and hear.read(4096):
             pass
         yield tell
 
 
-def _fork(plan: Plan, status: Status, streams: tuple[int, int, int]) -> None:
-    if child := os.fork():
-        deadlines.reap(child, "the mount's keeper")
-        return
-    try:
-        gc.freeze()  # The caller's garbage would close descriptors that are no longer its own.
-        for number, fd in enumerate(streams):
-            os.dup2(fd, number)
-        os.closerange(3, status.fd)
-        os.closerange(status.fd + 1, os.sysconf("SC_OPEN_MAX"))
-        sys.stderr = sys.__stderr__
-        sys.path[:] = filter(os.path.isabs, sys.path)  # The keeper moves to the root directory.
-        from snapfs.mount.keeper import keep
-
-        keep(plan, status)
-    except Exception:
-        sys.excepthook(*sys.exc_info())
-    finally:
-        os._exit(0)
-
-
-def _outcome(status: Status) -> dict[str, Any]:
+def _outcome(status: Status) -> Facts:
     facts = status.outcome()
-    if facts.get("recording") and not facts.get("recorded"):
+    if facts.recording and not facts.recorded:
         raise SnapfsError(
             "the mount is gone, but its server died while recording, so no working set was "
             "stored. Record again."
@@ -167,7 +132,7 @@ def _outcome(status: Status) -> dict[str, Any]:
     return facts
 
 
-def _check_mountpoint(plan: Plan) -> None:
+def _check_mountpoint(plan: MountPlan) -> None:
     path, settings = plan.path, plan.settings
     if (mounted := mountinfo.at(path)) and mounted.type == mountinfo.TYPE:
         if _has_server(path):

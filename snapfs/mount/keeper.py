@@ -4,16 +4,15 @@ It mounts, holds the connection, and does nothing else that could fail. While it
 server only makes requests wait, until the next server has started. It has no threads, so it can
 fork those servers.
 
-`control` forks it, or runs this module with the plan on stdin. Then stdin brings one byte if the
-mount is to stay; if it closes without that, the caller is gone and so must the mount be. Its
-stdout closes once the status file has news.
+`control` launches it with a pipe as stdin, which brings one byte if the mount is to stay. If that
+pipe closes without a byte, the caller is gone, and the keeper unmounts. Its stdout is another pipe,
+which it closes once the status file says whether the mount has started.
 """
 
 import logging
 import os
 import select
 import signal
-import sys
 import time
 from contextlib import closing
 from typing import NoReturn
@@ -21,13 +20,13 @@ from typing import NoReturn
 from snapfs.errors import SnapfsError
 from snapfs.mount.connection import Connection
 from snapfs.mount.journal import Journal
-from snapfs.mount.plan import Plan
-from snapfs.mount.status import KEEPER, SERVER, Status
+from snapfs.mount.plan import MountPlan
+from snapfs.mount.status import KEEPER, SERVER, Status, location
 from snapfs.restore.errors import StalledError
 from snapfs.restore.linux import deadlines, syscalls
 from snapfs.telemetry import logs
 
-log = logging.getLogger("snapfs.mount.keeper")
+log = logging.getLogger(__name__)
 
 # A request that kills each server it reaches would otherwise hang its sender for ever.
 MAX_QUICK_DEATHS = 10
@@ -38,7 +37,7 @@ _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
 class Keeper:
-    def __init__(self, plan: Plan, status: Status) -> None:
+    def __init__(self, plan: MountPlan, status: Status) -> None:
         self._plan = plan
         self._status = status
         self._journal = syscalls.memfd_create("journal")
@@ -62,7 +61,7 @@ class Keeper:
                     return
                 how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
                 quick_deaths = quick_deaths + 1 if time.monotonic() - started < QUICK_SECONDS else 0
-                if not self._status.facts().get("ready"):
+                if not self._status.facts().ready:
                     raise SnapfsError(f"the mount's server {how} while starting. Try again.")
                 if not connection.can_resend or quick_deaths > MAX_QUICK_DEATHS:
                     why = "it keeps dying" if connection.can_resend else "Linux 6.9 is needed"
@@ -122,7 +121,7 @@ class Keeper:
             code = 0
         except SnapfsError as error:
             facts = self._status.facts()
-            if not facts.get("ready") or facts.get("ended"):  # No successor could do better.
+            if not facts.ready or facts.ended:  # Another server would fail in the same way.
                 _fail(self._plan, self._status, error)
                 code = 0
             else:
@@ -133,9 +132,9 @@ class Keeper:
             os._exit(code)
 
 
-def _fail(plan: Plan, status: Status, error: SnapfsError) -> None:
-    status.note_failure(error)
-    if plan.detach and status.facts().get("ready"):  # Nobody may be waiting to hear it.
+def _fail(plan: MountPlan, status: Status, error: SnapfsError) -> None:
+    status.note(status.facts().failed(error))
+    if plan.detach and status.facts().ready:  # Nobody may be waiting to hear it.
         log.error("%s", error)
 
 
@@ -144,10 +143,13 @@ def _close_stdout() -> None:
         os.dup2(null.fileno(), 1)
 
 
-def keep(plan: Plan, status: Status) -> None:
-    os.setsid()
-    if os.fork():  # The caller may be a long-lived program, which should not have to reap us.
-        os._exit(0)
+def keep(plan: MountPlan, fds: list[int]) -> None:
+    """Run the keeper's process. `fds` are its three standard streams and the status file."""
+    *streams, status_fd = fds
+    for number, fd in enumerate(streams):
+        os.dup2(fd, number)
+        os.close(fd)
+    status = Status(status_fd, location(plan.settings.state, plan.path))
     status.hold(KEEPER)
     logs.configure(plan.settings, timestamps=plan.detach)
     os.chdir("/")
@@ -157,10 +159,3 @@ def keep(plan: Plan, status: Status) -> None:
         _fail(plan, status, error)
     finally:
         status.remove()
-
-
-if __name__ == "__main__":
-    import pickle
-
-    plan, fd, path = pickle.load(sys.stdin.buffer)
-    keep(plan, Status(fd, path))

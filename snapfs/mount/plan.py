@@ -1,11 +1,11 @@
 """What a mount is asked to be, as it is passed to the keeper and its servers."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from snapfs.settings import Settings
 
 
-class Plan(NamedTuple):
+class MountPlan(Struct, frozen=True, kw_only=True):
     settings: Settings
     ref: str | None  # None for the whole store.
     path: str

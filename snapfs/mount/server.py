@@ -12,8 +12,8 @@ from snapfs.errors import NotFoundError, ReadOnlyError
 from snapfs.format.ref import Ref
 from snapfs.mount.connection import Connection, load_libfuse
 from snapfs.mount.journal import Journal
-from snapfs.mount.plan import Plan
-from snapfs.mount.status import Status
+from snapfs.mount.plan import MountPlan
+from snapfs.mount.status import Facts, Status
 from snapfs.reader import Reader, Snapshot
 from snapfs.telemetry import metrics, trace
 
@@ -21,24 +21,28 @@ log = logging.getLogger(__name__)
 
 
 def serve(
-    plan: Plan, connection: Connection, status: Status, journal: Journal, ready: Callable[[], None]
+    plan: MountPlan,
+    connection: Connection,
+    status: Status,
+    journal: Journal,
+    ready: Callable[[], None],
 ) -> None:
     """Answer until the filesystem is unmounted, or until SIGTERM."""
     tuning.for_serving()
     gc.disable()  # Garbage collection during imports frees nothing and slows them by a tenth.
     earlier = status.facts()
     ref = Ref.parse(plan.ref) if plan.ref is not None else None
-    if ref and earlier:
-        ref = ref._replace(id=earlier["id"])  # The tag may have moved since.
+    if ref and earlier.ready:
+        ref = ref._replace(id=earlier.id)  # The tag may have moved since.
     # A server that takes over doesn't record. What its predecessor had noted is lost, and half a
     # working set must not replace a whole one.
-    recording = plan.record and not earlier
+    recording = plan.record and not earlier.ready
     with (
-        trace.timeline(plan.trace),
+        trace.Timeline(plan.trace),
         Reader(plan.settings) as reader,
         ThreadPoolExecutor(1, "open") as opener,
     ):
-        opening = opener.submit(_open, reader, ref, recording, not earlier)
+        opening = opener.submit(_open, reader, ref, recording, not earlier.ready)
         # These imports are slow, so they run while the other thread waits for the store.
         with trace.span("phase", "import"):
             load_libfuse()
@@ -59,21 +63,26 @@ def serve(
         ):
             loop = RequestLoop(connection.fd, filesystem)
             signal.signal(signal.SIGTERM, lambda *_: loop.stop())
-            named = {"ref": ref and str(ref), "id": snapshot and snapshot.id}
-            status.note(ready=True, recording=plan.record, **named)
+            facts = Facts(ready=True, recording=plan.record)
+            if snapshot:
+                facts.ref, facts.id = str(ref), snapshot.id
+            status.note(facts)
             log.info("serving %s at %s", ref or reader.repository.url, plan.path)
             ready()
             loop.wait()
         connection.detach()
-        status.note(ended=True)
+        facts.ended = True
+        status.note(facts)
         if snapshot and recording and not snapshot.touched:
             log.warning("nothing was read from %s, so the working set stays as it was.", plan.path)
-            status.note(recording=False)
+            facts.recording = False
+            status.note(facts)
         elif snapshot and recording:
             from snapfs.publish import workset
 
             workset.save(plan.settings, snapshot)
-            status.note(recorded=True)
+            facts.recorded = True
+            status.note(facts)
 
 
 def _open(reader: Reader, ref: Ref | None, recording: bool, first: bool) -> Snapshot | None:

@@ -13,13 +13,22 @@ import re
 import signal
 import struct
 from contextlib import suppress
-from typing import Any
 
-from snapfs import errors
+from snapfs import protocol
+from snapfs.protocol import Outcome
 
 KEEPER, SERVER = 0, 1
 
 _FLOCK = struct.Struct("hhqqi4x")  # Type, whence, start, length, pid.
+
+
+class Facts(Outcome, kw_only=True):
+    ready: bool = False  # Whether a server has begun to answer.
+    ref: str | None = None  # None, like `id`, for a whole store.
+    id: str | None = None
+    recording: bool = False
+    ended: bool = False  # Whether the filesystem has been unmounted.
+    recorded: bool = False  # Whether a working set has been stored.
 
 
 def location(state: str, mountpoint: str) -> str:
@@ -86,19 +95,18 @@ class Status:
             return False
         return True
 
-    def note(self, **facts: object) -> None:
-        os.write(self.fd, json.dumps(facts).encode() + b"\n")
+    def note(self, facts: Facts) -> None:
+        os.write(self.fd, protocol.encode(facts))
 
-    def note_failure(self, error: errors.SnapfsError) -> None:
-        self.note(error=str(error), kind=type(error).__name__)
-
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Facts:
+        # In the first release, each line has only the facts that have changed.
         lines = os.pread(self.fd, os.fstat(self.fd).st_size, 0).split(b"\n")[:-1]
-        return {key: value for line in lines for key, value in json.loads(line).items()}
+        merged = {key: value for line in lines for key, value in json.loads(line).items()}
+        facts: Facts = protocol.convert(merged, Facts)
+        return facts
 
-    def outcome(self) -> dict[str, Any]:
+    def outcome(self) -> Facts:
         """Return the facts, or raise the failure among them."""
         facts = self.facts()
-        if "error" in facts:
-            raise getattr(errors, facts["kind"], errors.SnapfsError)(facts["error"])
+        facts.check()
         return facts

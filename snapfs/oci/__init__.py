@@ -11,13 +11,14 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from snapfs.errors import NotFoundError, SnapfsError, UnsupportedError, UsageError
 from snapfs.oci.blobs import open_blobs, read_file
 from snapfs.oci.flatten import Flattener, LayerError, Member, check_count
 from snapfs.oci.layer import Layer, entries
 from snapfs.oci.manifest import Image, find_image
+from snapfs.restore.description import ImageSettings
 from snapfs.text import printable
 
 if TYPE_CHECKING:  # `identify` is on the path of a restore, and must not load the publisher.
@@ -31,7 +32,7 @@ _EntryIndex = tuple[int, int]  # Which layer, and which of its entries.
 
 def load_rootfs(
     spec: str, writer: "Writer", leave_out: Iterable[str] = ()
-) -> "tuple[Tree, dict[str, Any]]":
+) -> "tuple[Tree, ImageSettings]":
     """Return the tree of DIR, TAR, oci:DIR[:TAG] or docker-archive:FILE[:TAG], and its settings.
 
     The writer's store and the folders in `leave_out` are left out of a DIR.
@@ -40,13 +41,15 @@ def load_rootfs(
 
     with _naming(spec):
         if image := _image(spec):
-            return _flatten(image.layers, writer, True), {"id": image.id, **image.settings}
+            return _flatten(image.layers, writer, True), ImageSettings(
+                id=image.id, **image.settings
+            )
         if os.path.isdir(spec):
             if os.path.exists(os.path.join(spec, "oci-layout")):
                 raise UsageError(f"it is an OCI layout. Give it as oci:{printable(spec)}")
-            return Scan(spec, [writer.repository.url, *leave_out]), {}
+            return Scan(spec, [writer.repository.url, *leave_out]), ImageSettings()
         size = os.path.getsize(spec) if os.path.isfile(spec) else None
-        return _flatten([Layer("", partial(read_file, spec), size)], writer, False), {}
+        return _flatten([Layer("", partial(read_file, spec), size)], writer, False), ImageSettings()
 
 
 def identify(spec: str, leave_out: Iterable[str] = ()) -> str:

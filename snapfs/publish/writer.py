@@ -20,7 +20,6 @@ from snapfs.reader.snapshot import File
 from snapfs.repository import Repository
 from snapfs.results import Progress, Published
 from snapfs.settings import Settings
-from snapfs.store import require_writable  # TEMPORARY
 from snapfs.telemetry import trace
 from snapfs.text import printable
 
@@ -45,7 +44,6 @@ class Writer:
 
     def __init__(self, settings: Settings, progress: Progress | None = None) -> None:
         self.repository = Repository.open(settings, writable=True)
-        self.store = require_writable(self.repository._store)  # TEMPORARY
         self.total: int | None = None  # The bytes to expect, for `progress`.
         self._progress = progress
         with ExitStack() as stack:

@@ -24,7 +24,6 @@ class Reader(BaseReader):
         ref: Ref,
         *,
         recording: bool = False,
-        record: bool = False,  # TEMPORARY
         hot: bool = True,
         at_once: Callable[[Head], bool] = bool,
     ) -> Snapshot:
@@ -34,7 +33,6 @@ class Reader(BaseReader):
         Without `hot`, nothing is fetched until it is read. If `at_once(head)` is false, the working
         set is streamed only once the caller calls `Snapshot.stream_working_set`.
         """
-        recording |= record  # TEMPORARY
         with trace.span("phase", "open"):
             target = self.repository.refs.resolve(ref)
             worksets: list[WorkingSet | None] = []

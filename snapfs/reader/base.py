@@ -40,7 +40,6 @@ class BaseReader:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.repository = Repository.open(settings)
-        self.store = self.repository._store  # TEMPORARY
         self.blocks: MemoryCache[MetadataBlock] = MemoryCache(BLOCK_CACHE_BYTES)
         self._disk = DiskCache(settings.cache, settings.cache_size)
         self.fetcher = Fetcher(self.repository, self._disk)

@@ -71,15 +71,7 @@ class Touch(NamedTuple):
 
 
 class Snapshot:
-    def __init__(
-        self,
-        reader: BaseReader,
-        head: Head,
-        *,
-        recording: bool = False,
-        record: bool = False,  # TEMPORARY
-    ) -> None:
-        recording |= record  # TEMPORARY
+    def __init__(self, reader: BaseReader, head: Head, *, recording: bool = False) -> None:
         self.reader = reader
         self.head = head  # A repair replaces it, so look it up each time that it is needed.
         self.id = head.id

@@ -1,53 +1,49 @@
-"""The supervisor's side of the talk with whoever launched it. `launch` describes the messages."""
+"""The supervisor's end of the socket to the process that launched it."""
 
-import json
 import logging
-import os
 import select
 import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from snapfs.errors import SnapfsError
-from snapfs.replicas.launch import KEEP
+from snapfs import protocol
+from snapfs.replicas.messages import DETACH, Event, LogLine
 
-# Whichever thread logs has to wait, and that may be one that answers page faults.
+# The thread that logs has to wait for the caller, and it may be one that answers page faults.
 LOG_TIMEOUT = 1.0
 
 
 class Caller(logging.Handler):
-    """As a handler, it shows the caller what the supervisor logs."""
+    """As a logging handler, this passes the supervisor's log lines on to the caller."""
 
     def __init__(self, fd: int) -> None:
         super().__init__()
-        os.set_inheritable(fd, False)
         self._channel = socket.socket(fileno=fd)
         self._sending = threading.Lock()
         self._is_stalled = False
 
-    def send(self, **message: object) -> None:
+    def send(self, event: Event) -> None:
         with self._sending, suppress(OSError):
-            self._channel.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
-
-    def fail(self, error: SnapfsError) -> None:
-        self.send(error=str(error), kind=type(error).__name__)
+            self._channel.sendall(protocol.encode(event), socket.MSG_NOSIGNAL)
 
     def emit(self, record: logging.LogRecord) -> None:
-        """A caller that has stopped reading misses messages, which the replica's log still has."""
+        """A caller that has stopped reading misses lines, which the replica's log still has."""
         poller = select.poll()
         poller.register(self._channel, select.POLLOUT)
         self._is_stalled = not poller.poll(0 if self._is_stalled else LOG_TIMEOUT * 1000)
         if not self._is_stalled:
-            self.send(log=self.format(record), logger=record.name, level=record.levelno)
+            self.send(LogLine(record.name, record.levelno, self.format(record)))
 
-    def listen(self, signal: Callable[[int], None], gone: Callable[[], None]) -> None:
+    def listen(self, on_signal: Callable[[int], None], on_gone: Callable[[], None]) -> None:
+        """Follow the caller on a thread, until it detaches or is gone."""
+
         def run() -> None:
             with suppress(OSError):
                 while data := self._channel.recv(1):
-                    if data[0] == KEEP:
+                    if data[0] == DETACH:
                         return
-                    signal(data[0])
-            gone()
+                    on_signal(data[0])
+            on_gone()
 
         threading.Thread(target=run, name="caller", daemon=True).start()

@@ -1,4 +1,4 @@
-"""Failures from below, which knows nothing of `SnapfsError`, as the API promises them."""
+"""Turning the errors of `restore`, `gpu` and system calls into the API's `SnapfsError`."""
 
 import errno
 import os
@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from snapfs.errors import SnapfsError
 from snapfs.gpu.errors import GpuError
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.steps.hooks import HookError
 
 
 @contextmanager
 def explained() -> Iterator[None]:
     try:
         yield
-    except (RestoreError, HookError, GpuError) as error:
+    except (RestoreError, GpuError) as error:
         raise SnapfsError(str(error)) from error
     except OSError as error:
         where = (

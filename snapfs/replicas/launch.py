@@ -1,145 +1,61 @@
-"""Starting a replica's supervisor, and the caller's side of the talk with it.
+"""The caller's side of a start: launch a supervisor, and follow its events."""
 
-The supervisor is nobody's child and has a session of its own, so a detached replica outlives its
-caller. One socket joins the two. The supervisor sends lines of JSON: its pid and its folder, log
-records, then the start or a failure, then the end. The caller sends signal numbers, and `KEEP` to
-detach. If the socket closes without `KEEP`, the caller is gone, and the replica is stopped.
-"""
-
-import fcntl
-import json
 import logging
 import os
 import signal
 import socket
-import sys
-import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn, Self
+from typing import Any, Self, TypeVar
 
-from snapfs import errors
+from snapfs import launcher, protocol
 from snapfs.errors import SnapfsError, UsageError
-from snapfs.forking import may_fork
+from snapfs.replicas import main, messages
 from snapfs.replicas.failures import explained, require_root
-from snapfs.restore import records
+from snapfs.replicas.messages import Announcement, Ended, Launch
+from snapfs.restore import registry
 from snapfs.restore.errors import RestoreError, StalledError
-from snapfs.restore.linux import deadlines, oom, syscalls
+from snapfs.restore.linux import deadlines, oom
 from snapfs.restore.plan import Plan
-from snapfs.restore.records import Record
 from snapfs.results import Started
 from snapfs.settings import Settings
 
-KEEP = 0
 PASSED_SIGNALS = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
     *(signal.SIGUSR1, signal.SIGUSR2),
 )
 
-# How long a caller that gives up waits for the supervisor to clean up: past the grace of a stop.
+# How long a caller that gives up waits for the supervisor to clean up. It exceeds a stop's grace.
 CLEAN_UP_TIMEOUT = 30.0
 
+_NAME = "the replica's supervisor"
 _BLOCK = 1 << 16
-_SPAWNED = (
-    "import pickle, sys; sys.path[:], call = pickle.load(open(int(sys.argv[1]), 'rb'));"
-    "from snapfs.replicas.supervise import main; main(*pickle.loads(call))"
-)
+
+AnyLaunch = TypeVar("AnyLaunch", bound=Launch)
 
 
-class Launched:
-    """A replica that has started. Leaving the block stops it, unless it is detached."""
-
-    started: Started
-    record: Record
-
-    def __init__(self, channel: socket.socket, detach: bool) -> None:
-        self._channel = channel
-        self._unread = b""
-        self._supervisor: list[int] = []  # Its pid, once it has told that.
-        self._folder: str | None = None
-        self._detach = detach
-        self._handlers: dict[int, Any] = {}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-        with suppress(OSError), self._channel:
-            if self._detach and failure is None:
-                self._send(KEEP)
-                return
-            self._channel.shutdown(socket.SHUT_WR)
-            self._channel.settimeout(CLEAN_UP_TIMEOUT)
-            while failure is not StalledError and self._channel.recv(_BLOCK):
-                pass
-
-    def wait(self) -> int:
-        """Return the workload's status, as a shell gives it, once it has ended."""
-        status: int = self._receive()["status"]
-        return status
-
-    def await_start(self) -> None:
-        watchdog = deadlines.Watchdog("the replica's supervisor", lambda: self._supervisor)
-        message = self._receive(watchdog)
-        self.started, self.record = message["started"], message["record"]
-
-    def _receive(self, watchdog: deadlines.Watchdog | None = None) -> dict[str, Any]:
-        while line := self._read_line(watchdog):
-            message: dict[str, Any] = json.loads(line)
-            if "error" in message:
-                raise getattr(errors, message["kind"], SnapfsError)(message["error"])
-            if "supervisor" in message:
-                self._supervisor = [message["supervisor"]]
-            elif "folder" in message:
-                self._folder = message["folder"]
-            elif "log" in message:
-                logging.getLogger(message["logger"]).log(message["level"], "%s", message["log"])
-            else:
-                return message
-        reason = records.why_lost(self._folder) if self._folder else records.SUPERVISOR_KILLED
-        raise SnapfsError(f"the replica was ended: {oom.with_way_out(reason)}")
-
-    def _read_line(self, watchdog: deadlines.Watchdog | None) -> bytes:
-        while b"\n" not in self._unread:
-            if watchdog:
-                watchdog.readable(self._channel.fileno())
-            try:
-                data = self._channel.recv(_BLOCK)
-            except ConnectionResetError:  # It died with a signal of ours still unread.
-                return b""
-            if not data:
-                return b""
-            self._unread += data
-        line, _, self._unread = self._unread.partition(b"\n")
-        return line
-
-    def pass_signals(self) -> None:
-        """From now until the block ends, this process's signals are the workload's."""
-        with suppress(ValueError):  # Only the main thread gets signals.
-            for number in PASSED_SIGNALS:
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):  # As under nohup.
-                    self._handlers.setdefault(number, signal.signal(number, self._send))
-
-    def _send(self, number: int, _: object = None) -> None:
-        with suppress(OSError):
-            self._channel.send(bytes([number]), socket.MSG_NOSIGNAL)
-
-
-def launch(settings: Settings, plan: Plan) -> Launched:
+def launch(settings: Settings, plan: Plan) -> "Launched":
     """Return once the replica has started. After a failure nothing of it is left."""
+    return launch_with(main.supervise, Launch(settings=settings, plan=plan))
+
+
+def launch_with(
+    supervise: Callable[[AnyLaunch, list[int]], None], request: AnyLaunch
+) -> "Launched":
+    """Do as `launch`, with a function that adds steps of its own and calls `main.supervise`."""
+    plan = request.plan
     _check(plan)
     require_root("starting a replica")
-    began = time.monotonic()
     with explained():
         deadlines.stall_seconds()  # A bad value is refused while there is nothing to clean up.
         ours, its = socket.socketpair()
         launched = Launched(ours, plan.detach)
         try:
             with its:
-                _start(settings, plan, its, began)
+                streams = () if plan.detach else (0, 1, 2)
+                launcher.launch(supervise, request, [its.fileno(), *streams], _NAME)
             # A cold start runs, and takes signals, long before it counts as started.
-            if plan.command is not None and not plan.detach:
+            if not plan.is_restore and not plan.detach:
                 launched.pass_signals()
             launched.await_start()
             if not plan.detach:
@@ -148,6 +64,14 @@ def launch(settings: Settings, plan: Plan) -> Launched:
             launched.__exit__(type(error))
             raise
     return launched
+
+
+def working_directory() -> str:
+    """Return this process's working directory for a plan, or the root if it has been deleted."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return "/"
 
 
 def _check(plan: Plan) -> None:
@@ -162,48 +86,85 @@ def _check(plan: Plan) -> None:
             raise UsageError(str(error)) from None
 
 
-def _start(settings: Settings, plan: Plan, channel: socket.socket, began: float) -> None:
-    fds = [_above_standard(fd) for fd in (channel.fileno(), *(() if plan.detach else range(3)))]
-    arguments = settings, plan, began, os.getpid(), fds
-    try:
-        if not may_fork():
-            _spawn(arguments, fds)
-        elif child := os.fork():
-            deadlines.reap(child, "the replica's supervisor")
-        else:
-            _forked(arguments)
-    finally:
-        for fd in fds:
-            os.close(fd)
+class Launched:
+    """A replica that has started. Leaving the block stops it, unless it is detached."""
 
+    started: Started
+    first_snapshot: str | None  # The id of the snapshot that a cold start has stored.
 
-def _above_standard(fd: int) -> int:
-    try:
-        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
-    except OSError:  # A standard stream that is closed.
-        with open(os.devnull, "r+b") as null:
-            return fcntl.fcntl(null, fcntl.F_DUPFD_CLOEXEC, 3)
+    def __init__(self, channel: socket.socket, detach: bool) -> None:
+        self._channel = channel
+        self._unread = b""
+        self._supervisor: list[int] = []  # Its pid, once it has sent that.
+        self._folder: str | None = None
+        self._detach = detach
+        self._handlers: dict[int, Any] = {}
 
+    def __enter__(self) -> Self:
+        return self
 
-def _forked(arguments: tuple[Any, ...]) -> NoReturn:
-    try:
-        from snapfs.replicas.supervise import main
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        with suppress(OSError), self._channel:
+            if self._detach and failure is None:
+                self._send(messages.DETACH)
+                return
+            self._channel.shutdown(socket.SHUT_WR)
+            self._channel.settimeout(CLEAN_UP_TIMEOUT)
+            while failure is not StalledError and self._channel.recv(_BLOCK):
+                pass
 
-        main(*arguments)
-    finally:
-        os._exit(1)
+    def await_start(self) -> None:
+        event = self._receive(deadlines.Watchdog(_NAME, lambda: self._supervisor))
+        assert isinstance(event, Announcement)
+        self.started, self.first_snapshot = event.started, event.first_snapshot
 
+    def wait(self) -> int | None:
+        """Return the workload's status, as a shell gives it, once it has ended."""
+        event = self._receive()
+        assert isinstance(event, Ended)
+        return event.status
 
-def _spawn(arguments: tuple[Any, ...], fds: list[int]) -> None:
-    import pickle
-    import subprocess
+    def pass_signals(self) -> None:
+        """From now until the block ends, pass this process's signals on to the workload."""
+        with suppress(ValueError):  # Only the main thread can set handlers.
+            for number in PASSED_SIGNALS:
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):  # As under nohup.
+                    self._handlers.setdefault(number, signal.signal(number, self._send))
 
-    with open(syscalls.memfd_create("plan"), "w+b") as file:
-        pickle.dump((sys.path, pickle.dumps(arguments)), file)
-        file.seek(0)
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-c", _SPAWNED, str(file.fileno())],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[file.fileno(), *fds],
-        )
-        deadlines.wait(child, "the replica's supervisor")
+    def _receive(self, watchdog: deadlines.Watchdog | None = None) -> Announcement | Ended:
+        """Handle events up to the replica's start or end. Raise the error that it ended with."""
+        while line := self._read_line(watchdog):
+            match event := protocol.decode(line, messages.Event):
+                case messages.Hello():
+                    self._supervisor = [event.pid]
+                case messages.Registered():
+                    self._folder = event.folder
+                case messages.LogLine():
+                    logging.getLogger(event.logger).log(event.level, "%s", event.text)
+                case Announcement():
+                    return event
+                case Ended():
+                    event.check()
+                    return event
+        reason = registry.why_lost(self._folder) if self._folder else registry.SUPERVISOR_KILLED
+        raise SnapfsError(f"the replica was ended: {oom.with_way_out(reason)}")
+
+    def _read_line(self, watchdog: deadlines.Watchdog | None) -> bytes:
+        while b"\n" not in self._unread:
+            if watchdog:
+                watchdog.readable(self._channel.fileno())
+            try:
+                data = self._channel.recv(_BLOCK)
+            except ConnectionResetError:  # The supervisor died before it read one of our signals.
+                return b""
+            if not data:
+                return b""
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return line
+
+    def _send(self, number: int, _: object = None) -> None:
+        with suppress(OSError):
+            self._channel.send(bytes([number]), socket.MSG_NOSIGNAL)

@@ -1,4 +1,7 @@
-"""What container runtimes need from snapshots: the mount, a few small files, and the next tree."""
+"""What container runtimes need from snapshots: the mount, a few small files, and the next tree.
+
+FUSE and the publisher are slow to load, so each method imports the one that it needs.
+"""
 
 import posixpath
 import stat
@@ -6,29 +9,18 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
+from snapfs.format.ref import Ref
 from snapfs.reader import Reader, Snapshot
-from snapfs.restore.records import Record
-from snapfs.restore.runtime import Runtime
+from snapfs.restore.registry import RegistryEntry
 from snapfs.settings import Settings
 
 if TYPE_CHECKING:
     from snapfs.publish.tree import Tree
 
 ROOTFS = b"rootfs"
-# Of /etc/passwd and /etc/group: room for a hundred thousand accounts.
+# The limit for /etc/passwd and /etc/group, which has room for a hundred thousand accounts.
 MAX_READ_BYTES = 16 << 20
 MAX_SYMLINKS = 40
-
-
-def runtime(name: str, settings: Settings) -> Runtime:
-    """Return the runtime "runc" or "runsc"."""
-    if name == "runsc":
-        from snapfs.restore.runtimes.runsc import Runsc
-
-        return Runsc(SnapshotRootfs(settings))
-    from snapfs.restore.runtimes.runc import Runc
-
-    return Runc(SnapshotRootfs(settings))
 
 
 class SnapshotRootfs:
@@ -58,14 +50,13 @@ class SnapshotRootfs:
         return b""
 
     @contextmanager
-    def overlaid(self, record: Record, upper: str) -> Iterator["Tree"]:
-        from snapfs.format.ref import Ref
+    def overlaid(self, entry: RegistryEntry, upper: str) -> Iterator["Tree"]:
         from snapfs.oci.upper import overlaid
 
-        # By its id and in its own store: the name may have moved, and this checkpoint may go to
-        # another store.
-        with Reader(self._settings._replace(store=record["store"])) as reader:
-            lower = reader.open(Ref.parse(f"lower@{record['snapshot']}"), hot=False)
+        # The lower snapshot is opened by its id and in its own store, because its name may have
+        # moved, and this checkpoint may go to another store.
+        with Reader(self._settings._replace(store=entry.store)) as reader:
+            lower = reader.open(Ref.parse(f"lower@{entry.snapshot}"), hot=False)
             yield overlaid(lower, ROOTFS, upper)
 
     def scanned(

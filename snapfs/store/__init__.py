@@ -6,16 +6,7 @@ Opening a store touches neither disk nor network, and imports only the kind that
 import os
 
 from snapfs.errors import ReadOnlyError, UsageError
-from snapfs.settings import Settings
 from snapfs.store.base import ReadableStore, Store
-
-
-def store_of(settings: Settings) -> ReadableStore:  # TEMPORARY
-    return open_store(settings.store, settings.retry_deadline, settings.aws_profile)
-
-
-def writable_store_of(settings: Settings) -> Store:  # TEMPORARY
-    return open_writable(settings.store, settings.retry_deadline, settings.aws_profile)
 
 
 def open_store(url: str, retry_deadline: float | None = None, profile: str = "") -> ReadableStore:

@@ -26,13 +26,13 @@ from snapfs.store.profile import files
 from snapfs.store.program import CredentialProcess
 from snapfs.store.refusal import Refusal
 from snapfs.store.response import number
-from snapfs.store.retry import FIRST_PATIENCE, Transient
+from snapfs.store.retry import FIRST_TIMEOUT, Transient
 from snapfs.store.session import Session
 from snapfs.store.signature import Keys
 
 # boto3's requests get this multiple of a GET's timeout. A write is answered only once it is
 # durable, and a listing may have to scan, so both take longer than a GET.
-PATIENCE_FACTOR = 3
+TIMEOUT_FACTOR = 3
 
 # The sources of credentials that can fail: botocore's name for each, and its name in our messages.
 _SOURCES = {
@@ -95,7 +95,7 @@ class Boto:
     def prepare_get(self, bucket: str, key: str) -> tuple[str, dict[str, str]]:
         """Return the URL and the authorizing headers that boto3 would send."""
         try:
-            self.call("get_object", FIRST_PATIENCE, Bucket=bucket, Key=key)
+            self.call("get_object", FIRST_TIMEOUT, Bucket=bucket, Key=key)
         except _Prepared as prepared:
             (request,) = prepared.args
         headers = {
@@ -119,8 +119,8 @@ class Boto:
         with self._lock:
             if rounded not in self._clients:
                 config = Config(
-                    connect_timeout=rounded * PATIENCE_FACTOR,  # It also limits each send.
-                    read_timeout=rounded * PATIENCE_FACTOR,
+                    connect_timeout=rounded * TIMEOUT_FACTOR,  # It also limits each send.
+                    read_timeout=rounded * TIMEOUT_FACTOR,
                     max_pool_connections=connection.MAX_IDLE,
                     # Turn off boto3's own checksums. An upload carries just one, which `Body`
                     # computes and which is sent in a form that every store can parse.

@@ -30,9 +30,9 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0
 # The timeout of the first try. A connection that is silent for this long has stalled: S3's slowest
 # first bytes take a tenth of it. The timeout doubles after each stall, so that a request to a store
 # that is merely slow still succeeds.
-FIRST_PATIENCE = 3.0
+FIRST_TIMEOUT = 3.0
 # The shortest timeout. The last try before the deadline still needs time for a round trip.
-LEAST_PATIENCE = 0.5
+MIN_TIMEOUT = 0.5
 
 
 class Transient(Exception):
@@ -80,12 +80,12 @@ class Tries:
             self._deadline = min(self._deadline, deadline)
         self._start = time.monotonic()
         self._pause = FIRST_PAUSE
-        self._timeout = FIRST_PATIENCE
+        self._timeout = FIRST_TIMEOUT
         self._failed = False
 
     def timeout(self) -> float:
         left = self._start + self._deadline - time.monotonic()
-        return max(LEAST_PATIENCE, min(self._timeout, left))
+        return max(MIN_TIMEOUT, min(self._timeout, left))
 
     def failed(self, failure: Transient) -> None:
         """Sleep until the next try, or raise `UnavailableError` if the deadline has passed.

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
 from snapfs.errors import StoreError
 from snapfs.settings import Settings
-from snapfs.store import open_store, profile
+from snapfs.store import profile
 from snapfs.store.base import ReadableStore
 from snapfs.store.retry import Transient
 from snapfs.store.s3 import S3Store
@@ -19,16 +19,12 @@ _URL_VARIABLES = "SNAPFS_STORE", "http_proxy", "https_proxy", "HTTP_PROXY", "HTT
 _MAX_TOKEN = 16 << 10
 
 
-def own_secrets(settings: Settings, store: ReadableStore | None = None) -> dict[str, str]:
+def own_secrets(settings: Settings, store: ReadableStore) -> dict[str, str]:
     """Map each secret to where it comes from, in words that are safe to print.
 
     AWS credentials count even if the store is a directory, because `copy` could take a snapshot
     from there to the bucket that they give access to.
     """
-    if store is None:  # TEMPORARY: `store` is to be required.
-        url = settings.store if settings.store.lower().startswith("s3://") else "/"
-        with closing(open_store(url, settings.retry_deadline, settings.aws_profile)) as opened:
-            return own_secrets(settings, opened)
     found: dict[str, str] = {}
     for secret, source in (*_of_aws(settings.aws_profile), *_of_urls(), *_in_use(store)):
         if secret:

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Self, TextIO
 
 from snapfs.errors import SnapfsError
 
@@ -55,56 +55,69 @@ def span(category: str, name: str, **details: object) -> Iterator[None]:
             listener(Span(category, name, start, time.monotonic(), details))
 
 
-@contextmanager
-def timeline(path: str | os.PathLike[str] | None) -> Iterator[Callable[[], None]]:
-    """Write the spans of this block to `path` in the Trace Event format, which Perfetto opens.
+class Timeline:
+    """Collects spans from now on, for a file in the Trace Event format, which Perfetto opens.
 
-    This yields a function that writes the spans so far.
+    Without a `path` it does nothing.
     """
-    if path is None:
-        yield lambda: None
-        return
-    events: list[dict[str, object]] = []
-    threads: dict[int, str] = {}
-    reads: dict[int, float] = {}  # When the latest read in each row ended.
-    pid = os.getpid()
 
-    def note(span: Span) -> None:
-        if len(events) < MAX_TIMELINE_SPANS:
-            tid, name = threading.get_native_id(), threading.current_thread().name
-            if span.category == "read":
-                # One thread has many reads under way, and Perfetto drops spans that overlap within
-                # a row. So each read goes in the first row that is free.
-                row = next((n for n, end in reads.items() if end <= span.start), len(reads))
-                reads[row] = span.end
-                tid, name = _ABOVE_ANY_TID + row, f"reads {row}"
-            threads[tid] = name
-            where = {"ph": "X", "pid": pid, "tid": tid, "cat": span.category, "name": span.name}
-            when = {"ts": span.start * 1e6, "dur": (span.end - span.start) * 1e6}
-            events.append({**where, **when, "args": span.details})
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self._events: list[dict[str, object]] = []
+        self._threads: dict[int, str] = {}
+        self._reads: dict[int, float] = {}  # When the latest read in each row ended.
+        self._pid = os.getpid()
+        self._file: TextIO | None = None
+        if path is None:
+            return
+        try:
+            self._file = open(path, "w", encoding="ascii")  # noqa: SIM115 - `close` closes it
+        except OSError as error:
+            raise SnapfsError(
+                f"can't write the trace to {path}: {error.strerror}. Give --trace another path."
+            ) from error
+        listeners.append(self._note)
 
-    try:
-        file = open(path, "w", encoding="ascii")  # noqa: SIM115 - closed below, after the block
-    except OSError as error:
-        raise SnapfsError(
-            f"can't write the trace to {path}: {error.strerror}. Give --trace another path."
-        ) from error
+    def __enter__(self) -> Self:
+        return self
 
-    def save() -> None:
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def save(self) -> None:
+        """Write the spans so far."""
+        if self._file:
+            self._write(self._file)
+
+    def close(self) -> None:
+        """Write the spans, and collect no more. A second call does nothing."""
+        file, self._file = self._file, None
+        if file:
+            listeners.remove(self._note)
+            with file:
+                self._write(file)
+
+    def _note(self, span: Span) -> None:
+        if len(self._events) >= MAX_TIMELINE_SPANS:
+            return
+        tid, name = threading.get_native_id(), threading.current_thread().name
+        if span.category == "read":
+            # One thread has many reads under way, and Perfetto drops spans that overlap within a
+            # row. So each read goes in the first row that is free.
+            row = next((n for n, end in self._reads.items() if end <= span.start), len(self._reads))
+            self._reads[row] = span.end
+            tid, name = _ABOVE_ANY_TID + row, f"reads {row}"
+        self._threads[tid] = name
+        where = {"ph": "X", "pid": self._pid, "tid": tid, "cat": span.category, "name": span.name}
+        when = {"ts": span.start * 1e6, "dur": (span.end - span.start) * 1e6}
+        self._events.append({**where, **when, "args": span.details})
+
+    def _write(self, file: TextIO) -> None:
         names = [
-            {"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": name}}
-            for tid, name in list(threads.items())
+            {"ph": "M", "pid": self._pid, "tid": tid, "name": "thread_name", "args": {"name": name}}
+            for tid, name in list(self._threads.items())
         ]
-        text = json.dumps({"traceEvents": [*names, *events]}, default=str)
+        text = json.dumps({"traceEvents": [*names, *self._events]}, default=str)
         if file.seekable():
             file.seek(0)  # The text only grows, so the file needs no truncating.
         file.write(text + "\n")
         file.flush()
-
-    listeners.append(note)
-    try:
-        yield save
-    finally:
-        listeners.remove(note)
-        with file:
-            save()

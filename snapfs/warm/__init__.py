@@ -1,5 +1,5 @@
 """`run` and `serve`: restore the snapshot that fits, or else start cold and make it.
 
-The caller looks the snapshot up (`find`) and launches a supervisor (`start`). After a cold start,
-that supervisor waits for the workload to be ready and takes the snapshot (`step`, `snapshot`).
+`start` is the entry point. It looks the snapshot up with `find`, and launches a supervisor. For a
+cold start, `cold` gives that supervisor one more step, which adds a fingerprint to the snapshot.
 """

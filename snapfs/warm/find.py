@@ -13,12 +13,12 @@ from snapfs.errors import (
     UnsupportedError,
     UsageError,
 )
-from snapfs.format import keys
+from snapfs.format import description, keys
 from snapfs.format.ref import Ref
 from snapfs.reader import Reader, Snapshot
-from snapfs.replicas.opening import warning_of_plain_http
+from snapfs.replicas.trust import warning_of_plain_http
+from snapfs.restore.description import Description
 from snapfs.settings import Settings
-from snapfs.store.base import Store
 from snapfs.warm import names
 from snapfs.warm.fingerprint.code import Code, Listing, identify
 from snapfs.warm.recipe import Recipe
@@ -31,18 +31,18 @@ class Found(NamedTuple):
     origin: str | None  # What identifies --rootfs.
     snapshot: str | None = None  # The id of what to restore.
     reason: str | None = None  # Why there is nothing to restore.
-    is_surprise: bool = True  # False if the reason is only that none was ever made.
+    is_surprise: bool = True  # Whether to warn. It is False if no snapshot was ever made.
     unstorable: str | None = None  # Why a new snapshot can't be stored.
     damaged: str | None = None  # The id of a snapshot whose data failed its check.
     is_writable: bool = False  # Whether the store is of a kind that takes a working set.
 
-    def failed(self, reason: str) -> "Found":
-        """Give up on `snapshot`. Every message about damaged data names the verb that marks it."""
-        damaged = self.snapshot if "snapfs verify" in reason else None
+    def failed(self, error: SnapfsError, reason: str) -> "Found":
+        """Give up on `snapshot`, which couldn't be read or restored."""
+        damaged = self.snapshot if isinstance(error, CorruptError) else None
         return self._replace(snapshot=None, reason=reason, damaged=damaged)
 
 
-def code_note(settings: Settings, key: str) -> str:
+def digest_cache(settings: Settings, key: str) -> str:
     return os.path.join(settings.state, "fingerprints", f"{key}.code")
 
 
@@ -55,7 +55,7 @@ def find(settings: Settings, recipe: Recipe) -> Found:
     with Reader(settings) as reader:
         finder = _Finder(reader, recipe, origin)
         try:
-            with warning_of_plain_http(reader.store, recipe.ref):
+            with warning_of_plain_http(reader.repository, recipe.ref):
                 newest = finder.open(recipe.ref)
         except UsageError:
             raise
@@ -68,13 +68,13 @@ def find(settings: Settings, recipe: Recipe) -> Found:
         return finder.with_ref(newest)
 
 
-def _change(path: str) -> str:
+def _describe_change(path: str) -> str:
     is_gone = os.path.isabs(path) and not os.path.exists(path)
     return f"{path} {'is missing' if is_gone else 'has changed since the snapshot'}."
 
 
 def _own_folders(settings: Settings) -> list[str]:
-    """These change at each start, and may lie in a directory that is given as --rootfs."""
+    """Return snapfs's folders. They change at each start, and may lie in a --rootfs."""
     return [settings.store, settings.cache, settings.state]
 
 
@@ -91,14 +91,16 @@ class _Finder:
             rootfs, known_origin = json.load(file)
             self._known = rootfs, known_origin
         self._unstorable = None
-        self._is_writable = isinstance(reader.store, Store)
+        self._is_writable = reader.repository.is_writable
         if not self._is_writable:
-            self._unstorable = f"the store {reader.store.url} is read-only."
+            self._unstorable = f"the store {reader.repository.url} is read-only."
         elif self._ref.id:
             self._unstorable = "the ref is pinned to an id."
 
     def open(self, ref: Ref) -> Snapshot:
-        return self._reader.open(ref, hot=False)
+        snapshot = self._reader.open(ref, hot=False)
+        description.of(snapshot.head)  # A damaged description fails here, like a damaged head.
+        return snapshot
 
     def without_ref(self, error: SnapfsError) -> Found:
         known = self._known[0]
@@ -113,7 +115,7 @@ class _Finder:
             return self._cold(self._publish(), reason, is_new)
         if not (rootfs or is_new) and self._needs_rootfs():
             raise error
-        found = self._place(rootfs)
+        found = self._settle_rootfs(rootfs)
         if is_new and known:
             reason, is_new = f"the container {self._ref} is no longer in the store.", False
         if not (rootfs or is_new or self._recipe.served):
@@ -125,8 +127,10 @@ class _Finder:
 
     def _has_vanished(self) -> bool:
         """Tell a folder whose filesystem isn't mounted from a store that lacks one ref."""
-        store = self._reader.store
-        return store.local and not (self._origin or os.path.isdir(f"{store.url}/{keys.REFS}"))
+        repository = self._reader.repository
+        if not repository.is_local or self._origin:
+            return False
+        return not os.path.isdir(f"{repository.url}/{keys.REFS}")
 
     def with_ref(self, newest: Snapshot) -> Found:
         if newest.head.kind == "files":
@@ -137,7 +141,7 @@ class _Finder:
         rootfs = names.rootfs_of(newest.head)
         is_current = self._origin is None or self._origin in self._origins(newest, rootfs)
         if is_current:
-            found = self._place(rootfs)
+            found = self._settle_rootfs(rootfs)
         else:
             found = self._compare(rootfs) if self._recipe.restore_only else self._publish()
         if self._ref.id and rootfs:
@@ -148,23 +152,23 @@ class _Finder:
             if snapshot is None:
                 # Whoever pins a container's snapshot expects a restore.
                 is_new = not self._ref.id or newest.head.kind == "image"
-                reason = self._misfit(newest, found)
+                reason = self._why_none_fits(newest, found)
             elif path := self._changed(snapshot):
-                reason = _change(path)
+                reason = _describe_change(path)
             else:
                 return found._replace(snapshot=snapshot.id, is_writable=self._is_writable)
         except SnapfsError as error:
             if not self._recipe.may_start_cold(found.rootfs):
                 raise self._recipe.refusal(str(error), type(error)) from error
             reason = str(error)
-            found = found._replace(snapshot=snapshot.id if snapshot else None).failed(reason)
+            found = found._replace(snapshot=snapshot.id if snapshot else None).failed(error, reason)
         if not self._recipe.may_start_cold(found.rootfs):
             raise self._recipe.refusal(reason, NotFoundError)
         if self._origin and is_current and not self._exists(rootfs):
-            found = self._publish()  # As after `copy`, which takes the snapshot alone.
+            found = self._publish()  # `copy` takes a snapshot without the rootfs it began from.
         return self._cold(found, reason, is_new)
 
-    def _misfit(self, newest: Snapshot, found: Found) -> str:
+    def _why_none_fits(self, newest: Snapshot, found: Found) -> str:
         """Say why no snapshot was made for this recipe. A key doesn't show which part differs."""
         if self._recipe.may_start_cold(found.rootfs):
             return f"{self._ref} has no snapshot for this command, rootfs and kind of worker."
@@ -183,25 +187,25 @@ class _Finder:
 
     def _require_pinned_volumes(self, pinned: Snapshot) -> None:
         """A cold start keeps to the pinned rootfs, but would run whatever its volumes hold now."""
-        volumes, made = self._recipe.container.get("volumes"), names.fingerprint(pinned.head)
-        if not volumes or pinned.head.kind == "image":
+        volumes, described = self._recipe.volumes, description.of(pinned.head)
+        if not (volumes and described.container):
             return
-        then = pinned.description["container"]["volumes"]
-        if added := {now["target"] for now in volumes} - {old["target"] for old in then}:
+        then, made = described.container.volumes, described.fingerprint
+        if added := {now.target for now in volumes} - {old.target for old in then}:
             cause = f"{self._ref} had no volume at {min(added)}, where one could hide its code."
             raise self._recipe.refusal(cause, NotFoundError)
-        if not made or made["code"] == identify({}):  # It is not known to have code in any.
+        if not made or made.code == identify({}):  # It is not known to have code in any.
             return
         if not all(volume in volumes for volume in then):
             cause = f"{self._ref} loaded code from its volumes, and these are other volumes."
             raise self._recipe.refusal(cause, NotFoundError)
         if path := self._changed(pinned):
-            raise self._recipe.refusal(_change(path), NotFoundError)
+            raise self._recipe.refusal(_describe_change(path), NotFoundError)
 
     def _cold(self, found: Found, reason: str, is_new: bool) -> Found:
         return found._replace(reason=reason, is_surprise=not is_new)
 
-    def _place(self, rootfs: str | None) -> Found:
+    def _settle_rootfs(self, rootfs: str | None) -> Found:
         """Settle whether this is a container, and on which rootfs."""
         if rootfs and self._recipe.served:
             raise UsageError(
@@ -223,20 +227,20 @@ class _Finder:
 
     def _needs_rootfs(self) -> bool:
         recipe = self._recipe
-        return bool(not recipe.command or recipe.runtime or any(recipe.container.values()))
+        return bool(not recipe.command or recipe.runtime or recipe.volumes or recipe.gpus)
 
     def _origins(self, newest: Snapshot, rootfs: str | None) -> list[str | None]:
-        made = names.fingerprint(newest.head)
-        stored = made.get("origin") if made else None
-        if newest.head.kind == "image":
-            stored = newest.description["image"].get("id")
+        described = description.of(newest.head)
+        stored = described.fingerprint.origin if described.fingerprint else None
+        if newest.head.kind == "image" and described.image:
+            stored = described.image.id
         return [stored, self._known[1] if rootfs and rootfs == self._known[0] else None]
 
     def _publish(self) -> Found:
         """Publish --rootfs. If the store won't take it, one in this worker's state folder does."""
         if not self._unstorable:
             try:
-                return self._place(self._publish_to(self._settings))
+                return self._settle_rootfs(self._publish_to(self._settings))
             except StoreError as error:
                 self._unstorable = str(error)
         spare = os.path.join(self._settings.state, "spare-store")
@@ -252,7 +256,7 @@ class _Finder:
             apart = self._settings._replace(store=f"{scratch}/store", cache=f"{scratch}/cache")
             rootfs = self._publish_to(apart)
         if rootfs == stored:
-            return self._place(rootfs)
+            return self._settle_rootfs(rootfs)
         return Found(self._recipe.key(rootfs), self._settings.store, rootfs, None)
 
     def _publish_to(self, settings: Settings) -> str:
@@ -263,15 +267,16 @@ class _Finder:
         assert self._recipe.rootfs
         with Writer(settings) as writer:
             own = _own_folders(self._settings)
-            files, config = oci.load_rootfs(self._recipe.rootfs, writer, own)
+            files, image = oci.load_rootfs(self._recipe.rootfs, writer, own)
             name = self._ref._replace(id=None)
             whole = tree.merge({b"rootfs": files})
-            return tree.publish_tree(writer, name, whole, {"image": config})["id"]
+            described = description.to_json(Description(image=image))
+            return tree.publish_tree(writer, name, whole, described)["id"]
 
     def _candidate(self, newest: Snapshot, key: str) -> Snapshot | None:
         def fits(snapshot: Snapshot) -> bool:
             made = names.fingerprint(snapshot.head)
-            return made is not None and made["key"] == key
+            return made is not None and made.key == key
 
         if fits(newest):
             return newest
@@ -286,8 +291,9 @@ class _Finder:
             listing: Listing = json.loads(bytes(file.read(0, file.size)))
             return listing
 
-        made = snapshot.description["fingerprint"]
-        return Code(code_note(self._settings, made["key"])).changed(made["code"], load)
+        made = names.fingerprint(snapshot.head)
+        assert made
+        return Code(digest_cache(self._settings, made.key)).changed(made.code, load)
 
     def _exists(self, id: str | None) -> bool:
         with suppress(SnapfsError):

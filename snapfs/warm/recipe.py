@@ -3,11 +3,14 @@
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import msgspec
 
 from snapfs.errors import NotFoundError, SnapfsError
 from snapfs.format.ref import Ref
-from snapfs.restore.plan import READY_TIMEOUT, inherited_variables
+from snapfs.restore.defaults import READY_TIMEOUT
+from snapfs.restore.description import Volume
 from snapfs.restore.steps.host import worker_class
 from snapfs.warm.fingerprint.code import identify
 
@@ -19,6 +22,15 @@ CODE_VARIABLES = (
     *("RUBYLIB", "GEM_HOME", "GEM_PATH", "PERL5LIB", "LUA_PATH", "JULIA_PROJECT", "R_LIBS"),
 )
 
+# What --clean-env keeps. These are whole names, since a prefix could let a secret through.
+KEPT_VARIABLES = {
+    *("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE"),
+    # An installation may need these to find its own code, as snapfs's server does.
+    *("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH"),
+    # snapfs acts on these too, so the workload must see the same values.
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
+}
+
 
 class Recipe(NamedTuple):
     ref: Ref
@@ -27,16 +39,21 @@ class Recipe(NamedTuple):
     ready_timeout: float = READY_TIMEOUT
     env: Mapping[str, str] = {}  # For each replica, and never stored.
     setup_env: Mapping[str, str] = {}
-    # A snapshot's own values for what `env` replaces. No part of the fingerprint.
+    # The values that a snapshot holds until `env` replaces them. The key doesn't cover them.
     default_env: Mapping[str, str] = {}
     rootfs: str | None = None  # As --rootfs gives it.
     runtime: str | None = None
-    container: Mapping[str, Any] = {}  # Volumes and GPUs, as the container runtimes take them.
+    volumes: Sequence[Volume] = ()
+    gpus: str | None = None
     netns: str | None = None
     detach: bool = False
     served: bool = False  # The workload is snapfs's own server.
     clean_env: bool = False
-    restore_only: bool = False  # No part of the fingerprint.
+    restore_only: bool = False
+
+    def inherited_env(self) -> dict[str, str]:
+        """Return what a cold start on the host gets of this process's environment."""
+        return {k: v for k, v in os.environ.items() if not self.clean_env or k in KEPT_VARIABLES}
 
     def may_start_cold(self, rootfs: str | None) -> bool:
         """An id fixes a root filesystem, but on the host a cold start runs whatever is there."""
@@ -57,14 +74,21 @@ class Recipe(NamedTuple):
         return kind(f"{cause}\n{way_out}")
 
     def key(self, rootfs: str | None) -> str:
-        """Name all that is known of a start before it happens. `rootfs` is a snapshot's id."""
+        """Hash all that is known of a start before it happens. `rootfs` is a snapshot's id.
+
+        Stored snapshots are found by this key, so the same start must always give the same one.
+        """
         parts = [worker_class(), self.command, self.setup_env]
         if rootfs:
-            return identify([*parts, rootfs, self.runtime or "runc", self.container])
-        if self.clean_env:  # A container inherits nothing anyway. Other keys stay as they were.
+            options = {}
+            if self.volumes or self.gpus is not None:
+                options = {"volumes": msgspec.to_builtins(self.volumes), "gpus": self.gpus}
+            return identify([*parts, rootfs, self.runtime or "runc", options])
+        if self.clean_env:  # It makes no difference to a container, which inherits nothing.
             parts.append("clean-env")
-        inherited = inherited_variables(self.clean_env)
+        inherited = self.inherited_env().items()
         variables = {k: v for k, v in inherited if k.startswith(CODE_VARIABLES)}
         program = shutil.which(self.command[0], path=self.setup_env.get("PATH")) or ""
-        # Both: a virtual environment's python is a link, and its own place chooses the packages.
+        # Both paths count. A virtual environment's python is a link, and the folder that holds the
+        # link determines the packages.
         return identify([*parts, os.getcwd(), variables, program, os.path.realpath(program)])

@@ -7,19 +7,29 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from snapfs.errors import SnapfsError, UsageError
+from msgspec.structs import replace
+
+from snapfs.errors import SnapfsError, StoppedError, UsageError
 from snapfs.replicas.failures import explained, require_root
-from snapfs.replicas.launch import Launched, launch
-from snapfs.replicas.opening import require_trust
-from snapfs.restore.plan import Plan
+from snapfs.replicas.launch import Launched, launch, launch_with, working_directory
+from snapfs.replicas.trust import require_trust
+from snapfs.restore.plan import FirstSnapshot, Plan
 from snapfs.results import Running
 from snapfs.settings import Settings
+from snapfs.warm import names
 from snapfs.warm.find import Found, find
 from snapfs.warm.recipe import APP, Recipe
-from snapfs.warm.step import Order
 
 log = logging.getLogger(__name__)
 
+# It tells `app.ready()` in the workload to wait for a snapshot.
+AWAITS_READY = "SNAPFS_AWAITS_READY"
+# Compiled code is mapped from these folders, which no other worker has. A replica's /dev/shm is
+# part of its snapshot.
+COMPILER_CACHES = {
+    "TORCHINDUCTOR_CACHE_DIR": "/dev/shm/torchinductor",
+    "TRITON_CACHE_DIR": "/dev/shm/triton",
+}
 # A script that a command names is searched for `app.ready`. One this large is no script.
 MAX_SCRIPT_SIZE = 4 << 20
 _READY_CALL = re.compile(rb"\bapp\.ready\b|\bsnapfs\.app import[^\n]*\bready\b")
@@ -38,31 +48,33 @@ def start(
         found = find(settings, recipe)
     lookup = time.monotonic() - began
     plan = Plan(
-        str(recipe.ref),
+        ref=str(recipe.ref),
+        cwd=working_directory(),
+        inherited_env=recipe.inherited_env(),
         detach=recipe.detach,
         netns=recipe.netns,
-        env=recipe.env,
+        volumes=list(recipe.volumes),
+        gpus=recipe.gpus,
+        env=dict(recipe.env),
+        ready=None if recipe.ready == APP else recipe.ready,
         ready_timeout=recipe.ready_timeout,
+        is_served=recipe.served,
         trace=timeline,
-        clean_env=recipe.clean_env,
-        options={"container": recipe.container} if found.rootfs else {},
     )
     launched = None
     if found.snapshot:
         try:
             launched = _restore(settings, plan, recipe, found)
+        except (UsageError, StoppedError):
+            raise
         except SnapfsError as error:
-            from snapfs.restore.supervisor import STOPPED_EARLY
-
-            if isinstance(error, UsageError) or STOPPED_EARLY in str(error):
-                raise
             reason = f"the restore failed: {error}"
             if not recipe.may_start_cold(found.rootfs):
                 raise recipe.refusal(reason, type(error)) from error
-            found = found.failed(reason)
+            found = found.failed(error, reason)
     with launched or _start_cold(settings, plan, recipe, found) as launched:
         running = Running(**launched.started, reason=found.reason)
-        running["id"] = found.snapshot or launched.record["notes"].get("stored")
+        running["id"] = found.snapshot or launched.first_snapshot
         running["seconds"] = round(time.monotonic() - began, 4)
         running["phases"] = {"find": round(lookup, 4), **running["phases"]}
         if on_ready:
@@ -73,33 +85,44 @@ def start(
 
 
 def _restore(settings: Settings, plan: Plan, recipe: Recipe, found: Found) -> Launched:
-    plan = plan._replace(
-        source=f"{recipe.ref.name}@{found.snapshot}",
-        ready=None if recipe.ready == APP else recipe.ready,
-        record_missing=found.is_writable,
-        options={**plan.options, "warm": Order(recipe, found, waits=False)},
-    )
-    return launch(settings, plan)
+    source = f"{recipe.ref.name}@{found.snapshot}"
+    recording = "if missing" if found.is_writable else "off"
+    return launch(settings, replace(plan, source=source, recording=recording))
 
 
 def _start_cold(settings: Settings, plan: Plan, recipe: Recipe, found: Found) -> Launched:
-    plan = plan._replace(command=list(recipe.command))
-    if found.rootfs:
-        source = f"{recipe.ref.name}@{found.rootfs}"
-        plan = plan._replace(source=source, runtime=recipe.runtime or "runc")
-        if recipe.ref.id:  # The pinned memory is not what runs, so its id must not be shown.
-            plan = plan._replace(ref=source)
-    has_point = bool(recipe.ready or recipe.served) or _calls_ready(recipe, found)
     log.log(
         logging.WARNING if found.is_surprise else logging.INFO, "starting cold: %s", found.reason
     )
-    if recipe.env and not has_point:
+    settings, plan = settings._replace(store=found.store), replace(plan, command=[*recipe.command])
+    if found.rootfs:
+        source = f"{recipe.ref.name}@{found.rootfs}"
+        plan = replace(plan, source=source, runtime=recipe.runtime or "runc")
+        if recipe.ref.id:  # The pinned memory is not what runs, so its id must not be shown.
+            plan = replace(plan, ref=source)
+
+    is_required = bool(recipe.ready or recipe.served)
+    is_expected = is_required or _calls_ready(recipe, found)
+    if recipe.env and not is_expected:
+        # No hook will pass these values on later, so the workload gets them now. A snapshot would
+        # then hold them, so none is taken.
         log.info("with --env, only --ready makes a snapshot of this command.")
-        # There is no later moment for these values, and a snapshot would hold them.
-        plan = plan._replace(env={**recipe.setup_env, **recipe.env})
-    else:
-        plan = plan._replace(options={**plan.options, "warm": Order(recipe, found, has_point)})
-    return launch(settings._replace(store=found.store), plan)
+        values = {**recipe.setup_env, **recipe.env}
+        return launch(settings, replace(plan, env=values, start_env=values))
+
+    from snapfs.warm import cold  # It is slow to load, and a restore doesn't need it.
+
+    ref = names.for_key(recipe.ref, found.key) if found.rootfs else recipe.ref
+    first = FirstSnapshot(ref=str(ref), is_required=is_required, is_awaited=is_expected)
+    plan = replace(plan, first_snapshot=first, start_env=_start_env(plan, recipe, found))
+    request = cold.ColdLaunch(settings=settings, plan=plan, ref=recipe.ref, found=found)
+    return launch_with(cold.supervise, request)
+
+
+def _start_env(plan: Plan, recipe: Recipe, found: Found) -> dict[str, str]:
+    caches = {} if found.rootfs else COMPILER_CACHES
+    unset = {name: path for name, path in caches.items() if name not in plan.inherited_env}
+    return {**unset, **recipe.default_env, **recipe.setup_env, AWAITS_READY: "1"}
 
 
 def _calls_ready(recipe: Recipe, found: Found) -> bool:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 import snapfs
+from snapfs import settings
 from snapfs.doctor import store, trial
 from snapfs.restore.criu import program as criu
 
@@ -68,7 +69,7 @@ def test_a_store_is_measured(link, bucket, tmp_path):
     snapfs.Client().publish("tree", tmp_path)
     link.shape(delay=0.11, total_rate=40e6)
     link.inject("deny", None, method="PUT")
-    found = by_check(store.check(bucket, None))
+    found = by_check(store.check(settings.load(bucket), None))
     assert [item["status"] for item in found.values()] == ["warning"] * 3
     assert "AccessDenied" in found["store"]["detail"]
     assert float(found["latency"]["detail"].split()[0]) >= 110
@@ -77,7 +78,7 @@ def test_a_store_is_measured(link, bucket, tmp_path):
 @pytest.mark.minio
 def test_wrong_credentials_are_a_problem(bucket, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not the secret")
-    (found,) = store.check(bucket, None)
+    (found,) = store.check(settings.load(bucket), None)
     assert found["status"] == "problem" and found["fix"]
 
 

@@ -34,8 +34,8 @@ def short_pauses(monkeypatch):
 )
 def test_every_verb_gets_past(fault, where, link, bucket, tmp_path, monkeypatch):
     if "stall" in fault:
-        monkeypatch.setattr(retry, "FIRST_PATIENCE", 0.2)
-        monkeypatch.setattr(retry, "LEAST_PATIENCE", 0.2)
+        monkeypatch.setattr(retry, "FIRST_TIMEOUT", 0.2)
+        monkeypatch.setattr(retry, "MIN_TIMEOUT", 0.2)
     (tmp_path / "data").write_bytes(DATA)
     client, mirror = Client(), Client(f"{bucket}-mirror")
     hits = 0

@@ -62,15 +62,15 @@ def test_video_memory_is_needed_where_nvml_saw_it_or_else_evenly(worker, driver,
 def test_state_moves_into_the_process_and_back(worker, driver):
     weights = [worker.weights(1), worker.weights(2, size=6 << 20)]
     pids = worker.tree(worker.start(*weights))
-    assert all(map(footprint.involved, pids))
-    assert not footprint.involved(os.getpid())
+    assert all(map(footprint.may_use_cuda, pids))
+    assert not footprint.may_use_cuda(os.getpid())
 
     suspended = checkpoint.suspend(driver, [*pids, os.getpid()])
     assert list(suspended.state) == pids
     assert not os.listdir(worker.folder / "video")
     for pid, path in zip(pids, weights, strict=True):
         assert driver.state(pid) == "checkpointed"
-        assert footprint.involved(pid)
+        assert footprint.may_use_cuda(pid)
         ((start, end),) = suspended.state[pid]
         with open(f"/proc/{pid}/mem", "rb") as memory:
             memory.seek(start)
@@ -210,5 +210,5 @@ def test_an_old_or_unloaded_driver_is_named(worker, driver):
 
 def test_missing_bindings_are_named(driver, monkeypatch):
     monkeypatch.setattr(driver_module.sys, "path", [])
-    with pytest.raises(GpuError, match=r"pip install 'snapfs\[gpu\]'"):
+    with pytest.raises(GpuError, match="pip install cuda-bindings"):
         driver.state(os.getpid())

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from snapfs.gpu import devices, footprint
 from snapfs.gpu.errors import GpuError
+from snapfs.restore.description import ContainerSettings, Description
 from snapfs.restore.plan import Plan
 from snapfs.restore.steps.cuda import step
 
@@ -35,12 +36,11 @@ def test_a_gpu_stays_put_unless_it_is_full_or_not_chosen():
         assert pairs == {"GPU-a1": "GPU-b2", "GPU-b2": "GPU-a1"}
 
 
-def test_a_containers_gpus_are_the_choice(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
-
+def test_a_containers_gpus_are_the_choice():
     def chosen(given, kept):
-        plan = Plan("model", options={"container": {"gpus": given}})
-        return step._chosen(SimpleNamespace(plan=plan, description={"container": {"gpus": kept}}))
+        plan = Plan(ref="model", cwd="/", inherited_env={"CUDA_VISIBLE_DEVICES": "2"}, gpus=given)
+        description = Description(container=ContainerSettings(spec={}, volumes=[], gpus=kept))
+        return step._chosen(SimpleNamespace(plan=plan, description=description))
 
     assert [chosen("1", "0"), chosen(None, "0"), chosen("all", "0")] == ["1", "0", "2"]
 

@@ -74,7 +74,7 @@ def test_a_working_set_lives_and_goes_with_its_snapshot(client, objects):
     assert not objects("")
 
 
-def test_abandoned_uploads_go_and_strangers_files_stay(client, objects):
+def test_abandoned_uploads_go_and_other_files_stay(client, objects):
     with Writer(settings.load()) as writer:
         writer.add(Entry(b"", FOLDER))
         writer.add(Entry(b"f", FILE), writer.write([A]))

@@ -54,16 +54,27 @@ def test_inspect_shows_what_is_hot(client, tmp_path):
 def test_inspect_shows_needs_and_gpu_state_but_no_variables(cli, tmp_path):
     (tmp_path / "memory").mkdir()
     (tmp_path / "memory" / "pages-1.img").write_bytes(NOISE[: 3 * MIB])
+    volume = {"source": "/srv/data", "target": "/data", "read_only": False}
     description = {
         "runtime": "runc",
         "host": {"machine": "x86_64", "cpu": "Xeon", "features": ["avx"], "memory": 3 * MIB},
         "gpu": {
             "driver": "580.1",
             "devices": [{"uuid": "GPU-1", "model": "H100", "memory": 2 * MIB}],
-            "processes": [{"ranges": [[0, MIB], [2 * MIB, MIB]]}],
+            "processes": [
+                {
+                    "pid": 2,
+                    "mappings": [],
+                    "path": "memory/pages-1.img",
+                    "ranges": [[0, MIB], [2 * MIB, MIB]],
+                }
+            ],
         },
         "image": {"env": ["TOKEN=hunter22"]},
-        "container": {"volumes": [{"target": "/data"}]},
+        "container": {
+            "spec": {},
+            "volumes": [volume],
+        },
     }
     with Writer(settings.load(), None) as writer:
         tree.publish_tree(writer, Ref("model"), tree.Scan(tmp_path), description)

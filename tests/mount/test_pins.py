@@ -19,10 +19,13 @@ from snapfs.mount import connection, journal, plan, server, status
 from snapfs.repository import pins
 pins.FIRST_RENEWAL = pins.RENEWAL = 0.05
 _, ref, path = sys.argv
-wanted = plan.Plan(settings.load(), ref or None, path, False, False, None, False)
+wanted = plan.MountPlan(
+    settings=settings.load(), ref=ref or None, path=path,
+    detach=False, record=False, trace=None, allow_other=False,
+)
 mount = connection.Connection(path, "snapfs", allow_other=False)
-record, labels = status.Status.create(path + ".status"), journal.Journal(os.memfd_create(""))
-server.serve(wanted, mount, record, labels, lambda: print(flush=True))
+facts, labels = status.Status.create(path + ".status"), journal.Journal(os.memfd_create(""))
+server.serve(wanted, mount, facts, labels, lambda: print(flush=True))
 """
 
 

@@ -95,7 +95,7 @@ def test_read_ahead_grows_on_sequential_reads_and_stays_away_from_random_ones(li
 
 
 def test_a_straggler_gets_a_hedged_request(link, stored, monkeypatch):
-    monkeypatch.setattr("snapfs.store.retry.FIRST_PATIENCE", 3600)  # So that no retry helps.
+    monkeypatch.setattr("snapfs.store.retry.FIRST_TIMEOUT", 3600)  # So that no retry helps.
     with snapshots.reader() as reader:
         snapshot = reader.open(Ref("big"))
         touch(snapshot, [0])

@@ -1,25 +1,25 @@
 import os
 import subprocess
 
-from snapfs.replicas import roster
-from snapfs.restore import output, records
+from snapfs.replicas import logfile
+from snapfs.restore import output, registry
 
 
 def test_a_log_keeps_its_newest_two_parts(home, monkeypatch):
     monkeypatch.setattr(output, "MAX_LOG_SIZE", 10)
-    record = records.create(str(home / "state"), "ref", "store", "criu", True)
-    streams = output.Output(record["folder"])
-    streams.start(None)
+    entry = registry.create(str(home / "state"), "ref", "store", "criu", True)
+    streams = output.Output(entry.folder)
+    streams.start()
     for line in range(10):
         streams.write_log(b"line %d\n" % line)
     os.write(streams.stderr, b"last\n")
     streams.close()
-    assert b"".join(roster.read_log(record, follow=False)) == b"line 8\nline 9\nlast\n"
+    assert b"".join(logfile.read(entry, follow=False)) == b"line 8\nline 9\nlast\n"
 
 
 def test_a_workload_that_is_not_root_can_open_its_streams_by_name(tmp_path):
     streams = output.Output(str(tmp_path))
-    streams.start(None)
+    streams.start()
     command = "sh", "-c", "echo hello >/dev/stdout"
     subprocess.run(command, stdout=streams.stdout, user=65534, check=True)
     streams.close()

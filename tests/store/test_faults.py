@@ -28,8 +28,8 @@ def read(store, offset=10, length=900_000):
 @pytest.mark.parametrize("fault", [*PASSING, "cut", "stall", "stall_body", "ignore_range"])
 def test_reads_get_past(fault, store, link, monkeypatch):
     store.put("packs/a", [DATA])
-    monkeypatch.setattr(retry, "FIRST_PATIENCE", 0.1)
-    monkeypatch.setattr(retry, "LEAST_PATIENCE", 0.1)
+    monkeypatch.setattr(retry, "FIRST_TIMEOUT", 0.1)
+    monkeypatch.setattr(retry, "MIN_TIMEOUT", 0.1)
     for call, expected in [
         (lambda: read(store), DATA[10:900_010]),
         (lambda: store.get("packs/a", limit=len(DATA)), DATA),
@@ -46,8 +46,8 @@ def test_reads_get_past(fault, store, link, monkeypatch):
 def test_writes_get_past(fault, store, link, monkeypatch):
     store.put("packs/b", [b""])
     if fault == "stall":
-        monkeypatch.setattr("snapfs.store.boto.PATIENCE_FACTOR", 0.5)
-        monkeypatch.setattr(retry, "FIRST_PATIENCE", 0.5)
+        monkeypatch.setattr("snapfs.store.boto.TIMEOUT_FACTOR", 0.5)
+        monkeypatch.setattr(retry, "FIRST_TIMEOUT", 0.5)
     for method in ("PUT", "DELETE", "GET"):
         link.inject(fault, 1, method=method)
     store.put("packs/a", [DATA[:5], DATA[5:]])
@@ -105,7 +105,7 @@ def test_a_long_outage_ends_at_the_deadline(link, bucket):
 def test_a_store_that_never_answered_fails_early(listening, monkeypatch):
     monkeypatch.setattr(retry, "DEADLINE", 10_000)
     monkeypatch.setattr(retry, "FIRST_CONTACT_DEADLINE", 0.1)
-    monkeypatch.setattr(retry, "FIRST_PATIENCE", 0.1)
+    monkeypatch.setattr(retry, "FIRST_TIMEOUT", 0.1)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         if listening:
@@ -118,7 +118,7 @@ def test_a_store_that_never_answered_fails_early(listening, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["stall", "throttle"])
 def test_close_ends_a_waiting_read(fault, link, bucket, monkeypatch):
-    monkeypatch.setattr(retry, "FIRST_PATIENCE", 3600)
+    monkeypatch.setattr(retry, "FIRST_TIMEOUT", 3600)
     link.inject(fault, None)
     store = open_store(bucket, retry_deadline=3600)
     with ThreadPoolExecutor(1) as pool:

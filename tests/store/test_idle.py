@@ -18,7 +18,7 @@ CALLS = {
 @pytest.fixture
 def store(link, monkeypatch):
     monkeypatch.setattr(connection, "MAX_IDLE_SECONDS", 3600)
-    monkeypatch.setattr("snapfs.store.boto.PATIENCE_FACTOR", 1)
+    monkeypatch.setattr("snapfs.store.boto.TIMEOUT_FACTOR", 1)
     monkeypatch.setattr(retry, "FIRST_PAUSE", 0.001)
     with closing(open_writable(os.environ["SNAPFS_STORE"], retry_deadline=15)) as opened:
         opened.put("packs/a", [b"data"])

@@ -62,6 +62,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
         publish(chosen := settings.load(sys.argv[1], cache))
         with Reader(chosen) as reader:
-            snapshot = reader.open(Ref("sample"), record=True)
+            snapshot = reader.open(Ref("sample"), recording=True)
             snapshot.open(b"raw").read(0, 1)
             workset.save(chosen, snapshot)

@@ -11,6 +11,7 @@ from snapfs.chunker import codec
 from snapfs.chunker.ids import chunk_id
 from snapfs.errors import CorruptError, UnsupportedError
 from snapfs.format import block, head, pack, record, segment
+from snapfs.format import description as typed_description
 from snapfs.format.entry import Entry
 from snapfs.format.ref import Target as RefTarget
 from snapfs.format.workset import WorkingSet
@@ -98,7 +99,9 @@ def description(data):
     body = msgspec.msgpack.decode(body_of(HEAD.serialized))
     root, size, _ = msgspec.msgpack.decode(body["identity"])
     body["identity"] = record.encode([root, size, data.decode(errors="replace")])
-    assert head.Head(record.serialize("head", body)).kind
+    parsed = head.Head(record.serialize("head", body))
+    assert parsed.kind
+    typed_description.of(parsed)
 
 
 def response(data):

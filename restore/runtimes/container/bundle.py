@@ -15,15 +15,18 @@ import shutil
 import tempfile
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Protocol
 
+from msgspec.structs import replace
+
+from snapfs.restore.description import ContainerSettings, ImageSettings, Json
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import deadlines, syscalls
-from snapfs.restore.records import Record
+from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtimes.container import spec, volumes
-from snapfs.restore.runtimes.container.spec import Json
 
 # With these off, the upper folder holds each change whole and under its own name, which is what a
 # checkpoint reads. "volatile" skips syncs: the folder is gone after a crash in any case.
@@ -43,7 +46,7 @@ class Rootfs(Protocol):
     def read(self, source: Any, path: str) -> bytes:
         """Return a small file of `rootfs/`, or nothing if it is missing."""
 
-    def overlaid(self, record: Record, upper: str) -> AbstractContextManager[Any]:
+    def overlaid(self, entry: RegistryEntry, upper: str) -> AbstractContextManager[Any]:
         """Return a tree for `Dump.trees`: the replica's `rootfs/` with these changes."""
 
     def scanned(
@@ -64,52 +67,34 @@ class Bundle:
         self.state = os.path.join(self.path, "state")  # The runtime's own.
         self.config: Json = {}
 
-    def configure(self, replica: Replica, rootfs: Rootfs) -> None:
-        """Decide the configuration, and note in the record what a checkpoint must keep of it."""
+    def configure(self, replica: Replica, rootfs: Rootfs) -> ContainerSettings:
+        """Decide the configuration. Note and return what a checkpoint must keep of it."""
+        plan = replica.plan
         if rootfs.attributes(replica.source) is None:
-            raise RestoreError(
-                f"{replica.plan.ref} has no root filesystem. Publish one with --rootfs."
-            )
-        options = replica.plan.options.get("container", {})
-        given = options.get("volumes", [])
-        if replica.restoring:
-            kept = dict(replica.description["container"])
-            kept["spec"] = spec.portable(kept["spec"])  # So no snapshot brings a host's hook.
-            kept["volumes"] = volumes.moved(kept["volumes"], given)
-            if options.get("gpus") and not kept.get("gpus"):
-                raise RestoreError(
-                    "the snapshot was taken without GPUs, and a restore can't add any. "
-                    "Leave out --gpus, or start it with `snapfs run --gpus`."
-                )
-        else:
-            base = spec.from_image(
-                replica.description.get("image", {}),
-                replica.plan.command or (),
-                lambda path: rootfs.read(replica.source, path),
-            )
-            by_target = {volume["target"]: volume for volume in given}
-            kept = {"spec": base, "volumes": list(by_target.values()), "host_names": True}
-        self.config = config = copy.deepcopy(kept["spec"])
+            raise RestoreError(f"{plan.ref} has no root filesystem. Publish one with --rootfs.")
+        kept = _restored_settings(replica) if plan.is_restore else _new_settings(replica, rootfs)
+        self.config = config = copy.deepcopy(kept.spec)
         config["root"]["path"] = self.root
         config["linux"]["resources"] = {"devices": [{"allow": False, "access": "rwm"}]}
-        if not replica.restoring:
+        if not plan.is_restore:
             process = config["process"]
-            process["env"] = spec.with_variables(process["env"], replica.environment)
+            process["env"] = spec.with_variables(process["env"], plan.start_env)
 
         os.mkdir(self.path, 0o700)
         syscalls.mount(
             "snapfs", self.path, "tmpfs", syscalls.MS_NOSUID | syscalls.MS_NODEV, "mode=700"
         )
-        # With all below it, so that removing the replica's folder can never reach into a volume.
+        # This unmounts all below it too, so removing the replica's folder can't reach a volume.
         replica.cleanup.callback(syscalls.libc.umount2, os.fsencode(self.path), MNT_DETACH)
-        mounts = volumes.mounts(kept["volumes"])
-        if kept.get("host_names"):
+        mounts = volumes.mounts(kept.volumes)
+        if kept.host_names:
             taken = {mount["destination"] for mount in mounts}
             config["mounts"] += [m for m in self._name_files() if m["destination"] not in taken]
         config["mounts"] += mounts
-        if wanted := options.get("gpus") or kept.get("gpus"):
+        if wanted := plan.gpus or kept.gpus:
             self._add_gpus(kept, wanted)
-        replica.record["notes"]["container"] = kept
+        replica.entry.notes.container = kept
+        return kept
 
     def mount(self, replica: Replica, rootfs: Rootfs) -> None:
         attributes = rootfs.attributes(replica.source)
@@ -118,20 +103,22 @@ class Bundle:
             os.mkdir(path)
         replica.cleanup.callback(shutil.rmtree, f"{self.folder}/changes", ignore_errors=True)
         replica.cleanup.enter_context(rootfs.mount(replica.source, self.snapshot))
-        # An upper folder can't lie on an overlay or on NFS, as a state folder may. Memory will do.
+        # An upper folder can't lie on an overlay or on NFS, as a state folder may.
+        # In that case it goes in the tmpfs.
         for place in ("changes", "run/changes"):
             upper = os.path.join(self.folder, place, "upper")
             os.makedirs(upper)
             os.mkdir(os.path.join(self.folder, place, "work"))
             os.chown(upper, *attributes[1:])
             os.chmod(upper, attributes[0])
-            # By a child, since this process serves the lower folder. Relative paths need no quotes.
+            # A child mounts it, since this process serves the lower folder. The paths are relative,
+            # so that they need no quoting.
             layers = f"lowerdir=run/snapshot/rootfs,upperdir={place}/upper,workdir={place}/work"
             options = f"nodev,{layers},{OVERLAY_OPTIONS}"
             command = ["mount", "-n", "-t", "overlay", "-o", options, "snapfs", "run/rootfs"]
             done = deadlines.run(command, cwd=self.folder, wait=replica.wait)
             if done.returncode == 0:
-                replica.record["notes"]["upper"] = upper
+                replica.entry.notes.upper = upper
                 return
         cause = done.stderr.strip().partition("\n")[0]
         raise RestoreError(
@@ -154,30 +141,53 @@ class Bundle:
                 file.write(more)
         return [spec.bind(os.path.join(self.path, name), f"/etc/{name}") for name in own]
 
-    def _add_gpus(self, kept: Json, wanted: str) -> None:
-        from snapfs.restore.runtimes.container import gpus
+    def _add_gpus(self, kept: ContainerSettings, wanted: str) -> None:
+        from snapfs.restore.runtimes.container import gpus  # Only a start with GPUs loads it.
 
         before = len(self.config["mounts"])
         gpus.add(self.config, wanted)
         files = [mount["destination"] for mount in self.config["mounts"][before:]]
-        if missing := [
-            path for path in kept.setdefault("driver_files", files) if path not in files
-        ]:
+        if kept.driver_files is None:
+            kept.driver_files = files
+        if missing := [path for path in kept.driver_files if path not in files]:
             raise RestoreError(
                 f"the snapshot uses the GPU driver's {missing[0]}, which this worker doesn't "
                 "provide. Restore it on a worker with the same driver, installed in the same way."
             )
-        kept["gpus"] = wanted
+        kept.gpus = wanted
+
+
+def _new_settings(replica: Replica, rootfs: Rootfs) -> ContainerSettings:
+    image, command = replica.description.image or ImageSettings(), replica.plan.command or ()
+    by_target = {volume.target: volume for volume in replica.plan.volumes}
+    return ContainerSettings(
+        spec=spec.from_image(image, command, partial(rootfs.read, replica.source)),
+        volumes=list(by_target.values()),
+        host_names=True,
+    )
+
+
+def _restored_settings(replica: Replica) -> ContainerSettings:
+    if (stored := replica.description.container) is None:
+        raise RestoreError("the snapshot's description is damaged: it has no container settings.")
+    moved = volumes.moved(stored.volumes, replica.plan.volumes)
+    if replica.plan.gpus and not stored.gpus:
+        raise RestoreError(
+            "the snapshot was taken without GPUs, and a restore can't add any. "
+            "Leave out --gpus, or start it with `snapfs run --gpus`."
+        )
+    # It is filtered again, so that a forged snapshot can't bring a hook that runs on the host.
+    return replace(stored, spec=spec.portable(stored.spec), volumes=moved)
 
 
 def add_rootfs(dump: Dump, rootfs: Rootfs) -> None:
     """Put a replica's root filesystem and settings into its checkpoint. It must be frozen."""
-    record = dump.record
-    assert record is not None
-    dump.description["image"] = record["description"].get("image", {})
-    dump.description["container"] = record["notes"]["container"]
-    upper = record["notes"]["upper"]
-    in_memory = upper.startswith(Bundle(record["folder"]).path)
+    entry = dump.entry
+    assert entry and entry.notes.upper
+    dump.description.image = entry.description.image or ImageSettings()
+    dump.description.container = entry.notes.container
+    upper = entry.notes.upper
+    in_memory = upper.startswith(Bundle(entry.folder).path)
     if in_memory or dump.leave_running:
         # A copy lets the container run on during the upload. It needs a filesystem that could hold
         # the original.
@@ -189,4 +199,4 @@ def add_rootfs(dump: Dump, rootfs: Rootfs) -> None:
         if done.returncode:
             cause = done.stderr.strip().partition("\n")[0]
             raise RestoreError(f"can't copy what the container wrote: {cause}")
-    dump.trees[b"rootfs"] = dump.cleanup.enter_context(rootfs.overlaid(record, upper))
+    dump.trees[b"rootfs"] = dump.cleanup.enter_context(rootfs.overlaid(entry, upper))

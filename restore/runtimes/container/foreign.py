@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from snapfs.restore.description import ContainerSettings, Json
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import deadlines, processes
 from snapfs.restore.runtimes.container import spec, volumes
 from snapfs.restore.runtimes.container.bundle import Rootfs
-from snapfs.restore.runtimes.container.spec import Json
 
 STATE_VARIABLE = "SNAPFS_RUNC_ROOT"
 
 
-class Container(NamedTuple):
+class ForeignContainer(NamedTuple):
     pid: int
     bundle: str
     root: str
@@ -39,13 +39,14 @@ class Container(NamedTuple):
     def add_rootfs(self, dump: Dump, rootfs: Rootfs) -> None:
         """Put the root filesystem and settings into the checkpoint. It must be frozen."""
         devices = (device["path"] for device in self.config["linux"].get("devices") or ())
-        dump.description["image"] = spec.image_of(self.config)
-        dump.description["container"] = {
-            "spec": spec.portable(self.config),
-            "volumes": volumes.of_bundle(self.config, self.bundle),
-            "own_network": self.own_network,
-            **({"gpus": "all", "driver_files": []} if "/dev/nvidiactl" in devices else {}),
-        }
+        settings = ContainerSettings(
+            spec=spec.portable(self.config),
+            volumes=volumes.of_bundle(self.config, self.bundle),
+            own_network=self.own_network,
+        )
+        if "/dev/nvidiactl" in devices:
+            settings.gpus, settings.driver_files = "all", []
+        dump.description.image, dump.description.container = spec.image_of(self.config), settings
         changing = {name for process in dump.processes() for name in _shared_files(process.host)}
         tree = rootfs.scanned(self.root, changing, lambda: dump.snapshot)
         dump.trees[b"rootfs"] = dump.cleanup.enter_context(tree)
@@ -71,7 +72,7 @@ def state_folder() -> str:
     return os.path.abspath(os.environ.get(STATE_VARIABLE) or "/run/runc")
 
 
-def inspect(runc: Sequence[str], name: str) -> Container:
+def inspect(runc: Sequence[str], name: str) -> ForeignContainer:
     done = deadlines.run([*runc, "state", "--", name])
     if done.returncode:
         raise RestoreError(
@@ -84,7 +85,9 @@ def inspect(runc: Sequence[str], name: str) -> Container:
     path = os.path.join(state["bundle"], "config.json")
     try:
         with open(path, "rb") as file:
-            container = Container(state["pid"], state["bundle"], state["rootfs"], json.load(file))
+            container = ForeignContainer(
+                state["pid"], state["bundle"], state["rootfs"], json.load(file)
+            )
     except (OSError, ValueError) as error:
         raise RestoreError(f"can't read the configuration of container {name}: {error}") from error
     container.check(name)

@@ -13,10 +13,10 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from snapfs.restore.description import Json
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import deadlines, processes
 from snapfs.restore.runtimes.container import spec
-from snapfs.restore.runtimes.container.spec import Json
 
 # A later folder overrides an earlier one.
 CDI_FOLDERS = "/etc/cdi:/var/run/cdi"

@@ -71,7 +71,7 @@ def output_of(inside: Namespaces, command: Sequence[str]) -> str:
 
 
 def _last_error(log: str) -> str:
-    message = "it ended without a word"
+    message = "it ended without a message"
     with suppress(OSError), open(log, "rb") as file:
         for line in file:
             with suppress(ValueError, LookupError, TypeError):

@@ -19,20 +19,20 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.linux import deadlines, processes, syscalls
+from snapfs.restore.linux import deadlines, processes, sockets, syscalls
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtimes.container import agent, spec
 
 HOME = "/.snapfs"  # In the sandbox.
 MODULES = ("_socket", "select")
 TOKEN_BYTES = 16
-# For the agent to start or stop. It takes a fraction of a second on an idle machine.
+# How long the agent may take to start or stop. It takes a fraction of a second on an idle machine.
 AGENT_SECONDS = 60.0
-# From the end of a workload to that of its sandbox.
+# How long a sandbox may outlive its workload.
 SANDBOX_END_SECONDS = 10.0
 NOBODY = 65534
 
@@ -76,13 +76,13 @@ class Relay:
         try:
             self._follow(next(lines, b"it ended at once"))
         except AgentError:
-            if _ends_soon(sandbox):  # A brief workload, whose own status is what counts.
+            if _ends_soon(sandbox):  # The workload has exited, and its status will be reported.
                 return
             raise
         self._running.set()
 
         def follow() -> None:
-            with contextlib.suppress(AgentError):  # runsc's last words, as the sandbox ends.
+            with contextlib.suppress(AgentError):  # runsc prints an error when the sandbox ends.
                 try:
                     for line in lines:
                         self._follow(line)
@@ -149,21 +149,9 @@ class PortError(RestoreError):
 
 def accept_at(folder: str, name: str, serve: Callable[[socket.socket], None]) -> None:
     """Serve each connection to a new Unix socket on a thread of its own."""
-    listener = socket.socket(socket.AF_UNIX)
-    with short_path(folder) as path:
-        listener.bind(f"{path}/{name}")
+    listener = sockets.listen(folder, name)
     listener.listen(socket.SOMAXCONN)
     _in_thread(partial(_accept, listener, serve))
-
-
-@contextlib.contextmanager
-def short_path(folder: str) -> Iterator[str]:
-    """A Unix socket's path may have only 107 bytes."""
-    fd = os.open(folder, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{fd}"
-    finally:
-        os.close(fd)
 
 
 def _ends_soon(pid: int) -> bool:

@@ -8,9 +8,8 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from snapfs.restore.description import ImageSettings, Json
 from snapfs.restore.errors import RestoreError
-
-Json = dict[str, Any]
 
 HOSTNAME = "snapfs"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -39,14 +38,12 @@ _READ_ONLY = ("/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-tr
 _PORTABLE = ("maskedPaths", "readonlyPaths", "seccomp", "personality", "rootfsPropagation")
 
 
-def from_image(
-    image: Mapping[str, Any], command: Sequence[str], read: Callable[[str], bytes]
-) -> Json:
+def from_image(image: ImageSettings, command: Sequence[str], read: Callable[[str], bytes]) -> Json:
     """Configure a cold start. `read` returns a file of the image, or nothing if it is missing."""
-    arguments = list(command) or [*image.get("entrypoint", ()), *image.get("command", ())]
+    arguments = list(command) or [*(image.entrypoint or ()), *(image.command or ())]
     if not arguments:
         raise RestoreError("the image has no command of its own. Give one after `--`.")
-    user, home = _user(image.get("user", ""), read)
+    user, home = _user(image.user or "", read)
     granted = CAPABILITIES if user["uid"] == 0 else []
     return {
         "ociVersion": "1.0.2",
@@ -56,9 +53,9 @@ def from_image(
             "args": arguments,
             "env": with_variables(
                 [f"PATH={DEFAULT_PATH}", f"HOME={home}", f"HOSTNAME={HOSTNAME}"],
-                variables(image.get("env", ())),
+                variables(image.env or ()),
             ),
-            "cwd": "/" + image.get("workdir", "").lstrip("/"),
+            "cwd": "/" + (image.workdir or "").lstrip("/"),
             "user": user,
             "capabilities": {"bounding": CAPABILITIES, "effective": granted, "permitted": granted},
         },
@@ -91,16 +88,16 @@ def portable(spec: Mapping[str, Any]) -> Json:
     )
 
 
-def image_of(spec: Mapping[str, Any]) -> Json:
+def image_of(spec: Mapping[str, Any]) -> ImageSettings:
     """Return the settings with which an image would start the same process."""
     process = spec["process"]
     user = process.get("user", {})
-    return {
-        "command": process["args"],
-        "env": process.get("env", []),
-        "user": f"{user.get('uid', 0)}:{user.get('gid', 0)}",
-        "workdir": process["cwd"],
-    }
+    return ImageSettings(
+        command=process["args"],
+        env=process.get("env", []),
+        user=f"{user.get('uid', 0)}:{user.get('gid', 0)}",
+        workdir=process["cwd"],
+    )
 
 
 def is_bind(mount: Mapping[str, Any]) -> bool:

@@ -1,17 +1,14 @@
-"""Volumes: a worker's own files inside a container. A snapshot records them, not their bytes."""
+"""Volumes: a worker's own files inside a container. A snapshot holds only their paths."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any
 
+from msgspec.structs import replace
+
+from snapfs.restore.description import Json, Volume
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.runtimes.container import spec
-
-
-class Volume(TypedDict):
-    source: str
-    target: str
-    read_only: bool
 
 
 def parse(text: str) -> Volume:
@@ -41,31 +38,31 @@ def of_bundle(config: Mapping[str, Any], bundle: str) -> list[Volume]:
     ]
 
 
-def moved(recorded: Sequence[Volume], given: Sequence[Volume]) -> list[Volume]:
+def moved(stored: Sequence[Volume], given: Sequence[Volume]) -> list[Volume]:
     """Return a snapshot's volumes, each from the source that was given for its target, if any."""
-    by_target = {volume["target"]: volume for volume in recorded}
+    by_target = {volume.target: volume for volume in stored}
     for volume in given:
-        target = volume["target"]
+        target = volume.target
         if target not in by_target:
             raise RestoreError(
                 f"the snapshot has no volume at {target}, and a restore can't add one. "
                 f"It has: {', '.join(by_target) or 'none'}."
             )
-        if volume["read_only"] and not by_target[target]["read_only"]:
+        if volume.read_only and not by_target[target].read_only:
             raise RestoreError(f"the snapshot's volume at {target} is writable. Leave out `:ro`.")
-        by_target[target] = {**by_target[target], "source": volume["source"]}
+        by_target[target] = replace(by_target[target], source=volume.source)
     return list(by_target.values())
 
 
-def mounts(volumes: Iterable[Volume]) -> list[spec.Json]:
+def mounts(volumes: Iterable[Volume]) -> list[Json]:
     """Return the volumes as OCI mounts, outer ones first, or name one that is missing."""
     found = []
-    for volume in sorted(volumes, key=lambda volume: volume["target"]):
-        source, target = volume["source"], volume["target"]
+    for volume in sorted(volumes, key=lambda volume: volume.target):
+        source, target = volume.source, volume.target
         if not os.path.exists(source):
             raise RestoreError(
                 f"the volume at {target} needs {source}, which this worker lacks. "
                 f"Create it, or name another with --volume SOURCE:{target}."
             )
-        found.append(spec.bind(source, target, volume["read_only"]))
+        found.append(spec.bind(source, target, volume.read_only))
     return found

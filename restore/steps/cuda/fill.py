@@ -14,15 +14,13 @@ import subprocess
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
 
 from snapfs.gpu.driver import python
+from snapfs.restore.description import GpuProcess
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import deadlines
-
-if TYPE_CHECKING:
-    from snapfs.restore.replica import Replica
-    from snapfs.restore.steps.cuda.step import ProcessState
+from snapfs.restore.replica import Replica
+from snapfs.restore.steps.cuda.report import Report
 
 # A filler's threads keep about this many busy. More fillers finish no sooner, and they hold up
 # the driver's one copying thread and the pager, which set the pace.
@@ -32,9 +30,11 @@ MAX_FILLERS = 16
 # Less than this is not worth another process.
 FILLER_BYTES = 32 << 20
 
+_KILLED = "a process that fetched it was killed. Is the worker out of memory?"
 
-class Fill:
-    def __init__(self, replica: "Replica", states: Sequence["ProcessState"], fillers: int) -> None:
+
+class GpuFill:
+    def __init__(self, replica: Replica, states: Sequence[GpuProcess], fillers: int) -> None:
         """Have the fillers load their libraries. They fetch nothing until `start`."""
         self._replica = replica
         self._states = states
@@ -42,7 +42,7 @@ class Fill:
         self._staged = threading.Event()
         self._failure: Exception | None = None
         self._lending = threading.Thread(target=self._lend, name="lender", daemon=True)
-        size = sum(size for state in states for _, size in state["ranges"])
+        size = sum(size for state in states for _, size in state.ranges)
         cores = min(len(os.sched_getaffinity(0)) // FILLER_CORES, MAX_FILLERS)
         count = fillers or max(1, min(cores, size // FILLER_BYTES))
         pairs = [socket.socketpair() for _ in range(count)]
@@ -57,33 +57,38 @@ class Fill:
         )
 
     def start(self) -> None:
-        """Fetch now, and place as soon as CRIU has mapped the memory, which is before it ends."""
-        self._replica.on_staged.append(self._staged.set)
+        """Have the fillers fetch. They place nothing until `allow_placing`."""
         self._lending.start()
 
+    def allow_placing(self) -> None:
+        """Let them place pages as soon as CRIU has mapped the memory, which is before it ends."""
+        self._staged.set()
+
     def _lend(self) -> None:
-        ranges = [(os.fsencode(s["path"]), *span) for s in self._states for span in s["ranges"]]
+        ranges = [(os.fsencode(s.path), *span) for s in self._states for span in s.ranges]
         assert self._child.stdin
-        with suppress(BrokenPipeError), self._child.stdin as job:  # The lack of a reply tells.
+        # If the filler has died, its missing report shows that later.
+        with suppress(BrokenPipeError), self._child.stdin as job:
             pickle.dump((self._replica.source.reopener(), ranges), job)
         self._staged.wait()
         try:
             self._place()
         except (RestoreError, OSError) as error:
-            self._failure = error  # Kept for later: if CRIU has failed, that is the one to tell.
+            # It is raised later, because a failure of CRIU would be the cause, and comes first.
+            self._failure = error
 
     def _place(self) -> None:
         pager = self._replica.pager
         assert pager
         loans = [
-            self._loans.enter_context(pager.lend(state["pid"], start, end))
+            self._loans.enter_context(pager.lend(state.pid, start, end))
             for state in self._states
-            for start, end in state["mappings"]
+            for start, end in state.mappings
         ]
         loans = [loan for loan in loans if loan.fd >= 0]  # The others lack no page.
         places = pickle.dumps([(loan.path, loan.ranges) for loan in loans])
         for filler in self._busy.values():
-            with suppress(ConnectionError):  # Its reply, or the lack of one, tells why.
+            with suppress(ConnectionError):  # Its report, or the lack of one, gives the cause.
                 socket.send_fds(filler, [b"\0"], [loan.fd for loan in loans])
                 filler.sendall(places)
 
@@ -101,13 +106,14 @@ class Fill:
         for fd, _ in poller.poll(timeout * 1000):
             with self._busy.pop(fd) as filler, filler.makefile("rb") as reply:
                 try:
-                    error, details, usage = pickle.load(reply)
+                    report: Report = pickle.load(reply)
                 except (EOFError, ConnectionError):
-                    error = "a process that fetched it was killed. Is the worker out of memory?"
-            if error:
-                raise RestoreError(f"can't fetch the GPU state: {error}")
-            self._replica.source.add_usage(usage)
-            with self._replica.span("gpu", "filled", **details):
+                    report = Report(error=_KILLED)
+            if report.error:
+                self._replica.source.is_damaged |= report.is_damaged
+                raise RestoreError(f"can't fetch the GPU state: {report.error}")
+            self._replica.source.add_usage(report.usage)
+            with self._replica.span("gpu", "filled", **report.times):
                 pass
         if self._busy:
             self._watchdog.check()
@@ -126,5 +132,5 @@ class Fill:
             deadlines.abandon(self._child)
         for filler in self._busy.values():
             filler.close()
-        # By an exception, or the pager would take what is still missing for filled.
+        # The loans end with an exception. Otherwise the pager would take their pages for filled.
         self._loans.__exit__(RestoreError, RestoreError("the fill was cut short."), None)

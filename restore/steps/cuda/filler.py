@@ -1,7 +1,8 @@
 """A filler: a process that fetches its share of the GPU state, and copies it into the replica.
 
 One process pays for the imports, and forks a filler for each socket that it was given. The state is
-dealt out in pieces, round and round, so it arrives from start to end, as the driver reads it.
+divided into pieces, which go to the fillers in turn. So it arrives from start to end, in the order
+in which the driver reads it.
 """
 
 import ctypes
@@ -20,6 +21,7 @@ from snapfs.restore.addresses import AddressMap, blocks
 from snapfs.restore.linux import deadlines
 from snapfs.restore.pager import userfaultfd
 from snapfs.restore.source import Source
+from snapfs.restore.steps.cuda.report import Report
 
 # One request's worth. The chunk across each boundary is read twice, which at this size costs 3%.
 PIECE = 8 << 20
@@ -44,16 +46,17 @@ class Filler:
     def run(self, reopen: Callable[[], Source], pieces: Sequence[Piece]) -> NoReturn:
         threading.Thread(target=self._listen, daemon=True).start()
         deadlines.start_heartbeat()  # The store may be silent for as long as the retry deadline.
-        error, usage, began = None, {}, time.monotonic()
+        report, source, began = Report(), None, time.monotonic()
         try:
-            source = reopen()
-            parallel.each("filler", THREADS, pieces, lambda piece: self._fill(source, *piece))
-            usage = dict(source.usage())
+            source = opened = reopen()
+            parallel.each("filler", THREADS, pieces, lambda piece: self._fill(opened, *piece))
+            report.usage = dict(source.usage())
         except Exception as failure:
-            error = str(failure) or repr(failure)
+            report.error = str(failure) or repr(failure)
+            report.is_damaged = source is not None and source.is_damaged
+        report.times = {"began": began, "ended": time.monotonic(), **self._seconds}
         with suppress(ConnectionError):
-            details = {"began": began, "ended": time.monotonic(), **self._seconds}
-            self._channel.sendall(pickle.dumps((error, details, usage)))
+            self._channel.sendall(pickle.dumps(report))
         os._exit(0)
 
     def _listen(self) -> NoReturn:
@@ -91,12 +94,12 @@ class Filler:
 
 def _zero_all(fd: int, address: int, size: int) -> None:
     done = max(userfaultfd.zero(fd, address, size), 0)
-    if done < size:  # Something is in the way, and copying knows every case.
+    if done < size:  # A page is present or has moved. Copying handles each such case.
         userfaultfd.copy_all(fd, address + done, bytes(size - done))
 
 
 def main(fds: list[int]) -> None:
-    import numpy  # noqa: F401 - the float codec's, which each filler would otherwise load alone
+    import numpy  # noqa: F401 - the float codec needs it, and the forks share this one import
 
     try:
         reopen, ranges = pickle.load(sys.stdin.buffer)

@@ -13,11 +13,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING
 
 from snapfs.gpu.errors import EndedError, GpuError
 from snapfs.restore.addresses import AddressMap, joined
 from snapfs.restore.criu import images, pagemaps
+from snapfs.restore.description import GpuProcess, GpuState
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.replica import Replica
@@ -25,24 +26,8 @@ from snapfs.restore.step import Step
 
 if TYPE_CHECKING:
     from snapfs.gpu.checkpoint import Suspended
-    from snapfs.gpu.devices import Need
     from snapfs.gpu.driver import Driver
-    from snapfs.restore.steps.cuda.fill import Fill
-
-
-class ProcessState(TypedDict):
-    pid: int  # As the process sees itself.
-    mappings: list[tuple[int, int]]  # Where its video memory lies: start and end.
-    path: str  # The file in the snapshot that holds its pages.
-    ranges: list[tuple[int, int]]  # Where its video memory lies in that file: offset and size.
-
-
-class State(TypedDict):
-    """A description's "gpu"."""
-
-    driver: str
-    devices: list["Need"]
-    processes: list[ProcessState]
+    from snapfs.restore.steps.cuda.fill import GpuFill
 
 
 class GpuStep(Step):
@@ -51,17 +36,16 @@ class GpuStep(Step):
         self._fillers = fillers
         self._driver: Driver | None = None
         self._suspended: Suspended | None = None
-        self._fill: Fill | None = None
+        self._fill: GpuFill | None = None
         self._moves: dict[str, str] = {}
 
     def check(self, replica: Replica) -> None:
-        if not replica.restoring or "gpu" not in replica.description:
+        if not replica.plan.is_restore or (state := replica.description.gpu) is None:
             return
         from snapfs.gpu import devices
         from snapfs.gpu.driver import Driver
-        from snapfs.restore.steps.cuda.fill import Fill
+        from snapfs.restore.steps.cuda.fill import GpuFill
 
-        state: State = replica.description["gpu"]
         span = partial(replica.span, "gpu")
         self._driver = replica.cleanup.enter_context(Driver(self._deadline, span))
         try:
@@ -70,31 +54,36 @@ class GpuStep(Step):
                 driver.prepare()
                 self._driver.prepare(cuda=True)
                 if not replica.plan.eager:
-                    self._fill = Fill(replica, state["processes"], self._fillers)
+                    self._fill = GpuFill(replica, state.processes, self._fillers)
                     replica.cleanup.callback(self._fill.close)
                 worker = driver.inventory()
         except GpuError as error:
-            needs = f"{devices.models(state['devices'])} with driver {state['driver']}"
+            needs = f"{devices.models(state.devices)} with driver {state.driver}"
             raise RestoreError(f"the snapshot needs {needs}, and {error}") from error
         allowed = devices.select(worker["devices"], _chosen(replica))
-        self._moves = devices.pair(state["driver"], state["devices"], worker, allowed)
+        self._moves = devices.pair(state.driver, state.devices, worker, allowed)
 
     def begin(self, replica: Replica) -> None:
         if self._driver:
-            from snapfs.restore.steps.cuda import sockets
-
-            replica.on_staged.append(lambda: sockets.rename(replica.images, replica.guard.pid))
             replica.source.stream_working_set()
         if self._fill:
             self._fill.start()
 
+    def staged(self, replica: Replica) -> None:
+        if self._driver:
+            from snapfs.restore.steps.cuda import sockets
+
+            sockets.rename(replica.images, replica.guard.pid)
+        if self._fill:
+            self._fill.allow_placing()
+
     def started(self, replica: Replica) -> None:
-        if not self._driver:
+        if not (self._driver and replica.description.gpu):
             return
         from snapfs.gpu import checkpoint
 
         hosts = {process.own: process.host for process in replica.processes()}
-        wanted = [process["pid"] for process in replica.description["gpu"]["processes"]]
+        wanted = [process.pid for process in replica.description.gpu.processes]
         if missing := [pid for pid in wanted if pid not in hosts]:
             raise RestoreError(f"process {missing[0]} ended before its GPU state was restored.")
         pids = [hosts[pid] for pid in wanted]
@@ -105,13 +94,15 @@ class GpuStep(Step):
     def before_dump(self, dump: Dump) -> None:
         from snapfs.gpu import footprint
 
-        pids = [process.host for process in dump.processes() if footprint.involved(process.host)]
+        pids = [
+            process.host for process in dump.processes() if footprint.may_use_cuda(process.host)
+        ]
         if pids:
             from snapfs.gpu import checkpoint
             from snapfs.gpu.driver import Driver
 
             self._driver = Driver(self._deadline)
-            with _undisturbed():
+            with _signals_deferred():
                 self._suspended = checkpoint.suspend(self._driver, pids)
 
     def describe(self, dump: Dump) -> None:
@@ -119,16 +110,16 @@ class GpuStep(Step):
             return
         driver, needs, state = self._suspended
         memories = pagemaps.memories(dump.images)
-        processes: list[ProcessState] = []
+        processes: list[GpuProcess] = []
         for process in dump.processes():
             if (mappings := state.get(process.host)) is not None:
                 memory = memories[process.own]
                 ranges = _in_file(mappings, memory)
                 path = os.fsdecode(memory.path)
                 processes.append(
-                    {"pid": process.own, "mappings": mappings, "path": path, "ranges": ranges}
+                    GpuProcess(pid=process.own, mappings=mappings, path=path, ranges=ranges)
                 )
-        dump.description["gpu"] = State(driver=driver, devices=needs, processes=processes)
+        dump.description.gpu = GpuState(driver=driver, devices=needs, processes=processes)
 
     def resume(self, dump: Dump) -> None:
         if not (self._driver and self._driver.watched):
@@ -136,11 +127,11 @@ class GpuStep(Step):
         from snapfs.gpu import checkpoint
 
         processes = dump.processes()
-        with _undisturbed():
+        with _signals_deferred():
             try:
                 checkpoint.resume(self._driver, self._driver.watched)
             except EndedError:
-                # Half a workload is of use to nobody.
+                # One process is lost, so the others are ended too.
                 checkpoint.kill(process.host for process in processes)
                 raise
 
@@ -151,14 +142,14 @@ class GpuStep(Step):
 
 def _chosen(replica: Replica) -> str | None:
     """Return the GPUs that a replica may use, as CUDA_VISIBLE_DEVICES would name them."""
-    given = replica.plan.options.get("container", {}).get("gpus")
-    wanted: str = given or replica.description.get("container", {}).get("gpus") or "all"
-    return os.environ.get("CUDA_VISIBLE_DEVICES") if "all" in wanted else wanted
+    container = replica.description.container
+    wanted = replica.plan.gpus or (container and container.gpus) or "all"
+    return replica.plan.inherited_env.get("CUDA_VISIBLE_DEVICES") if "all" in wanted else wanted
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Put off signals that end us. A driver's call that is cut short may leave no way back."""
+def _signals_deferred() -> Iterator[None]:
+    """Defer the signals that end this process. An interrupted driver call can't be undone."""
     arrived: list[int] = []
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
@@ -166,7 +157,7 @@ def _undisturbed() -> Iterator[None]:
                 before = signal.signal(number, lambda number, _: arrived.append(number))
                 stack.callback(signal.signal, number, before)
         yield
-    for deferred in arrived:  # Not after a failure, whose message matters more.
+    for deferred in arrived:  # A failure skips this, because its message matters more.
         signal.raise_signal(deferred)
 
 

@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 
+from snapfs.restore.description import HookUse
 from snapfs.restore.dump import Dump
 from snapfs.restore.linux.processes import Process, tree
-from snapfs.restore.records import Record
+from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
 from snapfs.restore.step import Step
 from snapfs.restore.steps.hooks import unreachable
@@ -20,27 +20,40 @@ class HookStep(Step):
         """`commands` are the operator's, by event. `deadline` is for each hook, in seconds."""
         self._commands, self._deadline = commands, deadline
         self._paused: Hooks | None = None
+        self._is_gate_closed = False
 
     def begin(self, replica: Replica) -> None:
-        if not replica.restoring:
-            return
-        self._on_host("pre-restore", _state(replica.record))
+        if replica.plan.is_restore:
+            self._on_host("pre-restore", _state(replica.entry))
+
+    def staged(self, replica: Replica) -> None:
         # A workload with hooks holds its own clients, and its hooks may need its other servers.
-        has_hooks = replica.description.get("hooks", {}).get("processes")
+        has_hooks = replica.description.hooks and replica.description.hooks.processes
         if self._commands.get("post-restore") and not has_hooks:
-            replica.on_staged.append(partial(_hold_clients, replica))
+            from snapfs.restore.steps.hooks import gate
+
+            gate.close(replica.images)
+            self._is_gate_closed = True
 
     def started(self, replica: Replica) -> None:
-        if not replica.restoring:
+        if not replica.plan.is_restore:
             return
         with replica.phase("hooks"), self.connect(replica.processes()) as hooks:
             hooks.after_restore(replica.id, replica.plan.env, hold="post-restore" in self._commands)
-            self._on_host("post-restore", _state(replica.record))
+            self._on_host("post-restore", _state(replica.entry))
             hooks.admit()
             warn_if_unheard(replica, bool(hooks))
 
-    def stopped(self, record: Record) -> None:
-        self._on_host("post-stop", _state(record) | {"exit_status": record["status"]})
+    def admit(self, replica: Replica) -> None:
+        if self._is_gate_closed:
+            from snapfs.restore.steps.hooks import gate
+
+            # A process that has lost its parent meanwhile is now the guard's child.
+            everyone = *replica.processes(), *tree(replica.guard.pid)
+            gate.reopen({process.host for process in everyone})
+
+    def stopped(self, entry: RegistryEntry) -> None:
+        self._on_host("post-stop", _state(entry) | {"exit_status": entry.status})
 
     def before_dump(self, dump: Dump) -> None:
         self._on_host("pre-checkpoint", _dump_state(dump))
@@ -50,7 +63,7 @@ class HookStep(Step):
 
     def describe(self, dump: Dump) -> None:
         if self._paused:
-            dump.description["hooks"] = {"processes": len(self._paused)}
+            dump.description.hooks = HookUse(processes=len(self._paused))
 
     def resume(self, dump: Dump) -> None:
         if self._paused is not None:
@@ -85,32 +98,20 @@ def warn_if_unheard(replica: Replica, was_heard: bool) -> None:
         )
 
 
-def _hold_clients(replica: Replica) -> None:
-    from snapfs.restore.steps.hooks import gate
-
-    def let_in() -> None:
-        # One that has lost its parent meanwhile is now the guard's.
-        everyone = *replica.processes(), *tree(replica.guard.pid)
-        gate.reopen({process.host for process in everyone})
-
-    gate.close(replica.images)
-    replica.on_admitted.append(let_in)
-
-
-def _state(record: Record) -> dict[str, object]:
+def _state(entry: RegistryEntry) -> dict[str, object]:
     return {
-        "id": record["replica"],
-        "replica": record["replica"],
-        "pid": record["pid"],
-        "bundle": record["folder"],
-        "ref": record["ref"],
-        "snapshot": record["snapshot"],
-        "runtime": record["runtime"],
-        "restored": record["restored"],
+        "id": entry.replica,
+        "replica": entry.replica,
+        "pid": entry.pid,
+        "bundle": entry.folder,
+        "ref": entry.ref,
+        "snapshot": entry.snapshot,
+        "runtime": entry.runtime,
+        "restored": entry.restored,
     }
 
 
 def _dump_state(dump: Dump) -> dict[str, object]:
     outsider = {"id": dump.container, "replica": None, "bundle": dump.folder}
-    state = _state(dump.record) if dump.record else outsider
+    state = _state(dump.entry) if dump.entry else outsider
     return {**state, "pid": dump.pid, "ref": dump.ref, "snapshot": dump.snapshot}

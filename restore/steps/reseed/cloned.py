@@ -1,18 +1,6 @@
 """The random generators that snapfs can't reseed, and what to do about each."""
 
-from typing import NamedTuple, TypedDict
-
-
-class Cloned(TypedDict):
-    name: str  # A key of `KINDS`.
-    file: str | None  # A program or library that holds it, as the workload sees the path.
-
-
-class State(TypedDict):
-    """A description's "random". Its presence says that the images need no more marks."""
-
-    marked: int  # How many of OpenSSL's generators are going to reseed.
-    cloned: list[Cloned]
+from typing import NamedTuple
 
 
 class Kind(NamedTuple):

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from snapfs.restore.description import Cloned
 from snapfs.restore.linux.processes import Process
 from snapfs.restore.steps.reseed import openssl
-from snapfs.restore.steps.reseed.cloned import KINDS, Cloned
+from snapfs.restore.steps.reseed.cloned import KINDS
 
 # Node has 45 MiB. What has more is a library of GPU kernels or tables, which a container's mount
 # would have to download.
@@ -32,7 +33,7 @@ class _Code(NamedTuple):
     path: str
 
 
-def survey(
+def find_cloned(
     processes: Iterable[Process],
     generators: Mapping[int, Sequence[openssl.Generator]],
     python_repeats: Callable[[Process], bool],

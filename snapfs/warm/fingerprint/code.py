@@ -34,9 +34,12 @@ CachedDigest = tuple[str, str]  # A file's digest, and its stamp at the time of 
 
 
 class Code:
-    def __init__(self, cache_file: str) -> None:
-        """`cache_file` is where this worker keeps the digests that it has computed."""
-        self._cache_file = cache_file
+    def __init__(self, cache_file: str, search_path: str | None = None) -> None:
+        """`cache_file` is where this worker keeps the digests that it has computed.
+
+        `search_path` is the workload's PATH, if that is not this process's own.
+        """
+        self._cache_file, self._search_path = cache_file, search_path
         self._id: str | None = None
         self._files: dict[str, CachedDigest] = {}
         with suppress(OSError, ValueError, TypeError), open(cache_file, "rb") as file:
@@ -70,7 +73,7 @@ class Code:
 
     def _current_digest(self, path: str) -> CachedDigest:
         if not path.startswith("/"):
-            program = shutil.which(path.removesuffix(ON_PATH)) or ""
+            program = shutil.which(path.removesuffix(ON_PATH), path=self._search_path) or ""
             # The program's folder counts as well as the program. A virtual environment's python is
             # a symlink, and the folder that holds the link determines the packages.
             return identify(list(map(os.path.realpath, (os.path.dirname(program), program)))), ""

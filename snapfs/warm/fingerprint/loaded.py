@@ -12,6 +12,7 @@ import shutil
 import stat
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.util import MAGIC_NUMBER
 
 from snapfs.errors import SnapfsError
@@ -31,7 +32,11 @@ _DELETED = " (deleted)"
 
 
 def of_processes(
-    pids: Collection[int], command: Sequence[str], opened: Opened, since: int
+    pids: Collection[int],
+    command: Sequence[str],
+    opened: Opened,
+    since: int,
+    search_path: str | None = None,
 ) -> set[str]:
     """Return the code of processes on the host, which started at `since`, in nanoseconds.
 
@@ -63,7 +68,7 @@ def of_processes(
     found |= imports.reachable(found, folders) - written
     links = places.links_in({*searched, *working, *map(os.path.dirname, named)})
     found |= places.aliases(found, links) | shadows
-    programs = _found_on_path(pids, command, read)
+    programs = _found_on_path(pids, command, read, search_path)
     return found | (written & mapped) | package_folders(sources) | programs
 
 
@@ -115,22 +120,25 @@ def _from_environment(pids: Iterable[int], names: Collection[str]) -> Iterator[s
             yield from map(os.path.abspath, value.split(":"))
 
 
-def _found_on_path(pids: Iterable[int], command: Sequence[str], read: set[str]) -> set[str]:
+def _found_on_path(
+    pids: Iterable[int], command: Sequence[str], read: set[str], search_path: str | None
+) -> set[str]:
     """Return listing entries for the running programs that a shell or `env` may have found on PATH.
 
     The command's own program is left out, since the snapshot's key already covers it. The value of
     PATH isn't in the fingerprint, because it too often differs in ways that don't matter.
     """
+    which = partial(shutil.which, path=search_path)
     names = set()
     for pid in pids:
         program, script, *_ = *_words([pid], "cmdline"), "", ""
         # A server may have appended text to its process title.
         if "/" not in (name := program.partition(" ")[0]):
             names.add(name)
-        if shutil.which(name := os.path.basename(script)) == script:
+        if which(name := os.path.basename(script)) == script:
             names.add(name)
     names -= set(map(os.path.basename, command[:1]))
-    return {name + ON_PATH for name in names if os.path.realpath(shutil.which(name) or "/") in read}
+    return {name + ON_PATH for name in names if os.path.realpath(which(name) or "/") in read}
 
 
 def _is_script(path: str) -> bool:

@@ -104,11 +104,11 @@ def test_an_outside_process_gets_a_warning_where_its_daemon_can_be_told(
     daemon = int(child.stdout.readline())
     try:
         until(lambda: os.path.exists("ready"))
-        stranger = spawn(sys.executable, "-Sc", WORKLOAD)
+        unrelated = spawn(sys.executable, "-Sc", WORKLOAD)
         assert f"leaves out process {daemon}" in str(client.doctor(pid=child.pid))
         client.checkpoint("job", pid=child.pid)
         assert f"leaves out process {daemon}" in caplog.text
-        assert f"process {stranger.pid}" not in caplog.text
+        assert f"process {unrelated.pid}" not in caplog.text
     finally:
         with suppress(ProcessLookupError):
             os.kill(daemon, signal.SIGKILL)

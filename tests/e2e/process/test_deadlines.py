@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from snapfs import SnapfsError
-from snapfs.restore import records
+from snapfs.restore import registry
 from snapfs.restore.criu import program as criu
 from snapfs.restore.errors import StalledError
 from snapfs.restore.linux import deadlines
@@ -80,7 +80,7 @@ def test_a_start_gives_up_on_a_stopped_supervisor(cli, client, spawn, link, home
     options = {"env": os.environ | {"SNAPFS_RETRY_DEADLINE": "1h"}, "stderr": subprocess.PIPE}
     run = spawn(*cli.command, "restore", "heap", "--detach", **options)
     until(lambda: link.counters().faults)
-    supervisor = records.every(str(home / "state"))[0]["supervisor"][0]
+    supervisor = registry.every(str(home / "state"))[0].supervisor[0]
     os.kill(supervisor, signal.SIGSTOP)
     assert f"kill -CONT {supervisor}".encode() in run.stderr.read() and run.wait() == 1
     os.kill(supervisor, signal.SIGCONT)
@@ -111,7 +111,7 @@ def test_a_stopped_guard_does_not_hide_the_workloads_end(client, stored):
 
 
 def test_a_checkpoint_waits_for_no_other_ones_lock(client, spawn, home):
-    folder = records.private_folder(str(home / "state"), records.CHECKPOINTS)
+    folder = registry.private_folder(str(home / "state"), registry.CHECKPOINTS)
     holder = spawn("flock", folder, "sh", "-c", "echo; exec sleep 600", stdout=subprocess.PIPE)
     holder.stdout.readline()
     assert client.checkpoint("job", pid=spawn("sleep", 600).pid)["ref"] == "job:latest"

@@ -1,6 +1,5 @@
 """Each failure has a short message, leaves the original running, and leaves nothing else."""
 
-import json
 import os
 import shutil
 import signal
@@ -11,12 +10,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 import snapfs
 from snapfs import SnapfsError, UsageError
 from snapfs.format.ref import Ref
 from snapfs.replicas.opening import require_trust
-from snapfs.restore import records
+from snapfs.restore import registry
 from snapfs.restore.linux import processes
 from tests.e2e.process.workloads import HEAP, gone, until
 
@@ -155,7 +155,7 @@ def test_without_root_it_says_so(client, monkeypatch):
 
 
 def test_roots_replicas_are_no_other_users_to_list(client, home):
-    records.private_folder(str(home / "state"), "replicas")
+    registry.private_folder(str(home / "state"), "replicas")
     client.ps()
     os.seteuid(65534)
     try:
@@ -253,19 +253,22 @@ def test_a_mapped_file_that_has_changed_is_refused(client, spawn, tmp_path):
         client.restore("mapper")
 
 
-def test_after_a_reboot_ps_tells_the_truth_and_stop_spares_strangers(client, stored, spawn, home):
+def test_after_a_reboot_ps_tells_the_truth_and_stop_spares_other_processes(
+    client, stored, spawn, home
+):
     started = client.restore("heap")
-    (record,) = records.every(str(home / "state"))
+    (entry,) = registry.every(str(home / "state"))
     os.kill(started["supervisor_pid"], signal.SIGKILL)
     until(lambda: gone(started["pid"]) and gone(started["supervisor_pid"]))
-    stranger = spawn("sleep", 600)
-    same = processes.identify(stranger.pid)
-    record.update(boot="an earlier one", supervisor=same, guard=same, pid=stranger.pid)
-    Path(record["folder"], "record.json").write_text(json.dumps(record))
+    unrelated = spawn("sleep", 600)
+    same = processes.identify(unrelated.pid)
+    registry.save(
+        replace(entry, boot="an earlier one", supervisor=same, guard=same, pid=unrelated.pid)
+    )
     (lost := home / "state/replicas/lost").mkdir()
     (lost / "record.json").touch()
     os.utime(lost, (0, 0))
     (row,) = client.ps()
     assert (row["state"], row["reason"], row["pid"]) == ("failed", "the machine restarted", None)
     client.stop("heap")
-    assert nothing_left(home) and stranger.poll() is None
+    assert nothing_left(home) and unrelated.poll() is None

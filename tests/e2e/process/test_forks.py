@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from snapfs.restore import control
+from snapfs.replicas import control
 from snapfs.restore.criu import program as criu
 from tests.e2e.process.workloads import filled, restore_unfilled, until
 
@@ -93,11 +93,11 @@ def test_children_that_are_forked_during_the_fill_get_only_what_they_touch(clien
     eager = memory(pid)
     client.stop("forker", grace=0)
 
-    started, record = restore_unfilled("forker")
+    started, entry = restore_unfilled("forker")
     forker.order("c")
     assert forker.hear(9) == ["child:right"] * 9
     assert not filled(client)
-    control.ask(record, "record")
+    control.ask(entry, "record")
     until(lambda: filled(client))
     assert HEAP < memory(started["pid"]) < 1.3 * eager < 2 * HEAP
     forker.check(started["pid"])

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from snapfs.restore import control
-from snapfs.restore.errors import RestoreError
+from snapfs.errors import SnapfsError
+from snapfs.replicas import control
 from tests.e2e.process.workloads import filled, restore_unfilled
 from tools.memory_calls import STYLES, MemoryCalls, is_right
 
@@ -27,10 +27,10 @@ def calls(client, tmp_path):
 def test_random_memory_calls_of_many_threads_never_meet_a_wrong_byte(client, calls):
     for seed, style in enumerate(STYLES * 2):
         calls.begin(seed, style)
-        started, record = restore_unfilled("calls")
+        started, entry = restore_unfilled("calls")
         time.sleep(HEAD_START)
-        with suppress(RestoreError):  # If the replica has been ended, the outcome says why.
-            control.ask(record, "fill")  # It returns although the threads never pause.
+        with suppress(SnapfsError):  # If the replica has been ended, the outcome says why.
+            control.ask(entry, "fill")  # It returns although the threads never pause.
         outcome = calls.outcome(client, started["replica"])
         assert is_right(style, outcome), (seed, style, outcome)
         client.stop("calls", grace=0)

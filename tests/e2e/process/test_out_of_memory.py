@@ -10,9 +10,9 @@ import pytest
 
 from snapfs import settings
 from snapfs.format.ref import Ref
-from snapfs.replicas import parts
-from snapfs.replicas.checkpoint import checkpoint
-from snapfs.restore import records
+from snapfs.replicas import components
+from snapfs.replicas.external import checkpoint
+from snapfs.restore import registry
 from snapfs.restore.step import Step
 from tests.cgroups import limited
 from tests.e2e.process.workloads import until
@@ -77,11 +77,12 @@ def test_a_snapshot_over_the_cgroups_limit_is_refused_or_its_end_explained(clien
 def test_pages_that_a_family_shares_count_once(client, cramped, holder):
     class AsBefore(Step):
         def describe(self, dump):
-            assert 30 << 20 < dump.description["host"].pop("resident") < 60 << 20
+            assert 30 << 20 < dump.description.host.resident < 60 << 20
+            dump.description.host.resident = None
 
     pid = holder(30, processes=6)
     client.checkpoint("new", pid=pid, leave_running=True)
-    steps = [*parts.steps(settings.load()), AsBefore()]
+    steps = [*components.steps(settings.load()), AsBefore()]
     checkpoint(settings.load(), Ref.parse("old"), pid=pid, steps=steps)
     for ref in ("new", "old"):
         assert client.inspect(ref)["needs"]["memory"] > LIMIT << 20
@@ -120,12 +121,12 @@ def test_the_foreground_is_told_who_ran_out_of_memory(
     run = spawn(*cramped.command, "restore", "small", stderr=subprocess.PIPE, text=True)
     assert "restored" in run.stderr.readline()
     until(lambda: client.ps()[0]["filled_bytes"] == client.ps()[0]["lazy_bytes"])
-    (record,) = records.every(str(home / "state"))
-    starve(record["pid"], None if victim == "workload" else record[victim][0])
+    (entry,) = registry.every(str(home / "state"))
+    starve(entry.pid, None if victim == "workload" else getattr(entry, victim)[0])
     errors = run.stderr.read()
     assert run.wait() == status
     assert f"{'replica' if victim == 'workload' else victim} was {FOR_MEMORY}. Raise" in errors
-    if victim == "supervisor":  # Only then does the record outlast a foreground replica.
+    if victim == "supervisor":  # Only then does the entry outlast a foreground replica.
         assert client.ps()[0]["reason"] == f"its supervisor was {FOR_MEMORY}"
         assert FOR_MEMORY.encode() in b"".join(client.logs("small"))
 

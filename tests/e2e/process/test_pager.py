@@ -13,8 +13,10 @@ from pathlib import Path
 import pytest
 
 import snapfs
-from snapfs.restore import control, records
+from snapfs.replicas import control
+from snapfs.restore import registry
 from snapfs.restore.criu import images, pagemaps
+from snapfs.restore.criu.fields import PE_PRESENT, PagemapEntry
 from snapfs.restore.criu.protobuf import encode
 from tests.e2e.process.workloads import HEAP, SHUFFLER, filled, gone, restore_unfilled, until
 
@@ -43,11 +45,11 @@ def test_memory_is_right_under_every_change_before_and_during_the_fill(client, s
     server = serve(SHUFFLER)
     client.checkpoint("shuffler", pid=server.pid)
     link.shape(delay=0.002, total_rate=30e6)
-    started, record = restore_unfilled("shuffler")
+    started, entry = restore_unfilled("shuffler")
     server.get("/shuffle/unfilled")
     assert not filled(client)
     with ThreadPoolExecutor() as pool:
-        filling = pool.submit(control.ask, record, "fill")
+        filling = pool.submit(control.ask, entry, "fill")
         for seed in itertools.count():
             server.get(f"/shuffle/{seed}")
             if filling.done():
@@ -66,7 +68,7 @@ def test_a_large_heap_answers_with_little_fetched_and_then_fills(serve, link, ho
     link.shape(delay=0.03)
     assert client.restore("heap", ready=server.url("/answer"))["fetched_bytes"] < 0.15 * size
     assert server.get("/answer") == answer
-    control.ask(*records.every(str(home / "state")), "fill")
+    control.ask(*registry.every(str(home / "state")), "fill")
     assert server.get("/check")
 
 
@@ -100,7 +102,7 @@ def test_a_working_set_saves_requests_and_may_go_stale(client, serve, link, home
 def test_a_killed_pager_ends_the_workload_before_it_sees_zeros(client, serve, link, victims):
     server = serve(HEAP, 16)
     client.checkpoint("heap", pid=server.pid)
-    started, record = restore_unfilled("heap")
+    started, entry = restore_unfilled("heap")
     server.get("/ping")
     link.inject("stall", None, path="/packs/")
     assert not filled(client)
@@ -109,7 +111,7 @@ def test_a_killed_pager_ends_the_workload_before_it_sees_zeros(client, serve, li
         until(lambda: link.counters().faults)
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for victim in victims:
-                os.kill(record[victim][0], number)
+                os.kill(getattr(entry, victim)[0], number)
         with suppress(ConnectionResetError):
             assert connection.recv(100) == b""  # Any answer would come from zeros.
     until(lambda: gone(started["pid"]) and client.ps()[0]["state"] == "failed")
@@ -127,10 +129,10 @@ def test_an_outage_ends_a_replica_only_once_it_needs_a_page(
     until(lambda: waits_for_a_signal(sleeper.pid))
     client.checkpoint("heap", pid=sleeper.pid)
     monkeypatch.setenv("SNAPFS_RETRY_DEADLINE", "3s")
-    started, record = restore_unfilled("heap")
+    started, entry = restore_unfilled("heap")
     until(lambda: waits_for_a_signal(started["pid"]))
     link.inject("reset", None, method="GET", path="/packs/")
-    control.ask(record, "record")
+    control.ask(entry, "record")
     until(lambda: b"the fill will try again" in b"".join(client.logs("heap")))
     assert not filled(client)
     os.kill(started["pid"], signal.SIGUSR1)
@@ -179,7 +181,7 @@ def test_a_dump_in_which_criu_marked_nothing_lazy_is_lazy_all_the_same(client, s
     folder, name = tmp_path / "out/memory", f"pagemap-{server.pid}.img"
     (marked,) = pagemaps.memories(folder).values()
     head, *runs = images.entries("pagemap", (folder / name).read_bytes())
-    unmarked = (encode(run.fields | {4: images.PRESENT}) for run in runs)
+    unmarked = (encode(run.fields | {PagemapEntry.FLAGS: PE_PRESENT}) for run in runs)
     images.write(folder, name, "pagemap", [head.raw, *unmarked])
     client.publish("heap", memory=folder)
     restore_unfilled("heap")

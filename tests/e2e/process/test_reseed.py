@@ -15,11 +15,12 @@ import pytest
 
 from snapfs import settings
 from snapfs.format.ref import Ref
-from snapfs.replicas import parts
-from snapfs.replicas.checkpoint import checkpoint
+from snapfs.replicas import components
+from snapfs.replicas.external import checkpoint
+from snapfs.restore.description import Generators
 from snapfs.restore.step import Step
 from snapfs.restore.steps.reseed.step import ReseedStep
-from tests.e2e.process.workloads import PATIENCE, free_port, get, until
+from tests.e2e.process.workloads import TIMEOUT, free_port, get, until
 from tests.restore.runtimes.rootfs import make_rootfs
 
 DRAWER, BUSY = map(Path(__file__).with_name, ("drawer.py", "busy.c"))
@@ -31,13 +32,13 @@ class NeverReseeded(Step):
     """Claims that the images are marked, so that their replicas show what is in them."""
 
     def describe(self, dump):
-        dump.description["random"] = {"marked": 0, "cloned": []}
+        dump.description.random = Generators(marked=0, cloned=[])
 
 
 def unmarked_checkpoint(ref, *extra, **what):
     """Take a checkpoint as the releases did that knew nothing of generators."""
     chosen = settings.load()
-    steps = [step for step in parts.steps(chosen) if not isinstance(step, ReseedStep)]
+    steps = [step for step in components.steps(chosen) if not isinstance(step, ReseedStep)]
     checkpoint(chosen, Ref(ref), steps=[*steps, *extra], **what)
 
 
@@ -76,7 +77,7 @@ def test_every_generator_of_every_thread_and_process_is_reseeded(client, drawer,
         client.checkpoint("app", pid=server.pid)
     else:
         unmarked_checkpoint("app", pid=server.pid)
-    server.child.wait(PATIENCE)
+    server.child.wait(TIMEOUT)
     seen = [of_a_replica(client, "app", draw, eager=eager) for eager in (False, False, True, True)]
     assert len(set().union(*seen)) == 4 * 32
     named = client.inspect("app")["cloned_generators"]
@@ -89,7 +90,7 @@ def test_a_snapshot_does_not_tell_what_its_original_draws_next(client, drawer):
     client.checkpoint("app", pid=server.pid, leave_running=True)
     original = draw()
     client.checkpoint("ended", pid=server.pid)
-    server.child.wait(PATIENCE)
+    server.child.wait(TIMEOUT)
     predicted = of_a_replica(client, "state", draw)
     assert predicted == of_a_replica(client, "state", draw)
     assert not predicted & original
@@ -125,7 +126,7 @@ def test_replicas_of_nginx_send_different_tls_keys(cli, client, tmp_path):
         context.set_ecdh_curve("X25519")
         with suppress(ssl.SSLWantReadError):
             context.wrap_bio(ssl.MemoryBIO(), hello, server_hostname="test").do_handshake()
-        with socket.create_connection(("127.0.0.1", port), PATIENCE) as connection:
+        with socket.create_connection(("127.0.0.1", port), TIMEOUT) as connection:
             connection.sendall(hello.read())
             reply = connection.recv(127, socket.MSG_WAITALL)
         share = reply.partition(bytes.fromhex("00330024001d0020"))[2][:32]

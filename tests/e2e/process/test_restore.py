@@ -17,7 +17,7 @@ from snapfs.restore.criu import program as criu
 from tests.e2e.process.workloads import (
     FAMILY,
     HEAP,
-    PATIENCE,
+    TIMEOUT,
     filled,
     gone,
     restore_unfilled,
@@ -136,7 +136,7 @@ def test_a_datagram_socket_finds_its_peer_again(client, spawn, tmp_path):
         "s.send(b'after')"
     )
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as syslog:
-        syslog.settimeout(PATIENCE)
+        syslog.settimeout(TIMEOUT)
         syslog.bind(str(tmp_path / "log"))
         child = spawn(sys.executable, "-Sc", script, tmp_path / "log")
         assert syslog.recv(10) == b"before"

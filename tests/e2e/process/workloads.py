@@ -10,13 +10,14 @@ from typing import NamedTuple
 import psutil
 
 from snapfs import settings
+from snapfs.replicas import lookup
 from snapfs.replicas.launch import launch
 from snapfs.restore.plan import Plan
 
 HEAP = Path(__file__).parents[3] / "tools/workloads/heap_server.py"
 SHUFFLER = Path(__file__).with_name("shuffler.py")
 FAMILY = Path(__file__).with_name("family.py")
-PATIENCE = 90
+TIMEOUT = 90
 
 
 class Server(NamedTuple):
@@ -35,7 +36,7 @@ class Server(NamedTuple):
 
 
 def get(port, path):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT)
     try:
         connection.request("GET", path)
         response = connection.getresponse()
@@ -52,7 +53,7 @@ def free_port():
 
 
 def until(condition, *tolerated):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while time.monotonic() < deadline:
         try:
             if result := condition():
@@ -60,7 +61,7 @@ def until(condition, *tolerated):
         except tolerated:
             pass
         time.sleep(0.02)
-    raise AssertionError(f"still not so after {PATIENCE} s")
+    raise AssertionError(f"still not so after {TIMEOUT} s")
 
 
 def gone(pid):
@@ -72,8 +73,9 @@ def gone(pid):
 
 def restore_unfilled(ref):
     """Restore with the fill held back, as a recording does, until the supervisor is asked."""
-    with launch(settings.load(), Plan(ref, source=ref, detach=True, record=True)) as launched:
-        return launched.started, launched.record
+    plan = Plan(ref=ref, cwd="/", inherited_env={}, source=ref, detach=True, recording="on")
+    with launch(chosen := settings.load(), plan) as launched:
+        return launched.started, lookup.by_name(chosen, launched.started["replica"])
 
 
 def filled(client):

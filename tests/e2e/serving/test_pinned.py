@@ -9,6 +9,7 @@ import pytest
 import snapfs
 from snapfs.errors import NotFoundError, SnapfsError, UnavailableError
 from snapfs.format.ref import Ref
+from snapfs.restore.description import Volume
 from snapfs.warm import recipe
 from tests.restore.runtimes.rootfs import make_rootfs
 
@@ -183,3 +184,6 @@ def test_the_keys_of_stored_snapshots_stay_the_same(monkeypatch):
         "b704804d40cef5378ef4dc4fc2b958d7",
         "16a4ec1a18682209688123e05f6aba09",
     )
+    volume = Volume(source="/a", target="/b", read_only=True)
+    assert asked._replace(volumes=[volume]).key("0" * 64) == "09d5d5f6c24115da5ab41020a2bb77aa"
+    assert asked._replace(gpus="all").key("0" * 64) == "85f66697d94ac96b1e71b2b108921734"

@@ -154,7 +154,7 @@ def test_ready_waits_for_a_slow_hook_on_the_host(cli, write, tmp_path):
         from snapfs import app
         app._listener.current.announce_ready()
         while not os.path.exists("slow"): time.sleep(0.01)
-        app._listener.READY_PATIENCE = 0.1
+        app._listener.READY_TIMEOUT = 0.1
         app.ready()
         print(app.replica_id())
     """

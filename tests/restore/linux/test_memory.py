@@ -97,7 +97,7 @@ def test_a_container_finds_its_own_limit_and_no_other(machine, path, root, left)
 @pytest.mark.parametrize("counter", ["v2/pod/memory.events", "proc/vmstat"])
 def test_kills_are_counted_by_the_nearest_cgroup_that_can(machine, tmp_path, counter):
     files = {"v2/pod/task/cgroup.procs": "", "proc/vmstat": "oom_kill 9", counter: "oom_kill 2"}
-    tally = oom.begin(machine("0::/pod/task", [("/", "v2", "cgroup2", "rw")], files))
+    tally = oom.new_tally(machine("0::/pod/task", [("/", "v2", "cgroup2", "rw")], files))
     assert not oom.has_unseen_kill(tally)
     (tmp_path / counter).write_text("oom 7\noom_kill 3\noom_group_kill 0\n")
     assert oom.has_unseen_kill(tally)

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.steps import host
@@ -12,7 +13,7 @@ def cpu(tmp_path, name, flags):
 
 def test_only_instructions_that_programs_use_count(tmp_path):
     old = cpu(tmp_path, "Old", "sse2 avx avx2 hypervisor ibrs xsaves")
-    assert old["features"] == ["avx", "avx2", "sse2"]
+    assert old.features == ["avx", "avx2", "sse2"]
     host.check_cpu(old, cpu(tmp_path, "New", "sse2 avx avx2 sha_ni"))
 
 
@@ -23,4 +24,4 @@ def test_a_mismatch_names_both_cpus(tmp_path):
     with pytest.raises(RestoreError, match=r"registers of Narrow, .* Wide adds those of avx512f\."):
         host.check_cpu(narrow, wide)
     with pytest.raises(RestoreError, match="needs an s390x CPU"):
-        host.check_cpu(narrow | {"machine": "s390x"}, narrow)
+        host.check_cpu(replace(narrow, machine="s390x"), narrow)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from snapfs.restore.description import Cloned
 from snapfs.restore.linux import processes
 from snapfs.restore.steps.reseed import libraries
 from snapfs.restore.steps.reseed.openssl import Generator
@@ -19,12 +20,12 @@ sys.stdin.read()
 """
 
 
-def survey(path, recognized=False):
+def cloned_in(path, recognized=False):
     command = sys.executable, "-S", "-c", MAPS_IT, path
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         generator = Generator(0, (int(child.stdout.readline()),))
         generators = {child.pid: [generator] * recognized}
-        return libraries.survey(processes.tree(child.pid), generators, lambda _: False)
+        return libraries.find_cloned(processes.tree(child.pid), generators, lambda _: False)
 
 
 def library(folder, constant):
@@ -48,11 +49,11 @@ def library(folder, constant):
 )
 def test_a_stripped_library_is_known_by_its_constants(tmp_path, constant, names):
     path = library(tmp_path, constant)
-    assert survey(path) == [{"name": name, "file": str(path)} for name in names]
+    assert cloned_in(path) == [Cloned(name=name, file=str(path)) for name in names]
 
 
 def test_a_newer_openssl_whose_generators_were_recognized_is_not_named(tmp_path):
-    assert survey(library(tmp_path, "OpenSSL 99.0.0 1 Apr 2099"), recognized=True) == []
+    assert cloned_in(library(tmp_path, "OpenSSL 99.0.0 1 Apr 2099"), recognized=True) == []
 
 
 @pytest.mark.parametrize(
@@ -68,4 +69,4 @@ def test_a_malformed_library_does_not_fail_the_checkpoint(tmp_path, offset, valu
     with open(path := library(tmp_path, "nothing"), "r+b") as file:
         file.seek(offset)
         file.write(value)
-    assert survey(path) == []
+    assert cloned_in(path) == []

@@ -9,14 +9,9 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import TYPE_CHECKING
+from mmap import ACCESS_READ, mmap
 
-from snapfs.restore.dump import Dump
-from snapfs.restore.step import Step
-from snapfs.settings import Settings
-
-if TYPE_CHECKING:
-    from mmap import mmap
+from snapfs.repository import Repository
 
 log = logging.getLogger(__name__)
 
@@ -28,28 +23,15 @@ WINDOW = 4 << 20
 NAME_DISTANCE = 1024
 
 
-class ExposureStep(Step):
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    def stored(self, dump: Dump) -> None:
-        # Not in `describe`, where a workload that is left running would wait for the search.
-        folders = [tree for tree in dump.trees.values() if isinstance(tree, str)]
-        process = dump.description.get("container", {}).get("spec", {}).get("process", {})
-        warn_if_exposed(self._settings, folders, process.get("env", ()))
-
-
 def warn_if_exposed(
-    settings: Settings,
+    repository: Repository,
     folders: Iterable[str],
     variables: Iterable[str] = (),
     *,
     dereference: bool = False,
 ) -> None:
     """Search a dump's folders, and the `NAME=value` entries that its description will hold."""
-    from snapfs.store.secrets import own_secrets
-
-    secrets = {os.fsencode(secret): source for secret, source in own_secrets(settings).items()}
+    secrets = {os.fsencode(secret): name for secret, name in repository.own_secrets().items()}
     if not secrets:
         return
     names: dict[bytes, set[bytes]] = {}
@@ -73,9 +55,7 @@ def warn_if_exposed(
 
 def _contents(
     folders: Iterable[str], variables: Iterable[str], dereference: bool
-) -> Iterator["bytes | mmap"]:
-    from mmap import ACCESS_READ, mmap
-
+) -> Iterator[bytes | mmap]:
     yield b"".join(os.fsencode(entry) + b"\0" for entry in variables)
     walks = (os.walk(folder, followlinks=dereference) for folder in folders)
     for parent, _, names in chain.from_iterable(walks):
@@ -86,7 +66,7 @@ def _contents(
                     yield data
 
 
-def _holders(data: "bytes | mmap", secret: bytes) -> Iterator[bytes]:
+def _holders(data: bytes | mmap, secret: bytes) -> Iterator[bytes]:
     """For each copy of `secret`, yield the name of the variable that holds it, or no bytes."""
     is_short = len(secret) < SHORTEST_SECRET and not secret.endswith(b"@")
     wanted = b"=" + secret + b"\0" if is_short else secret

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from snapfs import settings
-from snapfs.replicas import exposure
+from snapfs.publish import exposure
+from snapfs.repository import Repository
 
 SECRET = "hunter2/hunter2+"
 KEYS = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": SECRET}
@@ -26,7 +27,8 @@ def search(tmp_path, home, monkeypatch, caplog):
         (tmp_path / "pages-1.img").write_bytes(data.encode())
         (tmp_path / "empty.img").touch()
         caplog.clear()
-        exposure.warn_if_exposed(settings.load(), [str(tmp_path)])
+        with Repository.open(settings.load()) as repository:
+            exposure.warn_if_exposed(repository, [str(tmp_path)])
         assert "hunter2" not in caplog.text
         return caplog.messages[0].split("(")[1].split(")")[0] if caplog.messages else None
 

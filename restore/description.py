@@ -1,0 +1,140 @@
+"""A snapshot's description: what a restore must know beside the snapshot's files.
+
+The field names are the keys of the stored JSON object, so they never change. A field that has its
+default value is left out, and a key that this release doesn't know is ignored.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from snapfs.gpu.devices import Need
+
+# An object whose keys another specification defines, such as an OCI configuration.
+Json = dict[str, Any]
+
+
+class _Part(Struct, omit_defaults=True, kw_only=True):
+    pass
+
+
+class Host(_Part):
+    """The worker on which the snapshot was taken."""
+
+    machine: str
+    cpu: str
+    features: list[str]
+    memory: int  # The size of the images, which hold a shared page once for each process.
+    resident: int | None = None  # The memory that the workload takes once all of it has arrived.
+
+
+class MappedFile(_Part):
+    """A data file of the host that the workload maps, such as a model's weights."""
+
+    path: str
+    size: int
+    mtime_ns: int
+    sample: int  # A checksum of parts of its content.
+
+
+class ShmFile(_Part):
+    """A regular file in /dev/shm. Its content is in the snapshot as shm/INDEX."""
+
+    names: list[str]  # Below /dev/shm.
+    mode: int
+    owner: tuple[int, int]
+
+
+class ShmNode(_Part):
+    """A folder or a FIFO in /dev/shm."""
+
+    name: str  # Below /dev/shm.
+    mode: int  # With its type.
+    owner: tuple[int, int]
+
+
+class ProcessDump(_Part):
+    """What goes with CRIU's images. A container has only `criu`."""
+
+    criu: str | None = None  # The version that wrote them.
+    last_pid: int = 0  # The highest pid that the restored processes need.
+    shared: list[ShmFile] | None = None
+    nodes: list[ShmNode] | None = None
+    mapped: list[MappedFile] | None = None
+
+
+class Volume(_Part):
+    source: str
+    target: str
+    read_only: bool
+
+
+class ImageSettings(_Part):
+    """How an image starts its program. All is None for a root filesystem that was no image."""
+
+    id: str | None = None  # The digest of the image's configuration.
+    entrypoint: list[str] | None = None
+    command: list[str] | None = None
+    env: list[str] | None = None  # Each as NAME=value.
+    user: str | None = None
+    workdir: str | None = None
+
+
+class ContainerSettings(_Part):
+    spec: Json  # The OCI runtime configuration, without what belongs to one worker.
+    volumes: list[Volume]
+    host_names: bool = False  # Whether it gets the worker's /etc/hosts and /etc/resolv.conf.
+    own_network: bool | None = None  # Whether it had a network namespace of its own.
+    gpus: str | None = None  # As --gpus names them.
+    driver_files: list[str] | None = None  # The GPU driver's files that were mounted into it.
+
+
+class GpuProcess(_Part):
+    pid: int  # As the process sees itself.
+    mappings: list[tuple[int, int]]  # Where its video memory lies in its memory: start and end.
+    path: str  # The file in the snapshot that holds its pages.
+    ranges: list[tuple[int, int]]  # Where its video memory lies in that file: offset and size.
+
+
+class GpuState(_Part):
+    driver: str
+    devices: list[Need]
+    processes: list[GpuProcess]
+
+
+class HookUse(_Part):
+    processes: int  # How many of the workload's processes speak the hook protocol.
+
+
+class Cloned(_Part):
+    """A random generator that snapfs can't reseed."""
+
+    name: str  # A key of `reseed.cloned.KINDS`.
+    file: str | None  # A program or library that holds it, as the workload sees the path.
+
+
+class Generators(_Part):
+    marked: int  # How many of OpenSSL's random generators are marked to reseed in a replica.
+    cloned: list[Cloned]
+
+
+class Fingerprint(_Part):
+    """What `run` and `serve` compare to decide whether the snapshot fits."""
+
+    key: str  # The hash of the recipe.
+    code: str  # The hash of the list of code files.
+    rootfs: str | None = None  # The id of the snapshot that the container started cold from.
+    origin: str | None = None  # What identifies the --rootfs that this was published from.
+
+
+class Description(_Part):
+    runtime: str | None = None  # None if the snapshot holds no process.
+    host: Host | None = None
+    process: ProcessDump | None = None
+    runsc: str | None = None  # The version of gVisor that wrote the images.
+    image: ImageSettings | None = None
+    container: ContainerSettings | None = None
+    gpu: GpuState | None = None
+    hooks: HookUse | None = None
+    random: Generators | None = None  # None if the checkpoint didn't look for generators.
+    fingerprint: Fingerprint | None = None

@@ -1,0 +1,75 @@
+"""The messages between a replica's supervisor and other processes, under `snapfs.protocol`.
+
+The caller passes a `Launch` to the new supervisor, and one socket joins the two from then on. The
+supervisor sends an `Event` a line. The caller sends single bytes: a signal's number, or `DETACH`.
+If the socket closes without `DETACH`, the caller is gone, and the replica is stopped.
+
+A later command can send a `ControlRequest` to the supervisor's socket, and gets an `Outcome`.
+"""
+
+import os
+import time
+from typing import Literal
+
+from msgspec import Struct, field
+
+from snapfs.protocol import Outcome
+from snapfs.restore.plan import Plan
+from snapfs.results import Started
+from snapfs.settings import Settings
+
+DETACH = 0
+
+
+class Launch(Struct, kw_only=True):
+    settings: Settings
+    plan: Plan
+    # When the caller began, on the clock of `time.monotonic`, which all processes share.
+    began: float = field(default_factory=time.monotonic)
+    caller_pid: int = field(default_factory=os.getpid)
+
+
+class Hello(Struct, tag=True):
+    """The first event. It lets the caller notice a supervisor that makes no progress."""
+
+    pid: int
+
+
+class Registered(Struct, tag=True):
+    """The replica has its folder, where the guard notes why if the supervisor dies."""
+
+    folder: str
+
+
+class LogLine(Struct, tag=True):
+    logger: str
+    level: int
+    text: str
+
+
+class Announcement(Struct, tag=True):
+    """The replica has started."""
+
+    started: Started
+    first_snapshot: str | None  # The id of the snapshot that a cold start has stored.
+
+
+class Ended(Outcome, tag=True):
+    """The last event: the replica is gone, or it failed to start."""
+
+    status: int | None = None  # The workload's exit status, as a shell gives it.
+
+
+Event = Hello | Registered | LogLine | Announcement | Ended
+
+# "stop" ends the replica, "fill" brings in all of its memory, and "record" ends a recording.
+Action = Literal["stop", "fill", "record"]
+
+
+class Arguments(Struct, omit_defaults=True):
+    grace: float | None = None  # For "stop": the seconds between SIGTERM and SIGKILL.
+
+
+class ControlRequest(Struct):
+    request: Action
+    arguments: Arguments

@@ -1,0 +1,90 @@
+"""Waiting until a workload is ready: after a restore, and before a cold start's first snapshot."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from snapfs.errors import SnapfsError
+from snapfs.restore.plan import FirstSnapshot
+from snapfs.restore.replica import Replica
+from snapfs.restore.runtime import Runtime
+from snapfs.restore.steps.hooks import workload
+
+# `ready` is imported where it is used, so that a restore without a check doesn't load it.
+if TYPE_CHECKING:
+    from snapfs.restore.ready import Check
+
+# For a check's try before the workload has started. Whatever holds a local port answers sooner.
+EARLY_PROBE_TIMEOUT = 0.25
+
+
+def await_check(replica: Replica, runtime: Runtime, has_exited: Callable[[], bool]) -> None:
+    """Return once the plan's check has passed, if it has one."""
+    if not (check := _check_of(replica, runtime)):
+        return
+    from snapfs.restore import ready
+
+    def require_running() -> None:
+        if has_exited():
+            status = replica.entry.status
+            raise SnapfsError(f"the workload exited with status {status} before it was ready.")
+
+    with replica.phase("ready"):
+        ready.wait(check, replica.inside, replica.plan.ready_timeout, require_running)
+
+
+def refuse_early_answer(replica: Replica) -> None:
+    """Raise if the check passes before the workload has started.
+
+    The snapshot would otherwise be of a workload that is about to find its port taken.
+    """
+    from snapfs.restore import ready
+
+    check = ready.parse(replica.plan.ready) if replica.plan.ready else None
+    if check and check.address and not ready.probe(check, replica.inside, EARLY_PROBE_TIMEOUT):
+        raise SnapfsError(
+            f"something else already answers {check.text}. Stop it, choose another port, "
+            "or give this replica a network of its own with --netns."
+        )
+
+
+def await_warm_up(replica: Replica, runtime: Runtime, first: FirstSnapshot) -> bool:
+    """Wait until a cold start calls `app.ready()` or passes the plan's check.
+
+    Return False if the workload exits first, or if it times out and the snapshot is optional.
+    """
+    from snapfs.restore import ready
+
+    plan, check, start = replica.plan, _check_of(replica, runtime), time.monotonic()
+    problem = "it is still loading" if plan.is_served else "it hasn't called app.ready()"
+    with replica.phase("ready"):
+        while replica.is_running():
+            pids = (process.host for process in replica.processes())
+            if any(notice.ready for notice in workload.find(pids)):
+                return True
+            left = start + plan.ready_timeout - time.monotonic()
+            if left < 0 and not first.is_required:
+                break
+            if left < 0:
+                raise SnapfsError(
+                    f"the workload was not ready after {plan.ready_timeout:g} s: {problem}. "
+                    "If it needs longer, raise --ready-timeout."
+                )
+            if check:
+                wrong = ready.probe(check, replica.inside, max(left, ready.LONGEST_PAUSE))
+                if not wrong:
+                    return True
+                problem = f"{check.text}: {wrong}"
+            ready.pause(time.monotonic() - start)
+    return False
+
+
+def _check_of(replica: Replica, runtime: Runtime) -> "Check | None":
+    if not replica.plan.ready:
+        return None
+    from snapfs.restore import ready
+
+    check = ready.parse(replica.plan.ready)
+    if check.command:
+        return check._replace(command=runtime.probe(replica, check.command))
+    return check

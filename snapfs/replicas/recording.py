@@ -1,0 +1,129 @@
+"""Recording a replica's working set: when the recording ends, and storing the result.
+
+While a recording runs there is no read-ahead and no fill, because both would hide which pages the
+workload touches. So the fill begins when the recording ends.
+"""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from snapfs.errors import SnapfsError
+from snapfs.reader import Snapshot
+from snapfs.replicas.failures import explained
+from snapfs.restore.defaults import STOP_GRACE
+from snapfs.restore.replica import Replica
+from snapfs.restore.steps.hooks import workload
+from snapfs.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# With no check and no server of ours, nothing shows when a workload has done its first work.
+RECORDING_SECONDS = 10.0
+# How often a recording looks for the first answer. Each look lists one process's descriptors.
+LOOK_INTERVAL = 0.05
+
+
+class Recorder:
+    """Every method does nothing unless the replica's snapshot is being recorded."""
+
+    def __init__(self, settings: Settings, replica: Replica) -> None:
+        self._settings, self._replica = settings, replica
+        self._snapshot: Snapshot | None = None
+        self._storing = threading.Lock()
+        # The user didn't ask for this recording, so it must not fail the start.
+        self._is_automatic = replica.plan.recording == "if missing"
+        # A server that has answered nothing has touched none of what a request needs.
+        self._is_worth_storing = not replica.plan.is_served
+
+    @property
+    def is_recording(self) -> bool:
+        return self._snapshot is not None
+
+    def follow(self, snapshot: Snapshot) -> None:
+        if snapshot.touched is not None:
+            self._snapshot = snapshot
+
+    def prefetch(self) -> None:
+        """Bring the memory into the cache, so that an automatic recording's faults are short."""
+        if self._snapshot and self._is_automatic:
+            threading.Thread(target=self._prefetch, args=[self._snapshot], daemon=True).start()
+
+    def store_after_check(self) -> None:
+        if self._is_automatic:
+            self.finish()
+        else:
+            self.store()
+
+    def store_after_first_work(self, exits_within: Callable[[float], bool]) -> None:
+        """Wait for the first work of a replica that has no check, and then store on a thread."""
+        if not (self._snapshot and self._is_automatic) or self._replica.plan.ready:
+            return
+        if self._replica.plan.is_served:
+            while not self._has_answered():
+                if exits_within(LOOK_INTERVAL):
+                    return
+            self._is_worth_storing = True
+        elif exits_within(RECORDING_SECONDS):
+            return
+        threading.Thread(target=self.store_or_warn, daemon=True).start()
+
+    def finish(self) -> None:
+        """Store and wait, but don't let a store that is down keep a replica that must end."""
+        if not self._snapshot:
+            return
+        storing = threading.Thread(target=self.store_or_warn, daemon=True)
+        storing.start()
+        while storing.is_alive() and not self._replica.signalled:
+            storing.join(LOOK_INTERVAL)
+        storing.join(STOP_GRACE)
+        if storing.is_alive():
+            log.warning("the working set was not stored: the store took too long.")
+
+    def store_or_warn(self) -> None:
+        try:
+            with explained():
+                self.store()
+        except SnapfsError as error:
+            log.warning("the working set was not stored: %s", error)
+
+    def store(self) -> None:
+        """End the recording, store the working set, and let the fill begin."""
+        with self._storing:
+            if not (snapshot := self._snapshot):
+                return
+            from snapfs.publish import workset  # The publisher is slow to load.
+
+            try:
+                if self._is_worth_storing:
+                    workset.save(self._settings, snapshot)
+            finally:
+                snapshot.touched, snapshot.recording = None, False
+                self._snapshot = None
+                if self._replica.pager:
+                    self._replica.pager.start_filling()
+
+    def _has_answered(self) -> bool:
+        try:
+            with explained():
+                return any(notice.served for notice in workload.find([self._replica.entry.pid]))
+        except SnapfsError as error:
+            log.debug("can't see whether the server has answered: %s", error)
+            return False
+
+    def _prefetch(self, snapshot: Snapshot) -> None:
+        gpu = self._replica.description.gpu
+        # The GPU's fillers are fetching these ranges already.
+        skipped = (
+            {os.fsencode(one.path): sorted(one.ranges) for one in gpu.processes} if gpu else {}
+        )
+        with suppress(SnapfsError):
+            for name in snapshot.names(b"memory"):
+                if name.startswith(b"pages"):
+                    file, start = snapshot.open(path := b"memory/" + name), 0
+                    for offset, size in [*skipped.get(path, ()), (file.size, 0)]:
+                        # "gpu" is the lowest urgency that doesn't pause while faults are served.
+                        file.prefetch(start, offset - start, "gpu")
+                        start = offset + size

@@ -1,0 +1,64 @@
+"""`snapfs stop`: ending a replica from outside, whatever state it and its supervisor are in."""
+
+import os
+import signal
+from contextlib import suppress
+
+from snapfs.errors import SnapfsError
+from snapfs.replicas import control
+from snapfs.restore import registry
+from snapfs.restore.linux import syscalls
+from snapfs.restore.linux.processes import Identity
+from snapfs.restore.registry import RegistryEntry
+from snapfs.settings import Settings
+
+# The time that a supervisor gets for its clean-up, besides hooks. Freeing much memory is slow.
+CLEAN_UP_TIMEOUT = 30.0
+# A supervisor that is alive takes a request at once.
+ANSWER_TIMEOUT = 5.0
+
+
+def stop(settings: Settings, entry: RegistryEntry, grace: float) -> RegistryEntry:
+    """End a replica, remove all that is left of it, and return its last entry."""
+    timeout = 0.0
+    with suppress(SnapfsError):
+        control.ask(entry, "stop", grace=grace, timeout=ANSWER_TIMEOUT)
+        timeout = grace + CLEAN_UP_TIMEOUT + settings.hook_deadline
+    if not _ends_within(entry, entry.supervisor, timeout):
+        _kill(entry, entry.supervisor)
+    if entry.guard:
+        _kill(entry, entry.guard)
+    entry = registry.load(entry.folder) or entry
+    if not entry.cleaned and os.path.exists(entry.folder):
+        # These are slow to load, and are needed only after a supervisor has died.
+        from snapfs.replicas import components
+        from snapfs.replicas.cleanup import clean
+
+        clean(entry, components.runtime(settings, entry.runtime), components.steps(settings))
+    registry.remove(entry)
+    registry.remove_unreadable(settings.state)
+    return entry
+
+
+def _kill(entry: RegistryEntry, who: Identity) -> None:
+    if not _ends_within(entry, who, CLEAN_UP_TIMEOUT, signal.SIGKILL):
+        raise SnapfsError(
+            f"process {who[0]} of replica {entry.replica} is stuck in the kernel. "
+            "Look at `dmesg`, and run `snapfs stop` again later."
+        )
+
+
+def _ends_within(entry: RegistryEntry, who: Identity, timeout: float, send: int = 0) -> bool:
+    try:
+        pidfd = syscalls.pidfd_open(who[0])
+    except OSError:  # It is gone, or the number now belongs to a thread.
+        return not entry.is_alive(who)
+    try:
+        # The identity is checked after the open, because a pidfd can't move to another process.
+        if not entry.is_alive(who):
+            return True
+        with suppress(ProcessLookupError):
+            syscalls.pidfd_send_signal(pidfd, send)
+        return bool(syscalls.readable([pidfd], min(timeout, 86_400)))
+    finally:
+        os.close(pidfd)
