@@ -46,11 +46,11 @@ class AddressMap:
         return iter(self._by_address)
 
     def at(self, address: int, size: int) -> Iterator[Range]:
-        """Yield what is missing within a range of addresses, cut to fit and in order."""
+        """Yield the missing ranges within a range of addresses, clipped to it and in order."""
         return _within(self._by_address, _address, address, size)
 
     def stored_at(self, offset: int, size: int) -> Iterator[Range]:
-        """Yield what is missing within a range of the file, cut to fit and in order."""
+        """Yield the missing ranges within a range of the file, clipped to it and in order."""
         return _within(self._by_offset, _offset, offset, size)
 
     def remove(self, address: int, size: int) -> None:
@@ -115,7 +115,7 @@ def whole_pages(start: int, end: int) -> tuple[int, int]:
 
 
 def joined(spans: Iterable[tuple[int, int]], gap: int = 0) -> list[tuple[int, int]]:
-    """Join each (start, size) to the one before it, if it begins within `gap` of that one."""
+    """Merge each (start, size) into the previous one if at most `gap` bytes separate them."""
     runs: list[tuple[int, int]] = []
     for start, size in spans:
         if runs and runs[-1][0] <= start <= sum(runs[-1]) + gap:

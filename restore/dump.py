@@ -25,21 +25,25 @@ class Dump:
         leave_running: bool = False,
     ) -> None:
         self.ref = ref
-        self.pid = pid  # Of the workload's first process, on the host.
-        self.entry = entry  # Set if the workload is a replica. All of its memory is in place.
-        self.container = container  # Set if it is a container that snapfs didn't start.
-        self.inside = inside  # The replica's namespaces, or else our own.
+        self.pid = pid  # The host pid of the workload's first process.
+        # This is set if the workload is a replica. By now all of its memory has arrived.
+        self.entry = entry
+        # This is set if the workload is a container that snapfs didn't start.
+        self.container = container
+        self.inside = inside  # The replica's namespaces, or our own for any other workload.
         self.leave_running = leave_running
-        self.folder = folder  # Private, and removed afterwards.
+        self.folder = folder  # A private working folder, which is removed after the checkpoint.
         self.images = os.path.join(folder, "memory")
-        self.logs = logs  # Where `criu.failure` keeps a log.
+        self.logs = logs  # The folder in which `criu.failure` saves the log of a failed dump.
         self.description = Description()
-        # The snapshot's top-level names, each with a folder or with a tree of the publisher's.
+        # This maps each top-level name in the snapshot to its content, which is either the path of
+        # a folder or a `Tree` from `snapfs.publish`.
         self.trees: dict[bytes, Any] = {b"memory": self.images}
-        # Set this if `trees` reads what a running workload can change.
+        # Whether the workload stays frozen until the upload ends. A runtime must set this if
+        # `trees` refers to files that the running workload could change.
         self.hold_for_upload = not leave_running
-        self.cleanup = ExitStack()  # Unwound last, after the upload.
-        self.snapshot: str | None = None  # Its id, once it is stored.
+        self.cleanup = ExitStack()  # Its callbacks run last, after the upload.
+        self.snapshot: str | None = None  # The snapshot's id, once it is stored.
 
     def processes(self) -> list[Process]:
         """Return the workload's living processes, parents first."""

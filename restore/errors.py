@@ -1,4 +1,4 @@
-"""Expected failures of checkpoint and restore. Each is a short message: cause, then way out."""
+"""Expected failures of checkpoint and restore. Each message gives the cause, then the fix."""
 
 
 class RestoreError(Exception):
@@ -6,7 +6,7 @@ class RestoreError(Exception):
 
 
 class StalledError(RestoreError):
-    """Another process has made no progress until its deadline."""
+    """Another process made no progress before its deadline passed."""
 
 
 class ImageError(RestoreError):

@@ -1,6 +1,7 @@
-"""A workload's standard streams. They are pipes, because a pipe can be dumped and attached anew.
+"""A workload's standard streams.
 
-What comes out goes to the replica's log, and in the foreground to the caller as well.
+They are pipes, because CRIU can dump a pipe and a restore can attach a new one in its place. The
+workload's output goes to the replica's log, and in the foreground to the caller as well.
 """
 
 import os
@@ -11,17 +12,19 @@ from typing import NamedTuple
 
 from snapfs.restore.linux import syscalls
 
-# The log and one older part are kept, so a talkative replica can't fill the disk.
+# The log is rotated at this size and one older part is kept, so a replica can't fill the disk.
 MAX_LOG_SIZE = 32 << 20
-# Enough for the traceback of a workload that died while it was starting.
+# An error shows this much of the log, which fits the traceback of a workload that died at its
+# start.
 TAIL_SIZE = 4096
-# A process outside the replica may hold a pipe open for ever. Reading what is left takes far less.
+# The wait for the end of a pipe is limited, because a process outside the replica may hold it open
+# for ever. Reading the remaining output takes far less time than this.
 DRAIN_TIMEOUT = 2.0
 _PIPE_SIZE = 64 << 10
 
 
 class Terminal(NamedTuple):
-    """The caller of a replica in the foreground, and its own three descriptors."""
+    """The pid and the standard streams of the process that runs a replica in the foreground."""
 
     pid: int
     stdin: int
@@ -43,7 +46,8 @@ class Output:
         self._from_stdout, self.stdout = os.pipe()
         self._from_stderr, self.stderr = os.pipe()
         for pipe in (self.stdin, self.stdout, self.stderr):
-            os.fchmod(pipe, 0o666)  # So that a workload that isn't root can open /dev/stderr.
+            # The mode lets a workload that isn't root reopen a stream, for example as /dev/stderr.
+            os.fchmod(pipe, 0o666)
         self._writing = threading.Lock()
         self._passing = 0  # How many writes are waiting for the caller to read.
         self._pumps: list[threading.Thread] = []
@@ -57,10 +61,10 @@ class Output:
             pump.start()
 
     def pass_input(self, *, or_end_it: bool) -> None:
-        """Start to pass the terminal's input on.
+        """Start forwarding the terminal's input to the workload.
 
-        Without a terminal, `or_end_it` closes the workload's input. Otherwise it stays open, since
-        a restored workload may be in the middle of reading it.
+        If there is no terminal and `or_end_it` is set, the workload's input is closed. Without that
+        flag it stays open, since a restored workload may be in the middle of reading it.
         """
         if self._terminal:
             threading.Thread(target=self._pump_input, args=[self._terminal], daemon=True).start()
@@ -72,7 +76,8 @@ class Output:
             if os.fstat(self.log).st_size > MAX_LOG_SIZE:
                 os.replace(self._path, self._older)
                 fresh = self._open_log()
-                os.dup2(fresh, self.log, inheritable=False)  # The guard knows it by this number.
+                # The descriptor keeps its number, because the guard writes to that number too.
+                os.dup2(fresh, self.log, inheritable=False)
                 os.close(fresh)
             os.write(self.log, data)
 
@@ -83,7 +88,7 @@ class Output:
         return (text.partition("\n")[2] if start else text).rstrip()
 
     def close(self) -> None:
-        """Pass on what is left, once the workload is gone, however slowly the caller reads."""
+        """Forward the remaining output after the workload ends, however slowly the caller reads."""
         os.close(self.stdout)
         os.close(self.stderr)
         for pump in self._pumps:
@@ -110,7 +115,8 @@ class Output:
         with suppress(OSError):
             while syscalls.readable([terminal.stdin]):
                 if os.isatty(terminal.stdin) and _in_background(terminal.pid):
-                    time.sleep(0.1)  # What is typed now is meant for the shell.
+                    # The caller is a background job, so any typed input belongs to the shell.
+                    time.sleep(0.1)
                 elif data := os.read(terminal.stdin, _PIPE_SIZE):
                     _write_all(self._feed, data)
                 else:

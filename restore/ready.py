@@ -18,7 +18,8 @@ from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import deadlines, syscalls
 from snapfs.restore.linux.namespaces import Namespaces
 
-# The pause between tries is a twentieth of the wait so far, so it adds little to any start.
+# The pause between tries is a twentieth of the time waited so far, within these bounds in seconds.
+# So polling adds little to the duration of any start.
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 0.25
 # An error shows this much of a failed command's output.
 MAX_OUTPUT = 1000
@@ -57,7 +58,8 @@ def wait(check: Check, inside: Namespaces, timeout: float, watch: Callable[[], N
     while problem := probe(check, inside, max(start + timeout - time.monotonic(), LONGEST_PAUSE)):
         watch()
         waited = time.monotonic() - start
-        if waited > timeout:  # The last try may only have run out of time.
+        # The previous try's problem is reported, since the last try may just have timed out.
+        if waited > timeout:
             raise RestoreError(
                 f"the workload was not ready after {timeout:g} s: {check.text}: "
                 f"{earlier or problem}. "
@@ -73,15 +75,15 @@ def pause(waited: float) -> None:
 
 
 def probe(check: Check, inside: Namespaces, timeout: float) -> str | None:
-    """Try once. Return what is wrong, or None."""
+    """Run the check once. Return why it failed, or None if it passed."""
     try:
         if check.address is None:
             return _run(check.command, inside, timeout)
         address = check.address
         with inside.call(lambda: _connect(address, timeout)) as connection:
             if connection.getsockname() == connection.getpeername():
-                # The kernel chose the workload's port as this end's, so the socket has connected to
-                # itself. A reset frees that port at once.
+                # The kernel picked the workload's port as the source port, so the socket has
+                # connected to itself. Closing it with a reset frees that port at once.
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 raise ConnectionRefusedError("Connection refused")
             return _get(connection, check.request, timeout) if check.request else None
@@ -93,7 +95,8 @@ def _connect(address: tuple[str, int], timeout: float) -> socket.socket:
     try:
         return socket.create_connection(address, timeout)
     except ConnectionRefusedError:
-        if address[0] == "localhost":  # Many hosts files give this name no IPv6 address.
+        # The server may listen only on IPv6, and many hosts files don't map localhost to ::1.
+        if address[0] == "localhost":
             with suppress(OSError):
                 return socket.create_connection(("::1", address[1]), timeout)
         raise
@@ -107,7 +110,8 @@ def _get(connection: socket.socket, request: bytes, timeout: float) -> str | Non
     try:
         with HTTPResponse(connection) as response:
             response.begin()
-            while response.read1(1 << 16):  # A recording must cover the whole answer.
+            # The whole body is read, so that a recorded working set covers the entire response.
+            while response.read1(1 << 16):
                 if time.monotonic() > deadline:
                     return "the answer doesn't end"
     except HTTPException as error:
@@ -125,7 +129,8 @@ def _run(command: Sequence[str], inside: Namespaces, timeout: float) -> str | No
             deadlines.abandon(child)
             return "it didn't finish"
         text = os.pread(output.fileno(), MAX_OUTPUT, 0).decode(errors="replace").strip()
-    if status and f"{SHELL}: no such file or directory" in text:  # As runc and gVisor word it.
+    # Both runc and gVisor report a missing program in these words.
+    if status and f"{SHELL}: no such file or directory" in text:
         raise RestoreError(
             f"an exec: check needs {SHELL}, which this container lacks. Use an http: or tcp: check."
         )

@@ -1,13 +1,14 @@
 """What restoring needs from a snapshot. Nothing in this package knows where the bytes live.
 
-Every method is safe to call from many threads, returns only bytes that passed their check, and
-raises an exception whose text is fit for users once a read has failed for good.
+Every method is safe to call from many threads, and returns only bytes whose checksum matched. When
+a read fails permanently, it raises an exception whose text can be shown to users.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, Protocol
 
-# In the order in which they are served. "ahead" is a guess at what will be demanded next.
+# The urgencies are listed from highest to lowest. "ahead" is read-ahead: data that will probably be
+# demanded next.
 Urgency = Literal["demand", "ahead", "hot", "gpu", "fill"]
 
 
@@ -22,11 +23,11 @@ class SourceExtent(Protocol):
 
     @property
     def stored(self) -> int:
-        """The bytes that it takes to fetch it."""
+        """The number of bytes that must be downloaded to get this extent."""
 
     @property
     def id(self) -> bytes | None:
-        """The same for extents with the same bytes, and None for a hole."""
+        """An id that is equal for extents with equal content, or None for a hole."""
 
     @property
     def hole(self) -> bool: ...
@@ -40,7 +41,7 @@ class SourceFile(Protocol):
         """Return the whole extents that overlap a range, in order. Fetches metadata only."""
 
     def read(self, offset: int, size: int, urgency: Urgency = "demand") -> bytes | memoryview:
-        """Return a range, in as few requests as it takes. Short only at the end of the file."""
+        """Read a range in as few requests as possible. It is short only at the end of the file."""
 
     def prefetch(self, offset: int, size: int, urgency: Urgency) -> None:
         """Start fetching a range, and don't wait for it."""
@@ -50,7 +51,8 @@ class Source(Protocol):
     @property
     def id(self) -> str: ...
 
-    # True once a read has found damaged data, here or in a process that reads for this one.
+    # This becomes True once a read has found damaged data, either in this process or in one that
+    # reads on its behalf.
     is_damaged: bool
 
     def names(self, path: bytes) -> Sequence[bytes]:
@@ -62,18 +64,19 @@ class Source(Protocol):
     def hot_ranges(self) -> Sequence[tuple[bytes, int, int]]:
         """Return the working set as (path, offset, size), in the order of first touch.
 
-        Its chunks are already on their way. Empty without a working set, and while recording.
+        Its chunks are already being fetched. The list is empty if the snapshot has no working set,
+        or while one is being recorded.
         """
 
     def stream_working_set(self) -> None:
         """Start to fetch the working set.
 
-        Other snapshots start by themselves, but one with GPU state waits for this call, so that
-        nothing is downloaded before the worker's GPUs have been checked.
+        For most snapshots the fetch starts when they are opened. One with GPU state waits for this
+        call, so that nothing is downloaded before the worker's GPUs have been checked.
         """
 
     def usage(self) -> Mapping[str, int]:
-        """Return what this process has counted, such as requests and bytes."""
+        """Return this process's counters, such as the numbers of requests and fetched bytes."""
 
     def add_usage(self, usage: Mapping[str, int]) -> None:
         """Add the counts of a process that has read on behalf of this one."""

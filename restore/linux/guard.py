@@ -29,7 +29,7 @@ KILLED = "its guard was killed"
 _SKIP_PIDS, _WATCH = range(2)
 _COMMAND = struct.Struct("=ii")
 _MAX_REPLY = 4096
-_FDS_PER_MESSAGE = 253  # The kernel's limit.
+_FDS_PER_MESSAGE = 253  # The kernel passes at most this many descriptors in one message.
 
 _INTERFACE_FLAGS = struct.Struct("=16sh22x")
 _SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP = 0x8913, 0x8914, 1
@@ -50,7 +50,8 @@ class Guard:
         supervisor = syscalls.pidfd_open(os.getpid())
         try:
             syscalls.unshare(syscalls.CLONE_NEWNS)
-            # The host's mounts reach us and ours reach the replica, but none go the other way.
+            # Mounts propagate from the host to this process and from here to the replica, but never
+            # in the other direction.
             syscalls.mount("", "/", flags=syscalls.MS_REC | syscalls.MS_SLAVE)
             syscalls.mount("", "/", flags=syscalls.MS_REC | syscalls.MS_SHARED)
             self.pid = syscalls.clone(
@@ -67,39 +68,50 @@ class Guard:
         self._await_reply()
 
     def fileno(self) -> int:
-        """Readable once the watched process has ended."""
+        """Return a descriptor that becomes readable once the watched process has ended."""
         return self._ours.fileno()
 
     @property
     def alive(self) -> bool:
-        # An init loses its namespaces first, and only turns into a zombie after all the others.
+        # A dying init leaves its namespaces at once, but becomes a zombie only after all other
+        # processes inside are gone. So the namespace shows its death sooner than its state does.
         return processes.namespace(self.pid, "mnt") is not None
 
     def skip_pids(self, last: int) -> None:
-        """Give new processes inside pids above `last`: restored ones need their old pids."""
+        """Make new pids inside start above `last`, since restored processes need their old pids."""
         if last > self._skipped:
             self._skipped = last
             self._ours.send(_COMMAND.pack(_SKIP_PIDS, last))
             self._await_reply()
 
     def watch(self, inner_pid: int) -> None:
-        """Name the workload. No orphan is reaped before this, so even a brief one can be found."""
+        """Tell the guard which process is the workload.
+
+        The guard reaps no orphan before this call, so even a workload that has already exited can
+        still be found.
+        """
         self._ours.send(_COMMAND.pack(_WATCH, inner_pid))
 
     def status(self) -> int | None:
-        """Return the watched process's exit code as `Popen` would, once, if it has ended."""
+        """Return the watched process's exit code in `Popen`'s form, or None if it still runs.
+
+        The guard sends the code only once, so later calls return None again.
+        """
         try:
             return int(self._ours.recv(_MAX_REPLY, socket.MSG_DONTWAIT))
         except BlockingIOError:
             return None
 
     def kill(self) -> None:
-        """Kill every process inside."""
+        """Kill every process in the replica's PID namespace."""
         with suppress(ProcessLookupError):
             syscalls.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     def close(self) -> None:
-        """Return once every process inside is gone. Our own children there must be reaped first."""
+        """Kill every process in the namespace, and wait until all are gone.
+
+        The caller must first reap its own children there, or the guard can't finish exiting.
+        """
         self.kill()
         if self._is_closed:
             return
@@ -108,14 +120,15 @@ class Guard:
             deadlines.Watchdog("the killed replica", deadlines.trees(self.pid)).readable(
                 self._pidfd
             )
-        except StalledError as error:  # With SIGKILL pending, nothing inside can run again.
+        except StalledError as error:
+            # It is safe to go on: with SIGKILL pending, nothing inside can run again.
             log.warning("while cleaning up: %s", error)
             return
         with suppress(ChildProcessError):
             os.waitid(syscalls.P_PIDFD, self._pidfd, os.WEXITED)
 
     def await_message(self) -> None:
-        """Return once the guard has said something, or has died."""
+        """Wait until the guard has sent a message or has died."""
         watchdog = deadlines.Watchdog("its guard", lambda: [self.pid])
         while (
             not syscalls.readable([self.fileno(), self._pidfd], deadlines.INTERVAL) and self.alive
@@ -133,8 +146,9 @@ class Guard:
 class DescriptorHolder:
     """Keeps the userfaultfds open if the supervisor and the guard are killed at the same moment.
 
-    An init's descriptors close just before the kernel kills its namespace. So copies of the
-    userfaultfds wait, unread, in the socket of a process that dies only with the workload.
+    The kernel closes an init's descriptors just before it kills the rest of the namespace, and in
+    that gap missing pages would read as zeros. So copies of the userfaultfds are queued, unread, on
+    the socket of a process that dies only together with the workload.
     """
 
     def __init__(self, inside: Namespaces) -> None:
@@ -148,13 +162,14 @@ class DescriptorHolder:
         )
 
     def hold(self, fds: Sequence[int]) -> None:
-        """Hold these in place of the previous ones. An empty list ends the holding process."""
+        """Hold `fds` instead of the previous ones. An empty list ends the holding process."""
         stale, self._messages = self._messages, 0
         for at in range(0, len(fds), _FDS_PER_MESSAGE):
             socket.send_fds(self._sender, [b"."], fds[at : at + _FDS_PER_MESSAGE])
             self._messages += 1
         for _ in range(stale):
-            self._receiver.recv(1)  # Descriptors that nobody takes are closed.
+            # A plain `recv` makes the kernel close the descriptors that the message carries.
+            self._receiver.recv(1)
         if not fds:
             self._sleeper.kill()
             deadlines.abandon(self._sleeper)
@@ -169,11 +184,14 @@ def _run(
     note_loss: Callable[[], str],
 ) -> NoReturn:
     try:
-        gc.disable()  # Collecting an object here could close a descriptor of the supervisor's.
+        # The descriptor table is shared, so garbage collection here could close a descriptor that
+        # the supervisor still uses.
+        gc.disable()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         try:
-            if netns:  # This comes first, since it may be named through the host's /proc.
+            # The path may go through the host's /proc, so it is opened before /proc is replaced.
+            if netns:
                 _join_network(netns)
             _mount_own(state)
         except (OSError, RestoreError) as error:
@@ -188,7 +206,7 @@ def _run(
 
 
 def _kill_all() -> None:
-    if os.getpid() == 1:  # For an init, "all" is its own namespace and no more.
+    if os.getpid() == 1:  # When an init signals pid -1, it reaches only its own PID namespace.
         with suppress(ProcessLookupError):
             os.kill(-1, signal.SIGKILL)
 

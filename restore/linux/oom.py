@@ -1,9 +1,9 @@
-"""Telling a kill by the kernel's out-of-memory killer from any other SIGKILL.
+"""Distinguishing a kill by the kernel's out-of-memory (OOM) killer from any other SIGKILL.
 
-The kernel counts these kills for each cgroup, just before it sends the signal, but it names the
-victim only in its log, which a container can't match to its own pids. Other programs may share the
-cgroup. So a kill counts as a replica's if one of its processes dies at the moment that the count
-rises.
+The kernel counts OOM kills for each cgroup, just before it sends the signal. It names the victim
+only in its log, with a pid that a container can't match to its own pids. Other programs may share
+the cgroup, so a kill is attributed to a replica only if one of its processes dies at the moment
+that the count rises.
 """
 
 import logging
@@ -22,22 +22,24 @@ log = logging.getLogger(__name__)
 FOR_MEMORY = "by the kernel for lack of memory"
 WAY_OUT = "Raise the memory limit of its cgroup, or free some memory on this worker."
 
-# The shorter this is, the less likely a `kill -9` is to coincide with another program's kill.
+# The seconds between polls. The shorter this is, the less likely it is that a `kill -9` in the
+# replica falls into the same interval as the OOM kill of another program.
 INTERVAL = 0.2
 GUARD = 1  # The guard's pid inside the replica.
 
 
 class Tally(TypedDict):
-    """The kills that concern a replica, as its registry entry stores them."""
+    """A replica's OOM kill counts, in the form that its registry entry stores."""
 
     counter: str  # The file that counts the kills in the supervisor's cgroup.
-    seen: int  # Its count when the supervisor last looked.
+    seen: int  # The count in that file when the supervisor last read it.
     kills: int  # How many of the replica's own processes were killed.
-    fatal: bool  # Whether the workload ended of that.
+    fatal: bool  # Whether an OOM kill ended the workload's first process.
 
 
 def new_tally(proc: str = "/proc") -> Tally:
-    # In version 2, the root and cgroups without the memory controller have no count of their own.
+    # In cgroup v2, the root cgroup and those without the memory controller have no counter. So the
+    # nearest ancestor's is used, or else the machine's.
     paths = map(counter_in, memory.own_cgroup(proc).folders)
     counter = next(filter(os.path.exists, paths), f"{proc}/vmstat")
     return Tally(counter=counter, seen=_count(counter), kills=0, fatal=False)
@@ -49,7 +51,7 @@ def counter_in(cgroup: str) -> str:
 
 
 def has_unseen_kill(tally: Tally) -> bool:
-    """Tell whether there was a kill that the supervisor didn't live to see."""
+    """Return whether the count rose after the supervisor last read it, as when it was killed."""
     return _count(tally["counter"]) > tally["seen"]
 
 
@@ -66,19 +68,21 @@ def summary(tally: Tally) -> str | None:
 
 
 class Monitor:
-    """Follows the counts on a thread, and logs each kill."""
+    """Polls the OOM kill counters on a thread, and logs each kill."""
 
     def __init__(self, tally: Tally, guard: int, save: Callable[[], None]) -> None:
         self._tally, self._save = tally, save
-        self._proc = f"/proc/{guard}/root/proc"  # The replica's own, with the pids used inside.
+        # This is the replica's own /proc, which lists the pids of its PID namespace.
+        self._proc = f"/proc/{guard}/root/proc"
         self._seen = {tally["counter"]: tally["seen"]}
         self._living = {GUARD}
         self._ignored: set[int] = set()
-        self._unclaimed = 0  # Kills that the last look found no victim for.
+        self._unclaimed = 0  # The number of kills for which the last poll found no victim.
         self._lock = threading.Lock()
         self._is_closed = False
-        self.cgroups: list[str] = []  # Where else the replica's processes may be.
-        self._victims: set[int] = set()  # The pids inside that died together with a kill.
+        self.cgroups: list[str] = []  # Other cgroups that may hold the replica's processes.
+        # The processes, by their pids in the replica, that died just as the count rose.
+        self._victims: set[int] = set()
 
     def start(self) -> None:
         def run() -> None:
@@ -89,25 +93,25 @@ class Monitor:
         threading.Thread(target=run, name="oom", daemon=True).start()
 
     def add(self, pid: int) -> None:
-        """Follow a process, by its pid inside, even if it is brief or the supervisor's child."""
+        """Track a process by its pid in the replica, even one that polling would miss or skip."""
         with self._lock:
             self._ignored.discard(pid)
             self._living.add(pid)
 
     def has_killed(self, pid: int) -> bool:
-        """Tell whether a process that has died, by its pid inside, was a victim."""
+        """Return whether the OOM killer ended a dead process, given by its pid in the replica."""
         self.look()
         return pid in self._victims
 
     def note_workload_killed(self, pid: int) -> None:
-        """Note whether the SIGKILL that has ended the workload's first process was such a kill."""
+        """Record whether the SIGKILL that ended the workload's first process was an OOM kill."""
         self._tally["fatal"] = self.has_killed(pid)
 
     def summary(self) -> str | None:
         return summary(self._tally)
 
     def close(self) -> None:
-        """Look for the last time, before snapfs itself kills what is left."""
+        """Poll one last time and stop, before snapfs itself kills the remaining processes."""
         self.look()
         with self._lock:
             self._is_closed = True
@@ -116,13 +120,15 @@ class Monitor:
         with self._lock:
             if self._is_closed:
                 return
-            # The listing comes first, so that the count includes the kill of whatever it lacks.
+            # The processes are listed before the count is read. So if an OOM kill has removed a
+            # process from the list, the count already includes that kill.
             before, self._living = self._living, self._list()
             earlier, new = self._unclaimed, self._new_kills()
             if not (earlier or new):
                 return
             dead = set(filter(self._is_dead, (before | self._living) - self._victims))
-            # A look may fall between the count and the signal, so the next one tries again.
+            # A poll may fall after the kernel has counted a kill but before it has sent the signal.
+            # The next poll then looks for the victim again.
             self._unclaimed = 0 if dead else new
             self._victims |= dead
             self._tally["kills"] += min(earlier + new, len(dead))
@@ -147,20 +153,24 @@ class Monitor:
         return new
 
     def _list(self) -> set[int]:
-        """List the processes inside, but not the supervisor's brief ones, such as ready checks."""
+        """List the replica's processes, except those started from outside, like ready checks."""
         try:
             pids = {int(name) for name in os.listdir(self._proc) if name.isdigit()}
         except OSError:
             return set()
         self._ignored &= pids
         for pid in pids - self._living - self._ignored:
-            # Only a process that was started from outside has no parent in here.
+            # A parent pid of 0 means that the parent is outside the PID namespace.
             if memory.counters(f"{self._proc}/{pid}/status").get("PPid") == 0:
                 self._ignored.add(pid)
         return pids - self._ignored
 
     def _is_dead(self, pid: int) -> bool:
-        """A victim takes a while to free its memory. SIGKILL stays pending until it is reaped."""
+        """Return whether a process is gone or has been sent SIGKILL.
+
+        A victim takes a while to free its memory, but its SIGKILL shows as pending until it is
+        reaped.
+        """
         try:
             with open(f"{self._proc}/{pid}/status", "rb") as file:
                 pending = file.read().partition(b"\nShdPnd:")[2].split()

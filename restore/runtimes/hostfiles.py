@@ -16,7 +16,8 @@ from snapfs.restore.description import MappedFile
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 
-# Enough to tell one model's weights from another's, and read in milliseconds at any size.
+# These samples are enough to distinguish two models' weights, and reading them takes milliseconds
+# however large the file is.
 SAMPLES, SAMPLE_SIZE = 64, 16 << 10
 
 
@@ -27,7 +28,10 @@ def used_paths(dump: Dump) -> set[str]:
 
 
 def refuse_foreign_proc_files(dump: Dump, paths: set[str]) -> None:
-    """CRIU dumps an open file of another process's in /proc, but no replica could reopen it."""
+    """Refuse a dump that has an open file in the /proc folder of a process outside its tree.
+
+    CRIU would dump such a file, but no replica could reopen it.
+    """
     own = {1, *images.tree(dump.images).pids}
     for path in paths:
         found = re.match(r"/proc/(\d+)(/|$)", path)
@@ -69,7 +73,7 @@ def check_mapped(noted: Sequence[MappedFile]) -> None:
 
 
 def _mapped_paths(pids: Iterable[int]) -> set[str]:
-    """Return the files that are mapped for their content, and not to share changes through."""
+    """Return the paths of the mapped regular files, leaving out shared writable mappings."""
     paths = set()
     for pid in pids:
         with open(f"/proc/{pid}/maps", "rb") as maps:

@@ -15,10 +15,11 @@ from snapfs.restore.runtime import Runtime
 from snapfs.restore.runtimes import hostfiles, sessions, shm, strays
 
 _DUMP_FLAGS = (
-    "--skip-in-flight",  # Connections that were never accepted.
+    "--skip-in-flight",  # Ignore connections that have not been accepted yet.
     "--network-lock=skip",  # No connection is ever restored, so none needs a firewall rule.
-    "--link-remap",  # Named semaphores need it.
-    "--ghost-limit=4095M",  # A deleted file that is still open lives only in the dump.
+    "--link-remap",  # Dump open files whose name was unlinked, as with named semaphores.
+    # An open file that was deleted must be copied into the dump, even if it is large.
+    "--ghost-limit=4095M",
 )
 
 
@@ -26,13 +27,14 @@ class ProcessRuntime(Runtime):
     name = "criu"
 
     def __init__(self) -> None:
-        self._files: list[images.OpenFile] = []  # What the workload that is restored had open.
+        self._files: list[images.OpenFile] = []  # The files that the dumped workload had open.
 
     def start(self, replica: Replica) -> int:
         plan, output = replica.plan, replica.output
         if not (command := plan.command):
             raise RestoreError("there is no command to run. Give one after --.")
-        # `--env TOKEN` takes its value from this environment, which a snapshot would then hold.
+        # `--env TOKEN` copies its value from the caller's environment. Such a variable is not
+        # inherited as well, because its value would then end up in the snapshot.
         inherited = {k: v for k, v in plan.inherited_env.items() if plan.env.get(k) != v}
         try:
             replica.child = replica.inside.spawn(
@@ -97,7 +99,8 @@ class ProcessRuntime(Runtime):
             *("--action-script", criu.hold_script(dump.folder)),
             *(["--leave-running"] if dump.leave_running else []),
         ]
-        # A dump made with --tcp-close restores only with it, so it is left out where it can be.
+        # A dump made with --tcp-close can be restored only with that flag. So the first try leaves
+        # it out, and the second adds it if CRIU found a connected TCP socket.
         for flags in ([], ["--tcp-close"]):
             with criu.holding(dump.inside, [*command, *flags], log, "CRIU") as held:
                 if held:
@@ -121,7 +124,7 @@ class ProcessRuntime(Runtime):
 
 
 def _outside_sockets(pid: int) -> Iterator[str]:
-    """Let CRIU dump standard streams that are sockets, as systemd's journal gives them."""
+    """Yield the flags that let CRIU dump standard streams that are sockets, as under journald."""
     for fd in range(3):
         with suppress(OSError):
             if found := re.fullmatch(r"socket:(\[\d+\])", os.readlink(f"/proc/{pid}/fd/{fd}")):

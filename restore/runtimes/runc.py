@@ -1,7 +1,8 @@
 """runc as a runtime: CRIU restores the container, and our pager gives it its memory.
 
-runc has flags for only a few of CRIU's options. It finds CRIU on its PATH, so a two-line script
-stands there and adds the rest. That works too for a container whose bundle is not ours.
+runc has flags for only a few of CRIU's options. It looks for CRIU on its PATH, so snapfs puts a
+two-line wrapper script there that adds the other options. This also works for a container whose
+bundle snapfs didn't write.
 """
 
 import json
@@ -28,12 +29,13 @@ from snapfs.restore.runtimes.container.oci import OciRuntime
 
 _CRIU_FLAGS = (
     *criu.COMMON_FLAGS,
-    "--tcp-close",  # A connection can't move to a clone.
-    "--network-lock=skip",  # So there is none to protect, and no firewall rule to leave behind.
+    "--tcp-close",  # A TCP connection can't be shared among replicas, so each is closed.
+    "--network-lock=skip",  # No connection is ever restored, so none needs a firewall rule.
 )
 _CRIU_DUMP_FLAGS = ("--skip-in-flight", "--link-remap", "--ghost-limit=4095M")
 _RUNC_FLAGS = ("--file-locks", "--ext-unix-sk")
-# What runc requests overrides CRIU's command line, and only a configuration file overrides that.
+# The options that runc sends to CRIU override CRIU's command line. Only a configuration file
+# overrides runc's options in turn.
 _CRIU_CONFIG = "manage-cgroups=ignore\n"
 _FATAL_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
@@ -43,7 +45,7 @@ class RuncRuntime(OciRuntime):
     how_to_install = "Install it (`apt install runc`)"
 
     _bundle: Bundle
-    _files: list[images.OpenFile]  # What the container that is restored had open.
+    _files: list[images.OpenFile]  # The files that the dumped container had open.
 
     def start(self, replica: Replica) -> int:
         bundle = self._configure(replica)
@@ -55,7 +57,8 @@ class RuncRuntime(OciRuntime):
     @contextmanager
     def preparing_restore(self, replica: Replica) -> Iterator[None]:
         bundle = self._configure(replica)
-        # The two overlap well: loading FUSE keeps a core busy, and staging waits for the store.
+        # The root filesystem is mounted while the images are staged. Loading FUSE uses the CPU and
+        # staging waits for the store, so neither slows the other.
         with ThreadPoolExecutor(1, "rootfs") as pool:
             mounting = pool.submit(bundle.mount, replica, self.rootfs)
             yield
@@ -83,7 +86,8 @@ class RuncRuntime(OciRuntime):
                     raise criu.failure("restore the container", log, replica.logs) from None
                 criu.check_version()
                 raise
-        # runc does this at a cold start, so that the container's user can open /dev/stdout.
+        # The pipes must belong to the container's user, so that it can open /dev/stdout. runc
+        # changes their owner only at a cold start.
         for fd in (replica.output.stdin, replica.output.stdout, replica.output.stderr):
             os.fchown(fd, bundle.config["process"].get("user", {}).get("uid", 0), -1)
         if bundle.config["linux"].get("devices"):
@@ -129,8 +133,9 @@ class RuncRuntime(OciRuntime):
         return foreign.inspect(self.command(foreign.state_folder()), container).pid
 
     def signal(self, replica: Replica, number: int) -> None:
-        # The kernel drops a signal that a namespace's first process doesn't handle. Carry out its
-        # default, so that Ctrl-C and `stop` end the programs that they end outside a container.
+        # The kernel drops a signal that the init of a PID namespace has no handler for. SIGKILL is
+        # sent in its place, so that Ctrl-C and `stop` end the program as they would outside a
+        # container.
         if number in _FATAL_SIGNALS and _has_default_action(replica.entry.pid, number):
             replica.killed_for, number = number, signal.SIGKILL
         super().signal(replica, number)
@@ -146,7 +151,7 @@ class RuncRuntime(OciRuntime):
         config["annotations"] = {"org.criu.config": _write(bundle.path, "criu.conf", _CRIU_CONFIG)}
         config["linux"]["cgroupsPath"] = name
         if settings.own_network:
-            # The images ask for a network namespace. They get the replica's.
+            # The dump expects a network namespace to be passed in, so it gets the replica's.
             config["linux"]["namespaces"].append({"type": "network", "path": "/proc/self/ns/net"})
         replica.entry.notes.cgroups = cgroups.candidates(name)
         # runc puts the container's cgroup below or beside ours.
@@ -161,7 +166,8 @@ def _has_default_action(pid: int, number: int) -> bool:
             return file.read()
 
     try:
-        # An init such as tini blocks its signals, but shows them unblocked while it waits for one.
+        # An init such as tini blocks its signals and takes them with sigtimedwait. During that call
+        # /proc shows them as unblocked, so `wchan` is checked as well.
         before, status, after = read("wchan"), read("status"), read("wchan")
     except FileNotFoundError:
         return False
@@ -171,11 +177,15 @@ def _has_default_action(pid: int, number: int) -> bool:
 
 
 def _with_criu(folder: str, flags: Sequence[str]) -> str:
-    """Return a PATH on which `criu` is our CRIU with these flags, for runc working in `folder`."""
+    """Write a `criu` wrapper that adds `flags`, and return a PATH that finds it.
+
+    The PATH works only for a process whose working directory is `folder`.
+    """
     os.mkdir(programs := os.path.join(folder, "bin"))
     command = shlex.join([criu.find(), *_CRIU_FLAGS, *flags])
     os.chmod(_write(programs, "criu", f'#!/bin/sh\nexec {command} "$@"\n'), 0o700)
-    return f"/proc/self/cwd/bin:{os.environ.get('PATH', os.defpath)}"  # `folder` may hold a colon.
+    # The path goes through /proc because `folder` may contain a colon, which PATH can't hold.
+    return f"/proc/self/cwd/bin:{os.environ.get('PATH', os.defpath)}"
 
 
 def _write(folder: str, name: str, text: str) -> str:

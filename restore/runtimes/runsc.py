@@ -1,7 +1,7 @@
 """gVisor as a runtime. It has its own kernel and its own checkpoints, so CRIU plays no part.
 
-It reads its images through the mount. They are prefetched from the start, so it reads them at the
-link's speed and not at one request a time.
+gVisor reads its checkpoint images through the mount. snapfs prefetches them from the start, so that
+bandwidth limits the restore and not the latency of one request after another.
 """
 
 import os
@@ -31,11 +31,11 @@ _FLAGS = (
     "--ignore-cgroups",
     "--network=none",
     "--overlay2=none",  # Writes go to our overlay, where a checkpoint finds them.
-    "--host-uds=open",  # For the relay.
+    "--host-uds=open",  # The relay's agent connects to a Unix socket on the host.
 )
 _PAUSE_SOCKET = "pause"
-# This keeps the sandbox paused after the dump, with the script that does so for CRIU. If snapfs is
-# killed, the shell lives on and resumes the sandbox.
+# This script keeps the sandbox paused after the dump, by running the same hold script that CRIU
+# runs. If snapfs is killed meanwhile, the shell survives and resumes the sandbox.
 _DUMP = """
 id=$1 images=$2 hold=$3 end=$4; shift 4
 "$@" pause "$id" || exit
@@ -156,7 +156,7 @@ class RunscRuntime(OciRuntime):
 
 
 def _pause(replica: Replica, ports: relay.Relay, checkpoint: socket.socket) -> None:
-    """Keep the relay stopped until the checkpoint hangs up, however that ends."""
+    """Keep the relay stopped until the checkpointing process closes its connection or dies."""
     with checkpoint:
         try:
             ports.stop()
@@ -165,7 +165,8 @@ def _pause(replica: Replica, ports: relay.Relay, checkpoint: socket.socket) -> N
         finally:
             try:
                 ports.start(replica.entry.pid)
-            except RestoreError as error:  # Nobody could reach it any more.
+            except RestoreError as error:
+                # Without the relay no client can reach the replica, so it is ended.
                 replica.fail(str(error))
 
 

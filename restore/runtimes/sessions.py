@@ -1,4 +1,4 @@
-"""The sessions that a process tree can't be taken out of, with the way out of each."""
+"""Session and job-control states that prevent a checkpoint, each with its fix."""
 
 import logging
 from collections.abc import Iterator
@@ -26,7 +26,8 @@ def warn_if_stopped(pid: int) -> None:
 def obstacles(pid: int) -> Iterator[Obstacle]:
     tree = {process.host: processes.job(process.host) for process in processes.tree(pid)}
     for member, job in tree.items():
-        # All that descends from a bare init, `nsenter` or `unshare --pid`, as on some CI runners.
+        # Session 0 means that the session has no leader in this PID namespace. That happens below a
+        # bare init, `nsenter` or `unshare --pid`, as on some CI runners.
         if job and job.session == 0:
             yield Obstacle(
                 f"process {member} belongs to no session here, and CRIU can't dump it without one",

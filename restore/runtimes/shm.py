@@ -17,15 +17,16 @@ from snapfs.restore.replica import Replica
 
 SHM = "/dev/shm/"
 
-# CRIU gives this name to a file whose first name is gone, such as a named semaphore.
+# CRIU makes a hard link with this prefix for an open file whose original name was unlinked, such as
+# a named semaphore.
 _RELINKED = "link_remap."
 
 
 def save(dump: Dump, paths: set[str]) -> list[ShmFile]:
     """Add the frozen workload's files in /dev/shm to the dump.
 
-    A replica has /dev/shm to itself, so all files there are taken. Any other workload shares it
-    with the host, so only those in `paths` are.
+    A replica has a private /dev/shm, so all files there are saved. Any other workload shares
+    /dev/shm with the host, so only the files in `paths` are saved.
     """
     import shutil  # It is slow to load, and a restore doesn't need it.
 
@@ -86,7 +87,8 @@ def _inodes(top: str) -> Iterable[list[str]]:
     inodes: dict[int, list[str]] = {}
     device = os.stat(top).st_dev
     for parent, folders, names in os.walk(top):
-        # Not `ismount`, which resolves /proc/PID/root and so compares with the host's own folder.
+        # `os.path.ismount` can't be used here: it resolves /proc/PID/root, and so would compare
+        # with the host's folder of the same name.
         folders[:] = [name for name in folders if os.lstat(f"{parent}/{name}").st_dev == device]
         for path in (os.path.join(parent, name) for name in sorted(names)):
             with suppress(FileNotFoundError):
@@ -103,7 +105,8 @@ def _in_shm(name: str) -> str:
 
 def _make(node: ShmNode) -> None:
     path = _in_shm(node.name)
-    if not os.path.exists(path):  # The state folder may lie here.
+    # The folder already exists if snapfs's state folder is in /dev/shm.
+    if not os.path.exists(path):
         (os.mkdir if stat.S_ISDIR(node.mode) else os.mkfifo)(path)
         os.chown(path, *node.owner)
         os.chmod(path, stat.S_IMODE(node.mode))

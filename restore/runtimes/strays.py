@@ -17,9 +17,11 @@ from snapfs.restore.registry import RegistryEntry
 
 log = logging.getLogger(__name__)
 
-# A health check or a brief background job ends within this time, and is no reason to refuse.
+# A stray process gets this many seconds to end, so that a health check or a brief background job
+# doesn't make the checkpoint fail.
 GRACE = 2.0
-# Helpers that notice their parent's end, such as Python's resource tracker, are gone by then.
+# Helpers that exit when their parent does, such as Python's resource tracker, are gone within this
+# many seconds.
 EXIT_GRACE = 0.3
 MAX_NAMED = 3
 
@@ -30,9 +32,10 @@ KEEP_IN_TREE = (
 
 
 def check_process(dump: Dump, *, frozen: bool) -> None:
-    """Refuse to leave out a replica's daemon. For any other tree, warn of what seems left out.
+    """Raise if a replica has a daemon that the dump would miss. For other trees, only warn.
 
-    Only the check of the frozen workload is conclusive. An earlier one saves a useless dump.
+    Only the check of the frozen workload is conclusive. The check before it avoids making a dump
+    that would then be refused.
     """
     if (entry := dump.entry) and dump.pid == entry.pid:
         if found := _lasting(entry.daemons, 0 if frozen else GRACE):
@@ -51,7 +54,7 @@ def check_container(dump: Dump, *, frozen: bool) -> None:
 
 
 def left_behind(entry: RegistryEntry) -> str | None:
-    """Tell what a workload has left running when its first process has ended."""
+    """Return a message about the processes that outlive the workload's first one, or None."""
     if not (found := _lasting(entry.daemons, EXIT_GRACE)):
         return None
     return (
@@ -64,8 +67,9 @@ def left_behind(entry: RegistryEntry) -> str | None:
 def suspects(pid: int) -> list[int]:
     """Return the orphans that seem to have come from a process's tree.
 
-    The kernel keeps no record of an orphan's first parent. What may remain is a session or a
-    process group that a member of the tree leads, or the address space layout of a fork.
+    The kernel keeps no record of an orphan's original parent. So an orphan is suspected if a member
+    of the tree leads its session or process group, or if it has the same address space layout as a
+    member, as a fork does.
     """
     members = {process.host: processes.origin(process.host) for process in processes.tree(pid)}
     ancestors = dict(_ancestors(pid))
@@ -78,7 +82,8 @@ def suspects(pid: int) -> list[int]:
         origin = processes.origin(other)
         if other in members or not origin or origin.started < root.started:
             continue
-        # The commands of a shell's pipeline share a process group, and are all its children.
+        # The commands of a shell pipeline share a process group without descending from each other.
+        # So a shared group doesn't count for a sibling of the tree's root.
         in_group = origin.group in members and origin.parent != root.parent
         if origin.session in members or in_group or origin.layout in layouts:
             found.append(other)
@@ -108,7 +113,8 @@ def _lasting(find: Callable[[], list[int]], seconds: float) -> list[int]:
 def _entered_from_outside(dump: Dump) -> list[int]:
     """Return the processes in a container's PID namespace whose parent is outside it."""
     namespace = processes.namespace(dump.pid, "pid")
-    # A replica's supervisor runs its `exec:` checks this way, and those are no part of it.
+    # The supervisor's `exec:` ready checks also enter from outside, but they are not part of the
+    # workload.
     own = processes.tree(dump.entry.supervisor[0]) if dump.entry else []
     known = {process.host for process in (*dump.processes(), *own)}
     inside = set()
@@ -118,7 +124,7 @@ def _entered_from_outside(dump: Dump) -> list[int]:
                 inside.add(pid)
         except PermissionError:  # It has privileges that we lack, and so is not in the container.
             continue
-    # A child that was forked since the tree was listed has its parent among those that are known.
+    # A process that was forked after the tree was listed isn't in `known`, but its parent is.
     origins = {pid: processes.origin(pid) for pid in sorted(inside)}
     family = inside | known
     return [pid for pid, origin in origins.items() if origin and origin.parent not in family]

@@ -1,7 +1,8 @@
 """What a snapshot needs of a worker's CPU and memory, checked before anything is downloaded.
 
-Libraries choose their code by the CPU once, at start. A replica on a CPU that lacks one of those
-instructions would run until it met one, and then die of SIGILL with no explanation.
+Libraries detect the CPU's features once, at start, and choose their code accordingly. A replica on
+a CPU that lacks one of those features would run until it reached such an instruction, and then die
+of SIGILL with no explanation.
 """
 
 import os
@@ -18,15 +19,15 @@ from snapfs.restore.replica import Replica
 from snapfs.restore.source import Source
 from snapfs.restore.step import Step
 
-# The x86 flags that name instructions a program can use. The rest concern the kernel or the
-# hypervisor, and differ between workers that run each other's code well.
+# This matches the x86 flags that name instructions a program can use. The other flags concern the
+# kernel or the hypervisor, and may differ between workers that can run each other's snapshots.
 INSTRUCTIONS = re.compile(
     r"(s?sse|avx|amx|apx|bmi|fma|sha|sm[34]|xsave(opt|c)?$|movdir).*|pni|popcnt|abm|adx|f16c|movbe"
     r"|v?aes|v?pclmulqdq|gfni|rdrand|rdseed|rdtscp|rdpid|cx16|lahf_lm|rtm|xop|clflushopt|clwb"
     r"|fsgsbase|waitpkg|serialize|pku"
 )
-# These add registers. glibc measures once how much stack it takes to save them all, so a process
-# that meets more of them than it was started with overwrites its own stack.
+# These features add registers. glibc computes once, at start, how much stack it needs to save all
+# registers. So a process that is restored on a CPU with more registers overwrites its own stack.
 REGISTERS = {"avx", "avx512f", "apx", "sve"}
 
 
@@ -48,7 +49,8 @@ class HostStep(Step):
         dump.description.host = host = describe(sum(sizes))
         host.resident = host.memory
         if len(family := dump.processes()) > 1:
-            # A page that is also shared with a process outside the tree counts only in part.
+            # The proportional set sizes undercount pages that are shared with processes outside the
+            # tree, so the largest image serves as a lower bound.
             shares = sum(memory.share(process.host) for process in family)
             host.resident = min(max([shares, *sizes]), host.memory)
 
@@ -65,7 +67,7 @@ def describe(size: int = 0, cpuinfo: str = "/proc/cpuinfo") -> Host:
 
 
 def worker_class() -> str:
-    """Return a name that workers share if their CPU features, GPUs and driver are the same."""
+    """Return a name that is equal on workers with the same CPU features, GPUs and driver."""
     host = describe()
     name = f"{host.machine}-{zlib.crc32(' '.join(host.features).encode()):08x}"
     if gpus := devices.installed():
@@ -110,7 +112,7 @@ def check_memory(needed: int, room: memory.Room) -> None:
 
 
 def _largest_image(source: Source) -> int:
-    """Return the least that a snapshot takes if it doesn't say how much its processes share."""
+    """Return the largest image's size, a lower bound for a snapshot without a resident size."""
     names = source.names(b"memory")
     return max((source.open(b"memory/" + name).size for name in names), default=0)
 

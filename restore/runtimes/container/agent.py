@@ -1,4 +1,4 @@
-"""The end of the relay that runs inside a gVisor sandbox, on a bare copy of the worker's Python.
+"""The part of the relay that runs inside a gVisor sandbox, on a minimal copy of our Python.
 
 Whenever the addresses that the workload listens on change, it prints them on one line. For each
 line `TOKEN ADDRESS PORT` that it reads, it connects both to that port and to the relay's socket,

@@ -1,4 +1,4 @@
-"""What an OCI runtime is given: a root filesystem and a configuration, in the replica's folder.
+"""The OCI bundle: a root filesystem and a configuration, in the replica's folder.
 
     changes/upper/       what the container writes
     run/                 a tmpfs, so that variables never reach a disk
@@ -28,8 +28,9 @@ from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtimes.container import spec, volumes
 
-# With these off, the upper folder holds each change whole and under its own name, which is what a
-# checkpoint reads. "volatile" skips syncs: the folder is gone after a crash in any case.
+# With the first three features off, the upper folder holds each changed file in full and under its
+# own name, so a checkpoint can read it from there. "volatile" skips syncs, which is safe because
+# the folder is not used again after a crash.
 OVERLAY_OPTIONS = "redirect_dir=off,metacopy=off,index=off,volatile"
 MNT_DETACH = 2
 
@@ -38,23 +39,24 @@ class Rootfs(Protocol):
     """What containers need from a snapshot beyond `Source`."""
 
     def mount(self, source: Any, path: str) -> AbstractContextManager[None]:
-        """Show the whole snapshot at `path`, for other processes."""
+        """Mount the whole snapshot at `path`, so that other processes can read it."""
 
     def attributes(self, source: Any) -> tuple[int, int, int] | None:
         """Return the mode, owner and group of `rootfs/`, or None if there is none."""
 
     def read(self, source: Any, path: str) -> bytes:
-        """Return a small file of `rootfs/`, or nothing if it is missing."""
+        """Return the content of a small file in `rootfs/`, or empty bytes if it is missing."""
 
     def overlaid(self, entry: RegistryEntry, upper: str) -> AbstractContextManager[Any]:
-        """Return a tree for `Dump.trees`: the replica's `rootfs/` with these changes."""
+        """Return a tree for `Dump.trees`: the replica's `rootfs/` plus the changes in `upper`."""
 
     def scanned(
         self, root: str, changing: Collection[int], stored: Callable[[], str | None]
     ) -> AbstractContextManager[Any]:
-        """Return a tree of a folder, which reads only what changed since its last checkpoint.
+        """Return a tree of the folder `root` that reads only files changed since its checkpoint.
 
-        The inodes in `changing` are always read. After the block, `stored` gives the new id.
+        Files whose inodes are in `changing` are always read. When the `with` block ends, `stored`
+        is called to get the new snapshot's id.
         """
 
 
@@ -64,11 +66,11 @@ class Bundle:
         self.path = os.path.join(folder, "run")
         self.snapshot = os.path.join(self.path, "snapshot")
         self.root = os.path.join(self.path, "rootfs")
-        self.state = os.path.join(self.path, "state")  # The runtime's own.
+        self.state = os.path.join(self.path, "state")  # The runtime keeps its own state here.
         self.config: Json = {}
 
     def configure(self, replica: Replica, rootfs: Rootfs) -> ContainerSettings:
-        """Decide the configuration. Note and return what a checkpoint must keep of it."""
+        """Build the configuration. Record and return the settings that a checkpoint must store."""
         plan = replica.plan
         if rootfs.attributes(replica.source) is None:
             raise RestoreError(f"{plan.ref} has no root filesystem. Publish one with --rootfs.")
@@ -84,7 +86,8 @@ class Bundle:
         syscalls.mount(
             "snapfs", self.path, "tmpfs", syscalls.MS_NOSUID | syscalls.MS_NODEV, "mode=700"
         )
-        # This unmounts all below it too, so removing the replica's folder can't reach a volume.
+        # Detaching the tmpfs also unmounts everything below it, so that removing the replica's
+        # folder can't delete files in a volume.
         replica.cleanup.callback(syscalls.libc.umount2, os.fsencode(self.path), MNT_DETACH)
         mounts = volumes.mounts(kept.volumes)
         if kept.host_names:
@@ -103,16 +106,16 @@ class Bundle:
             os.mkdir(path)
         replica.cleanup.callback(shutil.rmtree, f"{self.folder}/changes", ignore_errors=True)
         replica.cleanup.enter_context(rootfs.mount(replica.source, self.snapshot))
-        # An upper folder can't lie on an overlay or on NFS, as a state folder may.
-        # In that case it goes in the tmpfs.
+        # The kernel refuses an upper folder on overlayfs or NFS, and the state folder may be on
+        # either. If the first mount fails, the second one puts the upper folder in the tmpfs.
         for place in ("changes", "run/changes"):
             upper = os.path.join(self.folder, place, "upper")
             os.makedirs(upper)
             os.mkdir(os.path.join(self.folder, place, "work"))
             os.chown(upper, *attributes[1:])
             os.chmod(upper, attributes[0])
-            # A child mounts it, since this process serves the lower folder. The paths are relative,
-            # so that they need no quoting.
+            # A child process mounts the overlay, because this process is the FUSE server of the
+            # lower folder. The paths are relative so that they need no quoting.
             layers = f"lowerdir=run/snapshot/rootfs,upperdir={place}/upper,workdir={place}/work"
             options = f"nodev,{layers},{OVERLAY_OPTIONS}"
             command = ["mount", "-n", "-t", "overlay", "-o", options, "snapfs", "run/rootfs"]
@@ -130,7 +133,7 @@ class Bundle:
             json.dump(self.config, file)
 
     def _name_files(self) -> list[Json]:
-        """A container on the worker's network resolves names as the worker does."""
+        """Return mounts of `hosts` and `resolv.conf` that resolve names as the worker does."""
         own = {"hosts": f"\n127.0.0.1 localhost {spec.HOSTNAME}\n".encode(), "resolv.conf": b""}
         for name, more in own.items():
             with open(os.path.join(self.path, name), "wb") as file:
@@ -142,7 +145,8 @@ class Bundle:
         return [spec.bind(os.path.join(self.path, name), f"/etc/{name}") for name in own]
 
     def _add_gpus(self, kept: ContainerSettings, wanted: str) -> None:
-        from snapfs.restore.runtimes.container import gpus  # Only a start with GPUs loads it.
+        # This is imported here so that a start without GPUs doesn't pay for it.
+        from snapfs.restore.runtimes.container import gpus
 
         before = len(self.config["mounts"])
         gpus.add(self.config, wanted)
@@ -176,12 +180,13 @@ def _restored_settings(replica: Replica) -> ContainerSettings:
             "the snapshot was taken without GPUs, and a restore can't add any. "
             "Leave out --gpus, or start it with `snapfs run --gpus`."
         )
-    # It is filtered again, so that a forged snapshot can't bring a hook that runs on the host.
+    # The stored configuration is filtered again, so that a forged snapshot can't add a hook that
+    # would run on the host.
     return replace(stored, spec=spec.portable(stored.spec), volumes=moved)
 
 
 def add_rootfs(dump: Dump, rootfs: Rootfs) -> None:
-    """Put a replica's root filesystem and settings into its checkpoint. It must be frozen."""
+    """Add a frozen replica's root filesystem and settings to its checkpoint."""
     entry = dump.entry
     assert entry and entry.notes.upper
     dump.description.image = entry.description.image or ImageSettings()
@@ -189,8 +194,9 @@ def add_rootfs(dump: Dump, rootfs: Rootfs) -> None:
     upper = entry.notes.upper
     in_memory = upper.startswith(Bundle(entry.folder).path)
     if in_memory or dump.leave_running:
-        # A copy lets the container run on during the upload. It needs a filesystem that could hold
-        # the original.
+        # The upper folder is copied so that the container can keep running during the upload. The
+        # copy goes to the same kind of filesystem as the original, so that it can hold the same
+        # files.
         kept = tempfile.mkdtemp(prefix="snapfs-", dir="/dev/shm" if in_memory else dump.folder)
         dump.cleanup.callback(shutil.rmtree, kept, ignore_errors=True)
         source = f"/proc/{dump.inside.guard}/root{upper}/."

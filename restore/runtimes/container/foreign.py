@@ -1,4 +1,4 @@
-"""A container that runc started for someone else: where it is, and what ties it to this worker."""
+"""A runc container that snapfs didn't start: where it is, and what ties it to this worker."""
 
 import json
 import os
@@ -29,15 +29,16 @@ class ForeignContainer(NamedTuple):
         return processes.namespace(self.pid, "net") != processes.namespace("self", "net")
 
     def outside(self) -> list[str]:
-        """Return CRIU's flags for what stays behind: the network, and where the streams lead."""
+        """Return CRIU's --external flags for the network namespace and the standard streams."""
         names = set(filter(None, (_outside_stream(self.pid, fd) for fd in range(3))))
         joined = any(item.get("path") for item in self._namespaces("network"))
-        if self.own_network and not joined:  # runc names a joined one itself, with this key.
+        # If the container joined an existing namespace, runc passes this key to CRIU itself.
+        if self.own_network and not joined:
             names.add(f"net[{processes.namespace(self.pid, 'net')}]:extRootNetNS")
         return [f"--external={name}" for name in sorted(names)]
 
     def add_rootfs(self, dump: Dump, rootfs: Rootfs) -> None:
-        """Put the root filesystem and settings into the checkpoint. It must be frozen."""
+        """Add the frozen container's root filesystem and settings to the checkpoint."""
         devices = (device["path"] for device in self.config["linux"].get("devices") or ())
         settings = ContainerSettings(
             spec=spec.portable(self.config),
@@ -113,6 +114,6 @@ def _outside_stream(pid: int, fd: int) -> str | None:
 
 
 def _shared_files(pid: int) -> list[int]:
-    """Return the inodes that a process can change through a mapping, which `stat` may not show."""
+    """Return the inodes that a process maps shared, whose changes `stat` may not show."""
     with open(f"/proc/{pid}/maps", "rb") as file:
         return [int(row[4]) for row in map(bytes.split, file) if row[1].endswith(b"s")]

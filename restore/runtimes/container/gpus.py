@@ -18,11 +18,11 @@ from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import deadlines, processes
 from snapfs.restore.runtimes.container import spec
 
-# A later folder overrides an earlier one.
+# A specification in a later folder overrides one in an earlier folder.
 CDI_FOLDERS = "/etc/cdi:/var/run/cdi"
 CDI_KIND = "nvidia.com/gpu"
 DEVICE_FOLDER = "/dev"
-# Where CUDA images already look for a driver that is mounted in, and where some hosts keep it.
+# CUDA images look for a mounted driver in this folder, and some hosts install theirs here.
 DRIVER_HOME = "/usr/local/nvidia"
 
 _CONTROL_DEVICES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
@@ -33,7 +33,7 @@ _LIBRARY = re.compile(
 
 
 def add(config: Json, wanted: str) -> None:
-    """Give a container the GPUs in `wanted`: "all", or their names with commas between."""
+    """Give a container the GPUs in `wanted`, which is "all" or a comma-separated list of names."""
     names = [name.strip() for name in wanted.split(",")]
     process, linux = config["process"], config["linux"]
     for edits in _from_cdi(names) or [_from_driver(names, process.get("env", ()))]:
@@ -90,7 +90,7 @@ def _device(path: str, host_path: str) -> Json:
 
 
 def _from_cdi(names: Sequence[str]) -> list[Json]:
-    """Return the edits for these GPUs, or none if no specification lists any GPU."""
+    """Return the CDI container edits for these GPUs, or [] if no specification lists a GPU."""
     known: dict[str, list[Json]] = {}
     for path, document in _cdi_documents():
         try:

@@ -1,4 +1,4 @@
-"""What runc and gVisor have in common: both take a bundle, and leave a container to the guard."""
+"""What runc and gVisor share: each takes a bundle, starts a detached container and exits."""
 
 import json
 import os
@@ -41,7 +41,7 @@ class OciRuntime(Runtime):
         )
 
     def command(self, state: str) -> list[str]:
-        """Return the start of every call about the containers in this state folder."""
+        """Return the program and global flags for commands on the containers in `state`."""
         return [self.program(), "--root", state]
 
     def probe(self, replica: Replica, command: Sequence[str]) -> Sequence[str]:
@@ -50,7 +50,7 @@ class OciRuntime(Runtime):
     def launch(
         self, replica: Replica, bundle: Bundle, arguments: Sequence[str], **options: object
     ) -> int:
-        """Call the runtime to leave a container running, and return its pid on the host."""
+        """Have the runtime start a detached container, and return its pid on the host."""
         log, pidfile = (os.path.join(bundle.path, name) for name in ("runtime.log", "pid"))
         bundle.write()
         output = replica.output

@@ -1,9 +1,9 @@
 """Lets clients reach a server in a gVisor sandbox, at the address that it listens on.
 
-gVisor can checkpoint only its own network stack, not the host's. So the sandbox has loopback
-alone, and the relay opens each of its TCP ports on the worker's network as well. An agent that
-`runsc exec` starts inside carries the connections over a Unix socket. It is stopped for a
-checkpoint, so no snapshot holds it.
+gVisor can checkpoint only its own network stack, not the host's. So the sandbox has only a loopback
+interface, and the relay opens each of the sandbox's listening TCP ports on the worker's network
+too. An agent, started inside with `runsc exec`, forwards the connections over a Unix socket. The
+agent is stopped during a checkpoint, so no snapshot contains it.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from snapfs.restore.linux import deadlines, processes, sockets, syscalls
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtimes.container import agent, spec
 
-HOME = "/.snapfs"  # In the sandbox.
+HOME = "/.snapfs"  # The agent's folder is mounted at this path in the sandbox.
 MODULES = ("_socket", "select")
 TOKEN_BYTES = 16
 # How long the agent may take to start or stop. It takes a fraction of a second on an idle machine.
@@ -41,7 +41,7 @@ Address = tuple[str, int]
 
 class Relay:
     def __init__(self, replica: Replica, folder: str, runsc: Sequence[str]) -> None:
-        """Put the agent in a new `folder`, which the sandbox must have as `self.mount`."""
+        """Copy the agent into a new `folder`. The caller must add `self.mount` to the sandbox."""
         self._replica = replica
         self._folder = folder
         self._command = [*runsc, "exec", "--process", f"{folder}.json", replica.id]
@@ -63,7 +63,7 @@ class Relay:
         os.chmod(f"{folder}/socket", 0o666)
 
     def start(self, sandbox: int) -> None:
-        """Start the agent, and return once the ports that the workload has so far are open."""
+        """Start the agent, and wait until the workload's current ports are open on the worker."""
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self._agent = child = self._replica.inside.spawn(self._command, bufsize=0, **pipes)
         assert child.stdout
@@ -76,7 +76,9 @@ class Relay:
         try:
             self._follow(next(lines, b"it ended at once"))
         except AgentError:
-            if _ends_soon(sandbox):  # The workload has exited, and its status will be reported.
+            # If the sandbox ends, the agent failed only because the workload has exited. The
+            # workload's exit status is reported instead.
+            if _ends_soon(sandbox):
                 return
             raise
         self._running.set()
@@ -140,7 +142,7 @@ class Relay:
 
 
 class AgentError(RestoreError):
-    """The agent said something other than its addresses."""
+    """The agent printed something other than its list of addresses."""
 
 
 class PortError(RestoreError):
@@ -190,9 +192,10 @@ def _accept(listener: socket.socket, serve: Callable[[socket.socket], None]) -> 
             try:
                 _in_thread(partial(serve_one, listener.accept()[0]))
             except OSError as error:
-                if error.errno == errno.EINVAL:  # It was shut down.
+                if error.errno == errno.EINVAL:  # The listener was shut down.
                     return
-                time.sleep(0.1)  # Out of descriptors: some connection will end.
+                # Descriptors have probably run out, so wait for a connection to close.
+                time.sleep(0.1)
 
 
 def _in_thread(function: Callable[[], None]) -> None:

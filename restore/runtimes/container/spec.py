@@ -39,7 +39,10 @@ _PORTABLE = ("maskedPaths", "readonlyPaths", "seccomp", "personality", "rootfsPr
 
 
 def from_image(image: ImageSettings, command: Sequence[str], read: Callable[[str], bytes]) -> Json:
-    """Configure a cold start. `read` returns a file of the image, or nothing if it is missing."""
+    """Build the configuration for a cold start.
+
+    `read` returns the content of a file in the image, or empty bytes if the file is missing.
+    """
     arguments = list(command) or [*(image.entrypoint or ()), *(image.command or ())]
     if not arguments:
         raise RestoreError("the image has no command of its own. Give one after `--`.")
@@ -72,7 +75,7 @@ def from_image(image: ImageSettings, command: Sequence[str], read: Callable[[str
 
 
 def portable(spec: Mapping[str, Any]) -> Json:
-    """Return what a snapshot may keep of a configuration that someone else wrote."""
+    """Return the parts of a configuration that don't depend on the worker, for a snapshot."""
     linux = spec.get("linux", {})
     namespaces = [item for item in linux.get("namespaces", ()) if item["type"] != "network"]
     return copy.deepcopy(

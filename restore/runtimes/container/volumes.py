@@ -39,7 +39,7 @@ def of_bundle(config: Mapping[str, Any], bundle: str) -> list[Volume]:
 
 
 def moved(stored: Sequence[Volume], given: Sequence[Volume]) -> list[Volume]:
-    """Return a snapshot's volumes, each from the source that was given for its target, if any."""
+    """Return the stored volumes, with the source replaced where `given` has the same target."""
     by_target = {volume.target: volume for volume in stored}
     for volume in given:
         target = volume.target
@@ -55,7 +55,7 @@ def moved(stored: Sequence[Volume], given: Sequence[Volume]) -> list[Volume]:
 
 
 def mounts(volumes: Iterable[Volume]) -> list[Json]:
-    """Return the volumes as OCI mounts, outer ones first, or name one that is missing."""
+    """Return the volumes as OCI mounts, parents first. Raise if a source doesn't exist."""
     found = []
     for volume in sorted(volumes, key=lambda volume: volume.target):
         source, target = volume.source, volume.target

@@ -1,1 +1,1 @@
-"""GPU state in checkpoints and restores: the `step`, and the `fill` that brings it back fast."""
+"""GPU state in checkpoints and restores. `step` calls the driver, and `fill` fetches the state."""

@@ -1,8 +1,9 @@
 """Bringing GPU state back into a replica's memory on all cores.
 
-The driver needs every byte, and within one process the GIL holds decoding to a fraction of what
-the cores can do. So the pager lends these ranges to filler processes, each with its own reader,
-which place what they decode straight through the replica's userfaultfd.
+The driver needs every byte, and within one process the GIL limits decoding to a fraction of what
+the cores can do. So the pager hands these address ranges over ("lends" them) to filler processes.
+Each filler has its own reader, and copies what it decodes directly into the replica through the
+replica's userfaultfd.
 """
 
 import os
@@ -22,12 +23,13 @@ from snapfs.restore.linux import deadlines
 from snapfs.restore.replica import Replica
 from snapfs.restore.steps.cuda.report import Report
 
-# A filler's threads keep about this many busy. More fillers finish no sooner, and they hold up
-# the driver's one copying thread and the pager, which set the pace.
+# One filler's threads keep about this many cores busy. Starting more fillers than that allows
+# doesn't finish sooner, and takes CPU time from the bottlenecks: the driver's single copying thread
+# and the pager.
 FILLER_CORES = 2
-# This many decode faster than the driver copies, and than most networks deliver.
+# This many fillers already decode faster than the driver copies and than most networks deliver.
 MAX_FILLERS = 16
-# Less than this is not worth another process.
+# One filler is started for each this many bytes, since less isn't worth another process.
 FILLER_BYTES = 32 << 20
 
 _KILLED = "a process that fetched it was killed. Is the worker out of memory?"
@@ -35,7 +37,7 @@ _KILLED = "a process that fetched it was killed. Is the worker out of memory?"
 
 class GpuFill:
     def __init__(self, replica: Replica, states: Sequence[GpuProcess], fillers: int) -> None:
-        """Have the fillers load their libraries. They fetch nothing until `start`."""
+        """Start the process that imports the fillers' libraries. Fetching begins with `start`."""
         self._replica = replica
         self._states = states
         self._loans = ExitStack()
@@ -57,11 +59,11 @@ class GpuFill:
         )
 
     def start(self) -> None:
-        """Have the fillers fetch. They place nothing until `allow_placing`."""
+        """Make the fillers start fetching. They place no page until `allow_placing` is called."""
         self._lending.start()
 
     def allow_placing(self) -> None:
-        """Let them place pages as soon as CRIU has mapped the memory, which is before it ends."""
+        """Let the fillers place pages once CRIU has mapped the memory, even before CRIU exits."""
         self._staged.set()
 
     def _lend(self) -> None:
@@ -74,7 +76,8 @@ class GpuFill:
         try:
             self._place()
         except (RestoreError, OSError) as error:
-            # It is raised later, because a failure of CRIU would be the cause, and comes first.
+            # The error is raised later. If CRIU has failed too, that is the real cause and must be
+            # reported first.
             self._failure = error
 
     def _place(self) -> None:
@@ -85,10 +88,13 @@ class GpuFill:
             for state in self._states
             for start, end in state.mappings
         ]
-        loans = [loan for loan in loans if loan.fd >= 0]  # The others lack no page.
+        # A loan has no descriptor if the pager has finished with its process, which then lacks no
+        # page.
+        loans = [loan for loan in loans if loan.fd >= 0]
         places = pickle.dumps([(loan.path, loan.ranges) for loan in loans])
         for filler in self._busy.values():
-            with suppress(ConnectionError):  # Its report, or the lack of one, gives the cause.
+            # If the filler has died, `arriving` reports the cause later.
+            with suppress(ConnectionError):
                 socket.send_fds(filler, [b"\0"], [loan.fd for loan in loans])
                 filler.sendall(places)
 
@@ -132,5 +138,6 @@ class GpuFill:
             deadlines.abandon(self._child)
         for filler in self._busy.values():
             filler.close()
-        # The loans end with an exception. Otherwise the pager would take their pages for filled.
+        # The loans are ended with an exception, because after a normal exit the pager would treat
+        # their pages as filled.
         self._loans.__exit__(RestoreError, RestoreError("the fill was cut short."), None)

@@ -1,8 +1,8 @@
 """A filler: a process that fetches its share of the GPU state, and copies it into the replica.
 
-One process pays for the imports, and forks a filler for each socket that it was given. The state is
-divided into pieces, which go to the fillers in turn. So it arrives from start to end, in the order
-in which the driver reads it.
+One process imports the libraries once, and then forks a filler for each socket that it was given.
+The state is divided into pieces, which are assigned to the fillers round-robin. So the state
+arrives from start to end, in the order in which the driver reads it.
 """
 
 import ctypes
@@ -23,13 +23,16 @@ from snapfs.restore.pager import userfaultfd
 from snapfs.restore.source import Source
 from snapfs.restore.steps.cuda.report import Report
 
-# One request's worth. The chunk across each boundary is read twice, which at this size costs 3%.
+# A piece is fetched with one request. A chunk that spans two pieces is fetched twice, which adds 3%
+# at this size.
 PIECE = 8 << 20
-# While one thread copies a piece, the others wait for theirs. With 16 fillers that is 48 requests.
+# While one thread copies its piece, the others wait for their downloads. With 16 fillers, up to 48
+# requests are in flight.
 THREADS = 3
-# CRIU, the pager and the driver each have one thread that everything else waits for.
+# Fillers run at a lower priority, so that they don't delay CRIU, the pager or the driver. Each of
+# those has a single thread that everything else waits for.
 NICENESS = 10
-MAX_LOANS = 253  # The descriptors that one message can carry.
+MAX_LOANS = 253  # The kernel passes at most this many descriptors in one message.
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -41,11 +44,12 @@ class Filler:
         self._channel = channel
         self._loans: list[tuple[int, bytes, AddressMap]] = []
         self._lent = threading.Event()
-        self._seconds = {"reading": 0.0, "copying": 0.0}  # Summed over the threads.
+        self._seconds = {"reading": 0.0, "copying": 0.0}  # These are totals over all threads.
 
     def run(self, reopen: Callable[[], Source], pieces: Sequence[Piece]) -> NoReturn:
         threading.Thread(target=self._listen, daemon=True).start()
-        deadlines.start_heartbeat()  # The store may be silent for as long as the retry deadline.
+        # Waiting for the store can last until the retry deadline, and must not count as a stall.
+        deadlines.start_heartbeat()
         report, source, began = Report(), None, time.monotonic()
         try:
             source = opened = reopen()
@@ -94,7 +98,9 @@ class Filler:
 
 def _zero_all(fd: int, address: int, size: int) -> None:
     done = max(userfaultfd.zero(fd, address, size), 0)
-    if done < size:  # A page is present or has moved. Copying handles each such case.
+    # The call stopped early because a page is already present or has moved. `copy_all` handles both
+    # cases.
+    if done < size:
         userfaultfd.copy_all(fd, address + done, bytes(size - done))
 
 
@@ -106,7 +112,8 @@ def main(fds: list[int]) -> None:
     except EOFError:
         return  # The supervisor is gone.
     pieces = [(path, *block) for path, at, size in ranges for block in blocks(at, size, PIECE)]
-    # Otherwise malloc hands each piece's buffers back to the kernel, and faults them in again.
+    # Raise malloc's thresholds so that it reuses each piece's buffers. By default it returns them
+    # to the kernel, and the next piece has to fault them in again.
     with suppress(AttributeError):
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, 4 * PIECE)

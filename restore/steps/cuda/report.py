@@ -1,10 +1,10 @@
-"""What a filler tells the supervisor once it has ended."""
+"""The report that a filler sends to the supervisor when it finishes."""
 
 from msgspec import Struct
 
 
 class Report(Struct, kw_only=True):
     error: str | None = None
-    is_damaged: bool = False  # Whether the error is that the snapshot's data failed its check.
-    usage: dict[str, int] = {}  # As `Source.usage` counts it.
-    times: dict[str, float] = {}  # In seconds, for the trace.
+    is_damaged: bool = False  # Whether the error was caused by damaged data in the snapshot.
+    usage: dict[str, int] = {}  # The filler's counters, from `Source.usage`.
+    times: dict[str, float] = {}  # Timings in seconds, which go into the trace.

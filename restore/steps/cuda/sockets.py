@@ -12,7 +12,10 @@ _NAMESPACE = re.compile(rb"(?<=\0cuda-uvmfd-)\d+(?=-\d+)")
 
 
 def rename(images: str, guard: int) -> None:
-    """Edit the staged images. Each name keeps its length, so no message needs encoding again."""
+    """Rename the sockets in the staged images.
+
+    Each name keeps its length, so the protobuf messages around it need not be encoded again.
+    """
     own = b"%d" % os.stat(f"/proc/{guard}/ns/pid").st_ino
     with open(os.path.join(images, "files.img"), "r+b") as file:
         renamed = _NAMESPACE.sub(lambda old: own.zfill(len(old[0]))[-len(old[0]) :], file.read())

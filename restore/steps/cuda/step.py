@@ -1,10 +1,11 @@
 """The GPU's part in a checkpoint and in a restore, for any runtime that is built on CRIU.
 
-The driver moves video memory into the process's own, where CRIU dumps it with the rest. A restore
-does three things at once: CRIU rebuilds the process, the driver starts, and the state is fetched.
-The driver is then called while the state is still arriving, and waits wherever it gets ahead.
+The driver moves video memory into the process's ordinary memory, where CRIU dumps it with the rest.
+A restore does three things at once: CRIU rebuilds the process, the driver starts, and the state is
+fetched. The driver's restore is called while the state is still arriving, and blocks on any page
+that is not there yet.
 
-This module loads for every workload, so all that it imports for a GPU is imported late.
+This module is loaded for every workload, so it imports the GPU modules only when they are needed.
 """
 
 import os
@@ -49,7 +50,8 @@ class GpuStep(Step):
         span = partial(replica.span, "gpu")
         self._driver = replica.cleanup.enter_context(Driver(self._deadline, span))
         try:
-            # All that is slow to start starts now, side by side. None of it downloads yet.
+            # The driver's helpers and the fillers are slow to start, so they all start now, in
+            # parallel. Nothing is downloaded yet.
             with Driver(self._deadline, span) as driver:
                 driver.prepare()
                 self._driver.prepare(cuda=True)
@@ -131,7 +133,7 @@ class GpuStep(Step):
             try:
                 checkpoint.resume(self._driver, self._driver.watched)
             except EndedError:
-                # One process is lost, so the others are ended too.
+                # One of the workload's processes has been ended, so the rest are killed too.
                 checkpoint.kill(process.host for process in processes)
                 raise
 
@@ -157,7 +159,8 @@ def _signals_deferred() -> Iterator[None]:
                 before = signal.signal(number, lambda number, _: arrived.append(number))
                 stack.callback(signal.signal, number, before)
         yield
-    for deferred in arrived:  # A failure skips this, because its message matters more.
+    # If the block raised, this is skipped, because reporting the error matters more.
+    for deferred in arrived:
         signal.raise_signal(deferred)
 
 

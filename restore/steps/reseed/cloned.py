@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Kind(NamedTuple):
     effect: str
     fix: str
-    marker: bytes = b""  # A string constant that even a stripped build has.
+    marker: bytes = b""  # A string constant that identifies the library, even in a stripped build.
 
 
 _LATER = "Make no TLS connection and no key before the snapshot"
@@ -87,5 +87,5 @@ KINDS = {
         f"{_LATER}, end TLS in a proxy, or use --runtime runc.",
     ),
 }
-# For a name that a later release has stored.
+# This describes a kind of generator that a later release has stored and this one doesn't know.
 UNKNOWN = Kind("A generator is the same in every replica.", "Upgrade snapfs to see what to do.")

@@ -13,14 +13,15 @@ from snapfs.restore.linux.processes import Process
 from snapfs.restore.steps.reseed import openssl
 from snapfs.restore.steps.reseed.cloned import KINDS
 
-# Node has 45 MiB. What has more is a library of GPU kernels or tables, which a container's mount
-# would have to download.
+# A larger .rodata section is not searched. Node's has 45 MiB, and much larger ones hold GPU kernels
+# or tables, which a container's mount would have to download.
 MAX_CONSTANTS = 96 << 20
 MAX_SECTION_NAMES = 1 << 20
 
 _ELF_64 = b"\x7fELF\x02"
-_HEADER = struct.Struct("=40xQ12xHH")  # Where the sections are, how many, and which has names.
-_SECTION = struct.Struct("=I20xQQ24x")  # Its name, offset and size.
+# These fields of the ELF header are e_shoff, e_shnum and e_shstrndx.
+_HEADER = struct.Struct("=40xQ12xHH")
+_SECTION = struct.Struct("=I20xQQ24x")  # A section header's sh_name, sh_offset and sh_size.
 _LIBRESSL = re.compile(rb"LibreSSL \d+\.\d+\.\d+\0")
 _VERSION = re.compile(
     rb"OpenSSL (\d{1,3})\.(\d{1,3})\.(\d{1,3})([a-z]{0,2})\S{0,20} [ \w]{0,9}\d \w{3} \d{4}\0"
@@ -29,7 +30,7 @@ _VERSION = re.compile(
 
 class _Code(NamedTuple):
     addresses: range
-    file: tuple[bytes, bytes]  # Its device and inode.
+    file: tuple[bytes, bytes]  # The mapped file's device and inode.
     path: str
 
 
@@ -38,9 +39,11 @@ def find_cloned(
     generators: Mapping[int, Sequence[openssl.Generator]],
     python_repeats: Callable[[Process], bool],
 ) -> list[Cloned]:
-    """Return each kind of generator once. `generators` are the marked ones, by own pid.
+    """Return one entry for each kind of generator that will repeat in every replica.
 
-    Python is named only for a process for which `python_repeats` holds.
+    `generators` holds the OpenSSL generators that were marked for reseeding, keyed by each
+    process's pid in its own namespace. Python is listed only if `python_repeats` is true for one of
+    the processes.
     """
     python = None
     files: dict[tuple[bytes, bytes], tuple[str, set[str]]] = {}
@@ -51,7 +54,9 @@ def find_cloned(
             if code.file not in files:
                 files[code.file] = code.path, _kinds_in(process.host, code.addresses)
             if any(pointer in code.addresses for pointer in pointers):
-                files[code.file][1].discard("new-openssl")  # Its layout was recognized.
+                # A marked generator points into this library, so snapfs can reseed it even if its
+                # version is newer than the known ones.
+                files[code.file][1].discard("new-openssl")
             if "python" in files[code.file][1]:
                 interpreter = interpreter or code.path
         if interpreter and not python and python_repeats(process):
@@ -94,7 +99,7 @@ def _kinds_in(pid: int, addresses: range) -> set[str]:
 
 
 def _constants(fd: int) -> bytes:
-    """Return an ELF file's section .rodata, and nothing for any other or a malformed file."""
+    """Return the .rodata section of a well-formed 64-bit ELF file, or else empty bytes."""
     with suppress(struct.error, IndexError, OverflowError):
         if (header := os.pread(fd, _HEADER.size, 0)).startswith(_ELF_64):
             table, count, index = _HEADER.unpack(header)

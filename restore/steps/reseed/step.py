@@ -1,6 +1,7 @@
 """Keeps replicas from sharing random numbers, and warns where it can't.
 
-The work is done at the checkpoint. This module loads for every start, so it imports the rest late.
+The work is done at the checkpoint. This module is loaded for every start, so it imports the rest of
+the package only when that is needed.
 """
 
 import logging
