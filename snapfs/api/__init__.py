@@ -1,1 +1,1 @@
-"""The verbs of snapfs, one module for each group. `Client` joins them."""
+"""The operations of snapfs, in one module for each group. `Client` combines them."""

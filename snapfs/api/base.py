@@ -1,6 +1,6 @@
-"""What every group of verbs shares.
+"""The base class of every group of operations.
 
-A verb imports what it needs only when it is called, so that a restore doesn't wait for the
+Each method imports what it needs only when it is called, so that a restore doesn't wait for the
 publisher's or the mount's libraries to load.
 """
 
@@ -24,6 +24,6 @@ class Verbs:
     ) -> None:
         """Choose a store, a cache, a settings file, or any other setting by its name.
 
-        What is left out comes from the environment, then from the settings file.
+        A setting that isn't given here comes from the environment, or else from the settings file.
         """
         self._settings = settings.load(store, cache, config, **others)

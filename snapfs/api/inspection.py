@@ -1,4 +1,4 @@
-"""Verbs that only look: inspect, diff and doctor."""
+"""Operations that examine a snapshot or a worker: inspect, diff and doctor."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class InspectionVerbs(Verbs):
     def inspect(self, ref: str) -> "Inspection":
-        """Say how large a snapshot is, what it shares, what is hot and what it needs."""
+        """Report a snapshot's size, shared data, working set and requirements on a worker."""
         from snapfs.format.ref import Ref
         from snapfs.maintenance.inspect import inspect
         from snapfs.reader import Reader
@@ -21,7 +21,8 @@ class InspectionVerbs(Verbs):
         with Reader(self._settings) as reader:
             snapshot = reader.open(name := Ref.parse(ref), hot=False)
             workset = None
-            with suppress(NotFoundError, CorruptError):  # A start would also go on without it.
+            # A missing or damaged working set is ignored here, just as it is at a start.
+            with suppress(NotFoundError, CorruptError):
                 workset = reader.repository.records.read_workset(snapshot.id)
             return inspect(snapshot, name, workset)
 

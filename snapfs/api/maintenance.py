@@ -1,4 +1,4 @@
-"""Verbs that look after a store: tag, rm, gc, verify and copy."""
+"""Operations that maintain a store: tag, rm, gc, verify and copy."""
 
 import logging
 import os
@@ -37,12 +37,12 @@ class Removed(TypedDict):
 
 class Collected(TypedDict):
     dry_run: bool
-    snapshots: list[str]  # The ids of those that were deleted.
-    packs: int  # How many were deleted.
+    snapshots: list[str]  # The ids of the deleted snapshots.
+    packs: int  # The number of deleted packs.
     freed_bytes: int
-    kept_bytes: int  # In all packs that stay.
-    waiting_bytes: int  # Of the kept bytes, those in packs that only the grace period keeps.
-    dead_bytes: int  # Of the kept bytes, those in unused chunks of packs that a ref uses.
+    kept_bytes: int  # The total size of the remaining packs.
+    waiting_bytes: int  # The part of `kept_bytes` in packs that only the grace period protects.
+    dead_bytes: int  # The part of `kept_bytes` in unused chunks of packs that are still in use.
     unfinished: int  # Interrupted writes that were cleared.
     segments_before: int
     segments_after: int
@@ -56,13 +56,13 @@ class Problem(TypedDict):
 
 class Damaged(TypedDict):
     refs: list[str]
-    id: str | None  # None where the ref itself is damaged.
+    id: str | None  # This is None if the ref itself is damaged.
     files: list[str]
-    metadata: bool  # Some metadata is unreadable, so more files may be lost than are listed.
+    metadata: bool  # If true, some metadata is unreadable, so `files` may be incomplete.
 
 
 class Verified(TypedDict):
-    ok: bool  # No snapshot is damaged. There may still be problems that affect none.
+    ok: bool  # True if no snapshot is damaged, even if `problems` is not empty.
     snapshots: int
     packs: int
     checked_bytes: int
@@ -78,7 +78,10 @@ class Copied(Published):
 
 class MaintenanceVerbs(Verbs):
     def tag(self, ref: str, new: str) -> Tagged:
-        """Give a snapshot another name. What the name meant before is kept for the grace period."""
+        """Give a snapshot another name.
+
+        If `new` named another snapshot before, that snapshot is kept for the grace period.
+        """
         from snapfs.format.ref import Ref
         from snapfs.maintenance import names
         from snapfs.repository import Repository
@@ -99,9 +102,10 @@ class MaintenanceVerbs(Verbs):
         return Removed(refs=[str(each) for each in removed])
 
     def gc(self, *, grace: str | float = GRACE, dry_run: bool = False) -> Collected:
-        """Delete what no name has used for `grace`, which is seconds or text like "36h".
+        """Delete the data that no ref has used for `grace`, given in seconds or as text like "36h".
 
-        Any other command may run meanwhile, if it takes less than half of `grace`.
+        Any other command may run at the same time, provided that it takes less than half of
+        `grace`.
         """
         from snapfs.format import keys
         from snapfs.maintenance import collect
@@ -182,7 +186,8 @@ class MaintenanceVerbs(Verbs):
         if not os.fspath(store).strip():
             raise UsageError("the store to copy to is empty. Give a directory or an s3:// URL.")
         url = settings.load(store, config=os.devnull).store
-        # A path object is never taken for a ref: it drops a leading "./", and can only be a path.
+        # Only a string can be mistaken for a ref. A path object is always meant as a path, and it
+        # drops the leading "./" that would show this.
         like_a_ref = isinstance(store, str) and re.fullmatch(r"[\w.-]+:[\w.@-]+", store)
         if like_a_ref and not os.path.exists(url):
             raise UsageError(

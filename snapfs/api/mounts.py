@@ -10,11 +10,11 @@ from snapfs.errors import UsageError
 
 class Mounted(TypedDict):
     mountpoint: str
-    ref: str | None  # None, like `id`, for a whole store.
+    ref: str | None  # This and `id` are None if the whole store is mounted.
     id: str | None
     pid: int | None  # The process that holds the mount. SIGTERM makes it unmount.
-    server_pid: int | None  # The one that answers requests. It is replaced if it dies.
-    log: str | None  # None in the foreground, where the log is stderr.
+    server_pid: int | None  # The process that answers requests. It is replaced if it dies.
+    log: str | None  # The log's path, or None in the foreground, where stderr is used.
 
 
 class Unmounted(TypedDict):
@@ -36,9 +36,10 @@ class MountVerbs(Verbs):
     ) -> Mounted:
         """Mount a snapshot read-only, or with no `ref` the whole store as name/tag/.
 
-        Other processes serve the mount, so the caller may use it. This returns once it answers;
-        without `detach` it calls `on_ready` then, and returns once it is unmounted. With `record`,
-        what was read becomes the snapshot's working set at unmount.
+        Other processes serve the mount, so the calling process can safely read from it. With
+        `detach`, this returns as soon as the mount answers. Without it, this calls `on_ready` at
+        that point, and returns only after the unmount. With `record`, the data that was read is
+        stored as the snapshot's working set at unmount.
         """
         from snapfs.mount import control, mountinfo, status
         from snapfs.mount.plan import MountPlan

@@ -1,4 +1,4 @@
-"""Verbs for workloads: checkpoint, restore, ps, logs and stop."""
+"""Operations on workloads: checkpoint, restore, ps, logs and stop."""
 
 import os
 import time
@@ -18,17 +18,17 @@ if TYPE_CHECKING:
 class ReplicaStatus(TypedDict):
     replica: str
     ref: str
-    id: str | None  # Of the snapshot that it was started from.
+    id: str | None  # The id of the snapshot that it was started from.
     runtime: str
     restored: bool
     state: str  # "starting", "running", "exited" or "failed".
-    pid: int | None  # On the host, while it runs.
-    created: str  # In UTC, as RFC 3339.
+    pid: int | None  # The workload's pid on the host, or None unless it is running.
+    created: str  # The time of its creation, in UTC and RFC 3339 format.
     status: int | None  # Its exit status, as a shell gives it.
-    reason: str | None  # Why snapfs ended it, or that the kernel did for lack of memory.
+    reason: str | None  # Why snapfs ended it, or a note that the OOM killer did.
     oom_kills: int  # How many of its processes the kernel has killed for lack of memory.
-    lazy_bytes: int  # The memory that arrives after the start.
-    filled_bytes: int  # How much of that is in place.
+    lazy_bytes: int  # The size of the memory that is restored lazily, after the start.
+    filled_bytes: int  # The part of `lazy_bytes` that has arrived.
 
 
 class ReplicaVerbs(Verbs):
@@ -44,8 +44,8 @@ class ReplicaVerbs(Verbs):
     ) -> Published:
         """Snapshot a process with its descendants, a replica, or a container.
 
-        The original ends once the snapshot is stored, unless `leave_running`. After any failure
-        it runs on.
+        The original is ended once the snapshot is stored, unless `leave_running` is set. If the
+        checkpoint fails, the original keeps running, unless the GPU driver can't resume it.
         """
         from snapfs.format.ref import Ref
 
@@ -84,9 +84,10 @@ class ReplicaVerbs(Verbs):
     ) -> Started:
         """Start a replica of a snapshot, while its memory is still arriving.
 
-        This returns once it runs and the check `ready` has passed. Without `detach` it calls
-        `on_ready` then, lends the workload this process's streams and signals, and returns once
-        that has ended. With `record`, what was touched up to `ready` becomes the working set.
+        With `detach`, this returns once the replica runs and the check `ready` has passed. Without
+        it, this calls `on_ready` at that point, forwards this process's standard streams and
+        signals to the workload, and returns when the workload has ended. With `record`, the data
+        that was touched until `ready` passed becomes the working set.
         """
         from snapfs.format.ref import Ref
         from snapfs.replicas.launch import launch, working_directory

@@ -1,4 +1,4 @@
-"""Verbs for snapshots as trees of files: publish, extract, ls and prefetch."""
+"""Operations on snapshots as trees of files: publish, extract, ls and prefetch."""
 
 import logging
 import os
@@ -33,7 +33,7 @@ class ListedRef(TypedDict):
     ref: str
     name: str
     tag: str
-    id: str | None  # None, like `bytes` and `created`, where the ref can't be read.
+    id: str | None  # This, `bytes` and `created` are None if the ref can't be read.
     kind: str  # "files", "image", "process", "container" or "unreadable".
     bytes: int | None
     created: str | None  # When the ref was last moved, in UTC, as RFC 3339.
@@ -50,12 +50,11 @@ class TreeVerbs(Verbs):
         dereference: bool = False,
         progress: Progress | None = None,
     ) -> Published:
-        """Store a directory or a file as it is; or a root filesystem, a CRIU dump, or both.
+        """Publish the directory or file `path`, or else a root filesystem, a CRIU dump, or both.
 
-        Symbolic links stay links, and a warning names those that lead out of `path` or `memory`.
-        With `dereference`, each link in those two is stored as a copy of what it points to.
-
-        The ref moves last: after a failure it still names what it named before.
+        Symbolic links are stored as links, and a warning names those that lead out of `path` or
+        `memory`. With `dereference`, each link in those two is stored as a copy of its target. The
+        ref is updated last, so after a failure it still names the previous snapshot.
         """
         from snapfs.format.ref import Ref
 
@@ -173,7 +172,7 @@ class TreeVerbs(Verbs):
                 row["kind"], row["bytes"] = head.kind, head.bytes
             except (CorruptError, NotFoundError, UnsupportedError) as error:
                 if isinstance(error, NotFoundError) and row["id"] is None:
-                    return None  # Removed since the listing.
+                    return None  # The ref was removed after it was listed.
                 log.warning("%s: %s", ref, error)
             return row
 

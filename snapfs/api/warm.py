@@ -1,4 +1,4 @@
-"""Verbs that start a workload cold once, and restore it from then on: run and serve."""
+"""Operations that start a workload cold once, and restore it from then on: run and serve."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from snapfs.errors import NotFoundError, SnapfsError, UsageError
 from snapfs.restore.defaults import READY_TIMEOUT
 from snapfs.results import Running
 
-# Room for a batch of images as base64, and little enough that a few at once fit in memory.
+# This limit fits a batch of base64-encoded images, and a few such requests still fit in memory.
 MAX_BODY = 32 << 20
 
 
@@ -37,13 +37,13 @@ class WarmVerbs(Verbs):
     ) -> Running:
         """Restore the snapshot of this command that fits this worker, or start it cold.
 
-        A cold start is snapshotted once `ready` passes or the program calls `app.ready()`. It is a
-        container if `ref` has a root filesystem or `rootfs` gives one. Without `detach` this
-        returns when the workload has ended, with its `status`.
+        A cold start is snapshotted once `ready` passes or the program calls `app.ready()`. The
+        workload runs as a container if `ref` has a root filesystem or `rootfs` gives one. Without
+        `detach` this returns when the workload has ended, with its `status`.
 
         With `clean_env`, a process on the host inherits only a few harmless variables. With
-        `restore_only`, what can't be restored is an error, and no ref moves. A pinned process is
-        never started cold either.
+        `restore_only`, this raises an error instead of starting cold, and never moves a ref. If
+        `ref` is pinned to an id, a process on the host is never started cold either.
         """
         from snapfs.format.ref import Ref
         from snapfs.warm.recipe import APP, Recipe
@@ -162,7 +162,7 @@ def _check_ready(text: str) -> None:
 
 
 def _check_port(host: str, port: int) -> None:
-    """Refuse a port that is taken. Otherwise a restore would fail on it, and then a cold start."""
+    """Fail early if the port is taken, rather than after a failed restore and a cold start."""
     import socket
 
     try:

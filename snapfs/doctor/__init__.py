@@ -1,1 +1,1 @@
-"""Checks of a worker, its store and a process. Where it can, a check tries the real thing."""
+"""Checks of a worker, its store and a process. Where possible, a check runs the real operation."""

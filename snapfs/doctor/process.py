@@ -18,7 +18,7 @@ from snapfs.restore.linux import processes
 from snapfs.restore.runtimes import sessions, strays
 from snapfs.settings import Settings
 
-# Kinds of descriptor with no file behind them that CRIU can dump.
+# CRIU can dump these kinds of anonymous inode, and no others.
 _DUMPABLE = re.compile(r"eventfd|eventpoll|signalfd|timerfd|inotify|fanotify|pidfd|bpf-map")
 # Major numbers of the character devices that CRIU can dump: /dev/null and the like, and terminals.
 _PLAIN_DEVICES = {1, 4, 5, *range(136, 144)}
@@ -27,7 +27,8 @@ _ESTABLISHED = "01"
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _SHOW_PEER = 4, 20, 4
 _DIAG_QUESTION = struct.Struct("=IHH8xB3xIIIq")
-_DIAG_ANSWER = struct.Struct("=4xH10xxB14x4xI")  # Kind of answer, type of socket, its peer.
+# The fields are the netlink message's type, the socket's type and its peer's inode.
+_DIAG_ANSWER = struct.Struct("=4xH10xxB14x4xI")
 
 
 def check(settings: Settings, pid: int) -> list[Finding]:
@@ -135,7 +136,7 @@ def _connected(pid: int) -> set[int]:
 
 
 def _stream_peer(inode: int) -> int | None:
-    """Return the inode at the other end of a connected Unix socket, as sock_diag(7) tells it."""
+    """Return the inode of a connected Unix socket's peer, as sock_diag(7) reports it."""
     header = _DIAG_QUESTION.size, _SOCK_DIAG_BY_FAMILY, 1
     question = _DIAG_QUESTION.pack(*header, socket.AF_UNIX, 0xFFFFFFFF, inode, _SHOW_PEER, -1)
     with (

@@ -1,4 +1,7 @@
-"""Can the store be reached, and how fast? The only write is an empty pin, which keeps nothing."""
+"""Checks that the store can be reached, and measures its speed.
+
+The only object that the checks write is an empty pin, which protects no data from `gc`.
+"""
 
 import os
 import statistics
@@ -16,10 +19,11 @@ from snapfs.format.ref import Ref
 from snapfs.repository import Repository
 from snapfs.settings import Settings
 
-# S3 in the same region answers in 10 to 50 ms, and a start waits for five answers in a row.
+# A higher latency gets a warning. S3 in the same region answers in 10 to 50 ms, and a start waits
+# for five requests in sequence.
 SLOW_SECONDS = 0.1
 PINGS = 5
-# In bytes a second. A single connection to S3 delivers more than this.
+# A throughput below this many bytes a second gets a warning. Even one connection to S3 is faster.
 SLOW_RATE = 50e6
 # The test of throughput reads as a restore does, for at most this many ranges and seconds.
 CONNECTIONS, RANGE, RANGES, SECONDS = 16, 8 << 20, 32, 3.0
@@ -50,7 +54,8 @@ def _latency(repository: Repository) -> float:
         with suppress(NotFoundError):
             repository.refs.resolve(Ref(keys.fresh_name()))
         times.append(time.monotonic() - start)
-    return statistics.median(times[1:])  # The first one also found credentials, and connected.
+    # The first request is left out, because it also had to find credentials and connect.
+    return statistics.median(times[1:])
 
 
 def _access(repository: Repository) -> Finding:

@@ -1,7 +1,7 @@
-"""Do the commands work here? These checks run them for real, on a store of their own.
+"""Checks that run real snapfs commands against a temporary store.
 
-Each command is a new process of this Python, so a build that lacks something fails as it would
-for the user. None of them gets the user's store, credentials or hooks.
+Each command is a new process of this Python, so a Python build that lacks a feature fails just as
+it would for the user. No command gets the user's store, credentials or hooks.
 """
 
 import os
@@ -18,7 +18,9 @@ TIMEOUT = 60
 
 _CONTENT = b"snapfs doctor\n"
 _KEPT = ("SNAPFS_CRIU",)
-# It prints a value from its set-up, one from its hook, and one that needs reseeding.
+# The workload prints three values: one chosen before the snapshot, which shows that it was
+# restored, one that shows that its hook ran, and a random number that differs only if it was
+# reseeded.
 _WORKLOAD = """
 import os, random
 from snapfs import app
@@ -31,7 +33,7 @@ print(born, any(hooks), random.random())
 
 
 class _TrialError(Exception):
-    """The text says which step failed, and how."""
+    """A trial has failed. The message says at which step, and how."""
 
 
 def mount() -> Finding:
@@ -39,7 +41,10 @@ def mount() -> Finding:
 
 
 def replica(parent: str) -> Finding:
-    """The trial's folder lies in `parent`, which should be on the state folder's filesystem."""
+    """Try a checkpoint and a restore in a temporary folder below `parent`.
+
+    `parent` should be on the same filesystem as the state folder.
+    """
     detail = "a process was snapshotted and restored, with its hooks and a new seed"
     return _attempt("replica", _replica, parent, detail)
 
@@ -61,7 +66,7 @@ def _mount(folder: str) -> None:
     _snapfs(folder, "publish", "trial", f"{folder}/file")
     try:
         _snapfs(folder, "mount", "trial", point, "--detach")
-        # In a process of its own, since a read from a mount has no timeout.
+        # A child process reads the file, because a read from a hung mount can't time out.
         if _run(folder, "a read from the mount", "cat", f"{point}/file").stdout != _CONTENT:
             raise _TrialError("the mount gave other bytes than were published")
     except BaseException:

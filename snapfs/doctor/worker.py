@@ -1,4 +1,4 @@
-"""Can this machine mount, checkpoint and restore?"""
+"""Checks of whether this worker can mount, checkpoint and restore."""
 
 import errno
 import fcntl
@@ -27,7 +27,8 @@ from snapfs.settings import Settings
 _SYS_USERFAULTFD = {"x86_64": 323, "ppc64le": 364, "s390x": 355}.get(os.uname().machine, 282)
 _USER_MODE_ONLY = 1
 _UFFDIO_API, _UFFD_VERSION = 0xC018AA3F, 0xAA
-_EVENTS = 0b1001110  # Fork, remap, remove and unmap: the pager needs them all.
+# The pager needs all of these userfaultfd events: fork, remap, remove and unmap.
+_EVENTS = 0b1001110
 
 # A program that takes this many seconds to report its version or status has hung.
 TIMEOUT = 30
@@ -49,7 +50,7 @@ def check(settings: Settings) -> Iterator[Finding]:
 
 
 def free_space(path: str) -> int:
-    """Return what is free on the filesystem that holds `path`, or would hold it."""
+    """Return the free bytes on the filesystem that holds `path`, or would hold it."""
     return shutil.disk_usage(_nearest_existing(path)).free
 
 

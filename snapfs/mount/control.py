@@ -21,20 +21,22 @@ from snapfs.restore.linux import deadlines
 
 log = logging.getLogger(__name__)
 
-# A lock can't be waited for with a timeout, so it is tried this often.
+# A wait for a file lock can't have a timeout, so the lock is polled at this interval in seconds.
 LOCK_INTERVAL = 0.005
 
 
 @contextmanager
 def start(plan: MountPlan) -> Iterator[Status]:
-    """Enter once the mount answers. It ends with the block, unless it is detached."""
+    """Start a mount and yield once it answers. Unless it is detached, it ends with the block."""
     with _explained(), ExitStack() as stack:
-        deadlines.stall_seconds()  # A bad value is refused while there is nothing to clean up.
+        # This validates the stall timeout early, while there is nothing to clean up.
+        deadlines.stall_seconds()
         _check_mountpoint(plan)
         path = location(plan.settings.state, plan.path)
         try:
             status = stack.enter_context(closing(Status.create(path)))
-            status.note(Facts())  # A full disk shows now, while the caller can report it.
+            # A first write reveals a full disk now, while the caller can still report it.
+            status.note(Facts())
             file = stack.enter_context(open(f"{path}.log", "wb")) if plan.detach else None
         except OSError as error:
             raise SnapfsError(
@@ -59,7 +61,7 @@ def start(plan: MountPlan) -> Iterator[Status]:
 
 
 def unmount(state: str, path: str, *, lazy: bool) -> Facts:
-    """Unmount, wait for the mount's processes to finish, and return the facts that they left."""
+    """Unmount, wait for the mount's processes to finish, and return their final status."""
     if (mounted := mountinfo.at(path)) is None or mounted.type != mountinfo.TYPE:
         ours = [found.path for found in mountinfo.mounts() if found.type == mountinfo.TYPE]
         others = f"These are: {', '.join(ours[:5])}." if ours else "There is none on this machine."
@@ -70,7 +72,8 @@ def unmount(state: str, path: str, *, lazy: bool) -> Facts:
         connection.unmount(path, lazy=lazy)
         if status is None or lazy:
             return Facts()
-        # A copy of the mount in some other namespace would keep the server waiting for ever.
+        # The processes are stopped explicitly, because a copy of the mount in another mount
+        # namespace would otherwise keep the server running for ever.
         status.stop()
         _await_end(status)
         status.remove()
@@ -93,7 +96,7 @@ def _await_end(status: Status) -> None:
         try:
             watchdog.check()
         except StalledError:
-            # The server goes first, so that its keeper can still unmount.
+            # The server is killed before the keeper, so that the keeper can still unmount.
             if not (left := status.holders()) or left[-1] in killed:
                 raise
             log.warning("process %d of the mount made no progress, and was killed.", left[-1])
@@ -104,7 +107,8 @@ def _await_end(status: Status) -> None:
 
 
 def _watchdog(status: Status) -> deadlines.Watchdog:
-    # The keeper only waits for its server, so it counts once that has ended.
+    # The keeper is idle while its server lives, so only the server's progress is watched. Once the
+    # server has ended, the keeper's is.
     return deadlines.Watchdog("the mount", lambda: status.holders()[-1:])
 
 
@@ -161,7 +165,11 @@ def _check_mountpoint(plan: MountPlan) -> None:
 
 
 def _has_server(path: str) -> bool:
-    """A dead mount fails at once. One whose server is stopped never answers, hence the thread."""
+    """Return whether the mount at `path` still has a server.
+
+    A request to a dead mount fails at once. If the server is only stopped, the request never
+    returns, so it is made on a thread.
+    """
     failures = []
 
     def ask() -> None:

@@ -1,12 +1,12 @@
-"""The process that makes a mount outlive its server.
+"""The keeper: the process that keeps a mount alive when its server dies.
 
-It mounts, holds the connection, and does nothing else that could fail. While it holds on, a dead
-server only makes requests wait, until the next server has started. It has no threads, so it can
-fork those servers.
+It mounts, holds the FUSE connection open, and does nothing else that could fail. While the
+connection is open, the death of a server only makes requests wait until the next one has started.
+The keeper has no threads, so it can safely fork those servers.
 
-`control` launches it with a pipe as stdin, which brings one byte if the mount is to stay. If that
-pipe closes without a byte, the caller is gone, and the keeper unmounts. Its stdout is another pipe,
-which it closes once the status file says whether the mount has started.
+`control` launches it with a pipe as stdin, and writes one byte there if the mount is to outlive the
+caller. If that pipe closes without a byte, the caller is gone, and the keeper unmounts. Its stdout
+is another pipe, which it closes once the status file says whether the mount has started.
 """
 
 import logging
@@ -28,7 +28,8 @@ from snapfs.telemetry import logs
 
 log = logging.getLogger(__name__)
 
-# A request that kills each server it reaches would otherwise hang its sender for ever.
+# The keeper gives up after this many servers in a row have died quickly. Without a limit, a request
+# that crashes every server would block the process that made it for ever.
 MAX_QUICK_DEATHS = 10
 QUICK_SECONDS = 5.0
 
@@ -114,14 +115,18 @@ class Keeper:
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
             self._status.hold(SERVER)
-            deadlines.start_heartbeat()  # The store may be silent until the retry deadline.
+            # Waiting for the store can last until the retry deadline, and must not count as a
+            # stall.
+            deadlines.start_heartbeat()
             from snapfs.mount.server import serve
 
             serve(self._plan, connection, self._status, Journal(self._journal), _close_stdout)
             code = 0
         except SnapfsError as error:
             facts = self._status.facts()
-            if not facts.ready or facts.ended:  # Another server would fail in the same way.
+            if not facts.ready or facts.ended:
+                # A new server would fail in the same way, so exit status 0 tells the keeper not to
+                # start one.
                 _fail(self._plan, self._status, error)
                 code = 0
             else:
@@ -134,7 +139,8 @@ class Keeper:
 
 def _fail(plan: MountPlan, status: Status, error: SnapfsError) -> None:
     status.note(status.facts().failed(error))
-    if plan.detach and status.facts().ready:  # Nobody may be waiting to hear it.
+    if plan.detach and status.facts().ready:
+        # The caller of a detached mount may be gone by now, so the error is logged as well.
         log.error("%s", error)
 
 

@@ -1,8 +1,9 @@
-"""A mount's status file: who runs the mount, and how it went.
+"""A mount's status file, which shows which processes run the mount and what state it is in.
 
-The keeper and the server each lock one byte of it while they live. The kernel names a lock's
-holder and drops the lock when that process dies, so nobody ever signals a stale pid. Facts are
-appended as lines of JSON; whoever has the file open can still read them once the mount has ended.
+The keeper and the server each lock one byte of it while they live. The kernel reports the pid of a
+lock's holder and drops the lock when that process dies, so nobody ever signals a stale pid. The
+state is appended as lines of JSON. A process that has the file open can still read them after the
+mount has ended and the file has been removed.
 """
 
 import fcntl
@@ -24,7 +25,7 @@ _FLOCK = struct.Struct("hhqqi4x")  # Type, whence, start, length, pid.
 
 class Facts(Outcome, kw_only=True):
     ready: bool = False  # Whether a server has begun to answer.
-    ref: str | None = None  # None, like `id`, for a whole store.
+    ref: str | None = None  # This and `id` are None if the whole store is mounted.
     id: str | None = None
     recording: bool = False
     ended: bool = False  # Whether the filesystem has been unmounted.
@@ -47,7 +48,9 @@ class Status:
     def create(cls, path: str) -> "Status":
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         with suppress(FileNotFoundError):
-            os.unlink(path)  # A mount that was lazily unmounted may still be using it.
+            # The old file is unlinked rather than reused, because a mount that was lazily unmounted
+            # may still be writing to it.
+            os.unlink(path)
         return cls(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o600), path)
 
     @classmethod
@@ -85,7 +88,7 @@ class Status:
                 os.kill(pid, signal.SIGTERM)
 
     def wait(self) -> None:
-        """Return once they have ended, however long that takes."""
+        """Wait, with no timeout, until the keeper and the server have ended."""
         fcntl.lockf(self.fd, fcntl.LOCK_SH, 2, KEEPER)
 
     def has_ended(self) -> bool:
@@ -99,14 +102,14 @@ class Status:
         os.write(self.fd, protocol.encode(facts))
 
     def facts(self) -> Facts:
-        # In the first release, each line has only the facts that have changed.
+        # The lines are merged, because the first release writes only the changed fields in each.
         lines = os.pread(self.fd, os.fstat(self.fd).st_size, 0).split(b"\n")[:-1]
         merged = {key: value for line in lines for key, value in json.loads(line).items()}
         facts: Facts = protocol.convert(merged, Facts)
         return facts
 
     def outcome(self) -> Facts:
-        """Return the facts, or raise the failure among them."""
+        """Return the facts, or raise the error if they record one."""
         facts = self.facts()
         facts.check()
         return facts

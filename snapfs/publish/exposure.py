@@ -1,7 +1,8 @@
 """Warning that a dump holds snapfs's own credentials, with which a reader could write the store.
 
-The dump's bytes are searched, and not each process's environment. So a secret is found in any
-process, in a gVisor sandbox, under any name, and after the workload has copied or cleared it.
+The search covers all bytes of the dump, not just each process's environment. So it finds a secret
+in any process, in a gVisor sandbox, under any name, and after the workload has copied it or cleared
+the variable.
 """
 
 import logging
@@ -17,9 +18,11 @@ log = logging.getLogger(__name__)
 
 # A shorter secret occurs in memory by chance, so it counts only as the whole value of a variable.
 SHORTEST_SECRET = 8
-# A search holds the GIL, and a supervisor serves its mount meanwhile. This takes about 1 ms.
+# The data is searched in windows of this size, which take about 1 ms each. A search holds the GIL,
+# and the supervisor must keep serving its mount meanwhile.
 WINDOW = 4 << 20
-# How far before a secret the name of its variable is looked for: the secret may be inside a URL.
+# The variable's name is looked for up to this many bytes before a secret, since the secret may be
+# only part of the value, as in a URL.
 NAME_DISTANCE = 1024
 
 
@@ -67,7 +70,7 @@ def _contents(
 
 
 def _holders(data: bytes | mmap, secret: bytes) -> Iterator[bytes]:
-    """For each copy of `secret`, yield the name of the variable that holds it, or no bytes."""
+    """For each copy of `secret`, yield the name of the variable that holds it, or b"" if none."""
     is_short = len(secret) < SHORTEST_SECRET and not secret.endswith(b"@")
     wanted = b"=" + secret + b"\0" if is_short else secret
     for window in range(0, len(data), WINDOW):

@@ -1,4 +1,4 @@
-"""What container runtimes need from snapshots: the mount, a few small files, and the next tree.
+"""What container runtimes need from snapshots: a mount, small files, and a checkpoint's tree.
 
 FUSE and the publisher are slow to load, so each method imports the one that it needs.
 """

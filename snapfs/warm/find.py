@@ -26,18 +26,18 @@ from snapfs.warm.recipe import Recipe
 
 class Found(NamedTuple):
     key: str
-    store: str  # Where `snapshot` and `rootfs` are.
-    rootfs: str | None  # The id of what a container starts cold from.
-    origin: str | None  # What identifies --rootfs.
-    snapshot: str | None = None  # The id of what to restore.
+    store: str  # The store that holds `snapshot` and `rootfs`.
+    rootfs: str | None  # The id of the snapshot from which a container starts cold.
+    origin: str | None  # A value that changes whenever --rootfs does, from `oci.identify`.
+    snapshot: str | None = None  # The id of the snapshot to restore.
     reason: str | None = None  # Why there is nothing to restore.
     is_surprise: bool = True  # Whether to warn. It is False if no snapshot was ever made.
     unstorable: str | None = None  # Why a new snapshot can't be stored.
     damaged: str | None = None  # The id of a snapshot whose data failed its check.
-    is_writable: bool = False  # Whether the store is of a kind that takes a working set.
+    is_writable: bool = False  # Whether the store can be written, so a working set can be saved.
 
     def failed(self, error: SnapfsError, reason: str) -> "Found":
-        """Give up on `snapshot`, which couldn't be read or restored."""
+        """Return a copy without `snapshot`, which couldn't be read or restored."""
         damaged = self.snapshot if isinstance(error, CorruptError) else None
         return self._replace(snapshot=None, reason=reason, damaged=damaged)
 
@@ -60,7 +60,8 @@ def find(settings: Settings, recipe: Recipe) -> Found:
         except UsageError:
             raise
         except SnapfsError as error:
-            if recipe.ref.id:  # Without its head, nothing says what the id would run.
+            # A pinned id can't fall back to a cold start, since only its head says what to run.
+            if recipe.ref.id:
                 raise
             if recipe.restore_only:
                 raise recipe.refusal(str(error), type(error)) from error
@@ -74,7 +75,7 @@ def _describe_change(path: str) -> str:
 
 
 def _own_folders(settings: Settings) -> list[str]:
-    """Return snapfs's folders. They change at each start, and may lie in a --rootfs."""
+    """Return snapfs's own folders, which a --rootfs must leave out as they keep changing."""
     return [settings.store, settings.cache, settings.state]
 
 
@@ -82,8 +83,9 @@ class _Finder:
     def __init__(self, reader: Reader, recipe: Recipe, origin: str | None) -> None:
         self._reader, self._settings = reader, reader.settings
         self._recipe, self._ref, self._origin = recipe, recipe.ref, origin
-        # What this worker last knew the ref's rootfs to be. It saves publishing --rootfs again,
-        # and keeps a container's command off the host while the store can't say what the ref is.
+        # This file remembers which rootfs the ref had when this worker last saw it. That avoids
+        # publishing an unchanged --rootfs again. It also keeps a container's command from running
+        # on the host when the store can't be reached to say that the ref is a container.
         name = identify([self._settings.store, str(self._ref)])
         self._note = os.path.join(self._settings.state, "fingerprints", f"{name}.rootfs")
         self._known: tuple[str | None, str | None] = None, None  # A snapshot's id, and its origin.
@@ -126,7 +128,7 @@ class _Finder:
         return self._cold(found, reason, is_new)
 
     def _has_vanished(self) -> bool:
-        """Tell a folder whose filesystem isn't mounted from a store that lacks one ref."""
+        """Return whether a directory store is gone altogether, as when its disk isn't mounted."""
         repository = self._reader.repository
         if not repository.is_local or self._origin:
             return False
@@ -150,7 +152,7 @@ class _Finder:
         try:
             snapshot = self._candidate(newest, found.key)
             if snapshot is None:
-                # Whoever pins a container's snapshot expects a restore.
+                # A user who pins a container's snapshot expects a restore, and so gets a warning.
                 is_new = not self._ref.id or newest.head.kind == "image"
                 reason = self._why_none_fits(newest, found)
             elif path := self._changed(snapshot):
@@ -165,11 +167,13 @@ class _Finder:
         if not self._recipe.may_start_cold(found.rootfs):
             raise self._recipe.refusal(reason, NotFoundError)
         if self._origin and is_current and not self._exists(rootfs):
-            found = self._publish()  # `copy` takes a snapshot without the rootfs it began from.
+            # The rootfs is published again, because `snapfs copy` transfers a snapshot without the
+            # rootfs that it was started from.
+            found = self._publish()
         return self._cold(found, reason, is_new)
 
     def _why_none_fits(self, newest: Snapshot, found: Found) -> str:
-        """Say why no snapshot was made for this recipe. A key doesn't show which part differs."""
+        """Explain why no snapshot fits. The key is a hash, so the exact difference is unknown."""
         if self._recipe.may_start_cold(found.rootfs):
             return f"{self._ref} has no snapshot for this command, rootfs and kind of worker."
         if found.rootfs != names.rootfs_of(newest.head):
@@ -186,7 +190,10 @@ class _Finder:
         )
 
     def _require_pinned_volumes(self, pinned: Snapshot) -> None:
-        """A cold start keeps to the pinned rootfs, but would run whatever its volumes hold now."""
+        """Refuse to start a pinned container if its volumes could make it run other code.
+
+        A cold start uses the pinned rootfs, but would run whatever code the volumes hold now.
+        """
         volumes, described = self._recipe.volumes, description.of(pinned.head)
         if not (volumes and described.container):
             return
@@ -194,7 +201,8 @@ class _Finder:
         if added := {now.target for now in volumes} - {old.target for old in then}:
             cause = f"{self._ref} had no volume at {min(added)}, where one could hide its code."
             raise self._recipe.refusal(cause, NotFoundError)
-        if not made or made.code == identify({}):  # It is not known to have code in any.
+        if not made or made.code == identify({}):
+            # The snapshot has no record of code that was loaded from a volume.
             return
         if not all(volume in volumes for volume in then):
             cause = f"{self._ref} loaded code from its volumes, and these are other volumes."
@@ -206,7 +214,7 @@ class _Finder:
         return found._replace(reason=reason, is_surprise=not is_new)
 
     def _settle_rootfs(self, rootfs: str | None) -> Found:
-        """Settle whether this is a container, and on which rootfs."""
+        """Check that the recipe fits `rootfs`, which is None for the host, and remember it."""
         if rootfs and self._recipe.served:
             raise UsageError(
                 f"{self._ref} holds a container, and `serve` runs on the host. Choose another ref."
@@ -237,7 +245,7 @@ class _Finder:
         return [stored, self._known[1] if rootfs and rootfs == self._known[0] else None]
 
     def _publish(self) -> Found:
-        """Publish --rootfs. If the store won't take it, one in this worker's state folder does."""
+        """Publish --rootfs to the store, or if that fails to a spare one in the state folder."""
         if not self._unstorable:
             try:
                 return self._settle_rootfs(self._publish_to(self._settings))
@@ -248,7 +256,10 @@ class _Finder:
         return Found(self._recipe.key(rootfs), spare, rootfs, None, unstorable=self._unstorable)
 
     def _compare(self, stored: str | None) -> Found:
-        """Find the id of --rootfs without writing to the store. Its origin may be a new copy."""
+        """Compute the id of --rootfs without writing to the store.
+
+        A fresh copy of the same files has another origin, but still gets the same id.
+        """
         from tempfile import TemporaryDirectory
 
         os.makedirs(self._settings.state, 0o700, exist_ok=True)

@@ -1,9 +1,12 @@
-"""Which refs hold a ref's snapshots, so that finding one reads two refs at most and lists nothing.
+"""The refs under which `run` and `serve` keep snapshots.
 
-The ref itself names the newest snapshot. What a new one displaces, and someone still needs, moves
-to a tag beside it: another kind of worker's snapshot, or the rootfs that cold starts begin from.
+Finding a snapshot reads at most two refs and lists nothing. The ref itself names the newest
+snapshot. If that replaces something that is still needed, the old snapshot gets a tag of its own
+under the same name. This applies to a snapshot for another kind of worker, and to the rootfs that
+cold starts begin from.
 
-Each head that is pointed at here was just read from a ref, which keeps its packs from collection.
+This module points refs only at heads that it has just read from another ref, so `gc` can't have
+deleted their packs.
 """
 
 from contextlib import suppress
@@ -15,7 +18,7 @@ from snapfs.format.ref import Ref
 from snapfs.repository.refs import Refs
 from snapfs.restore.description import Fingerprint
 
-LISTING = b"fingerprint"  # A snapshot's folder for the list of its code.
+LISTING = b"fingerprint"  # The folder in a snapshot that lists the code files it has loaded.
 LISTING_FILE = b"code.json"
 
 _TAG_SIZE = 115  # Leaves room for a suffix within a tag's 128 characters.
@@ -30,7 +33,7 @@ def fingerprint(head: Head | None) -> Fingerprint | None:
 
 
 def rootfs_of(head: Head | None) -> str | None:
-    """Return the snapshot that a cold start begins from, where a ref names this one."""
+    """Return the id of the rootfs for a cold start from a ref with this head, if it has one."""
     if head is None or head.kind not in ("image", "container"):
         return None
     made = fingerprint(head)
@@ -38,14 +41,14 @@ def rootfs_of(head: Head | None) -> str | None:
 
 
 def make_room(refs: Refs, ref: Ref, key: str) -> None:
-    """Keep another recipe's snapshot, which a process's new one is about to displace."""
+    """Give the ref's snapshot its own tag if it has another key, before a new one replaces it."""
     held = _held(refs, ref)
     if held and (made := fingerprint(held)) and made.key != key:
         refs.point(for_key(ref, made.key), held)
 
 
 def update_key_tag(refs: Refs, ref: Ref, key: str) -> None:
-    """Move a recipe's own tag, if it has one, from its stale snapshot to the ref's new one."""
+    """If the key has a tag of its own, move it from the stale snapshot to the ref's new one."""
     new = _held(refs, ref)
     made = fingerprint(new)
     if new and made and made.key == key and _held(refs, for_key(ref, key)):

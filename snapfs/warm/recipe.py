@@ -1,4 +1,4 @@
-"""What `run` or `serve` was asked for, and the half of the fingerprint that follows from it."""
+"""The arguments of `run` or `serve`, and the part of the fingerprint that they determine."""
 
 import os
 import shutil
@@ -14,15 +14,16 @@ from snapfs.restore.description import Volume
 from snapfs.restore.steps.host import worker_class
 from snapfs.warm.fingerprint.code import identify
 
-APP = "app"  # As a ready check: the workload calls `app.ready()`.
+APP = "app"  # This value of --ready means that the workload calls `app.ready()` itself.
 
-# These choose which code an interpreter or the dynamic loader finds.
+# Variables with these prefixes determine which code an interpreter or the dynamic loader finds.
 CODE_VARIABLES = (
     *("PYTHON", "LD_", "NODE_PATH", "NODE_OPTIONS", "CLASSPATH", "JAVA_HOME", "JAVA_TOOL_OPTIONS"),
     *("RUBYLIB", "GEM_HOME", "GEM_PATH", "PERL5LIB", "LUA_PATH", "JULIA_PROJECT", "R_LIBS"),
 )
 
-# What --clean-env keeps. These are whole names, since a prefix could let a secret through.
+# --clean-env keeps only these variables. They are whole names, since a prefix could let a secret
+# through.
 KEPT_VARIABLES = {
     *("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE"),
     # An installation may need these to find its own code, as snapfs's server does.
@@ -37,11 +38,11 @@ class Recipe(NamedTuple):
     command: Sequence[str]
     ready: str | None = None
     ready_timeout: float = READY_TIMEOUT
-    env: Mapping[str, str] = {}  # For each replica, and never stored.
+    env: Mapping[str, str] = {}  # These are set for each replica, and never stored.
     setup_env: Mapping[str, str] = {}
     # The values that a snapshot holds until `env` replaces them. The key doesn't cover them.
     default_env: Mapping[str, str] = {}
-    rootfs: str | None = None  # As --rootfs gives it.
+    rootfs: str | None = None  # The value of --rootfs.
     runtime: str | None = None
     volumes: Sequence[Volume] = ()
     gpus: str | None = None
@@ -52,15 +53,19 @@ class Recipe(NamedTuple):
     restore_only: bool = False
 
     def inherited_env(self) -> dict[str, str]:
-        """Return what a cold start on the host gets of this process's environment."""
+        """Return the environment variables that a cold start on the host inherits."""
         return {k: v for k, v in os.environ.items() if not self.clean_env or k in KEPT_VARIABLES}
 
     def may_start_cold(self, rootfs: str | None) -> bool:
-        """An id fixes a root filesystem, but on the host a cold start runs whatever is there."""
+        """Return whether a cold start is allowed.
+
+        A pinned container may start cold, because the id fixes its root filesystem. A pinned
+        process may not, because it would run whatever code is on the host now.
+        """
         return not self.restore_only and bool(rootfs or not self.ref.id)
 
     def refusal(self, cause: str, kind: type[SnapfsError]) -> SnapfsError:
-        """Return the error for a start that can't be a restore, and must not be a cold start."""
+        """Return the error to raise when a restore is impossible and a cold start is forbidden."""
         if self.ref.id:
             flag = " and --restore-only" if self.restore_only else ""
             way_out = (
@@ -74,7 +79,7 @@ class Recipe(NamedTuple):
         return kind(f"{cause}\n{way_out}")
 
     def key(self, rootfs: str | None) -> str:
-        """Hash all that is known of a start before it happens. `rootfs` is a snapshot's id.
+        """Hash everything that is known about a start in advance. `rootfs` is a snapshot's id.
 
         Stored snapshots are found by this key, so the same start must always give the same one.
         """
@@ -84,11 +89,12 @@ class Recipe(NamedTuple):
             if self.volumes or self.gpus is not None:
                 options = {"volumes": msgspec.to_builtins(self.volumes), "gpus": self.gpus}
             return identify([*parts, rootfs, self.runtime or "runc", options])
-        if self.clean_env:  # It makes no difference to a container, which inherits nothing.
+        # Only a process's key covers --clean-env, because a container inherits no variables.
+        if self.clean_env:
             parts.append("clean-env")
         inherited = self.inherited_env().items()
         variables = {k: v for k, v in inherited if k.startswith(CODE_VARIABLES)}
         program = shutil.which(self.command[0], path=self.setup_env.get("PATH")) or ""
-        # Both paths count. A virtual environment's python is a link, and the folder that holds the
-        # link determines the packages.
+        # The key covers the program's path both as found and as resolved. A virtual environment's
+        # python is a symlink, and the folder that holds the link determines the packages.
         return identify([*parts, os.getcwd(), variables, program, os.path.realpath(program)])
