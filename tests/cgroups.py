@@ -10,9 +10,10 @@ from snapfs.restore.linux import cgroups, memory
 
 @contextmanager
 def limited(cli, mebibytes):
-    """Give a `cli` whose commands run below a new cgroup with this limit and no swap."""
+    """Yield a `cli` whose commands run below a new cgroup with this limit and no swap."""
     version, folders = memory.own_cgroup()
-    # In version 2 a cgroup that has processes can't have limited children, so this is a sibling.
+    # In cgroup v2, a cgroup that has processes can't have children with limits. So the new one is
+    # created as a sibling of ours.
     outer = Path(folders[0] if version == 1 else folders[:2][-1], f"test-{os.urandom(4).hex()}")
     (inner := outer / "inner").mkdir(parents=True)
     try:

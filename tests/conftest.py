@@ -8,7 +8,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Seeded and without deadlines, so that a run gives the same result on a busy machine.
+# The examples are seeded and have no deadlines, so a run gives the same result on a busy machine.
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -54,7 +54,7 @@ def _isolate(patch, folder):
 
 @pytest.fixture(scope="session", autouse=True)
 def _isolated_session(tmp_path_factory):
-    """Keep fixtures of a wider scope than one test away from the user's own store too."""
+    """Keep module- and session-scoped fixtures away from the user's own store too."""
     with pytest.MonkeyPatch.context() as patch:
         _isolate(patch, tmp_path_factory.mktemp("session"))
         yield
@@ -103,7 +103,7 @@ def cli():
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
-    """One S3 server for the whole run: MinIO, or outside CI moto's where MinIO is missing."""
+    """One S3 server for the whole run. It is MinIO, or moto if MinIO is missing outside CI."""
     from tools import servers
 
     start = servers.moto if _on_moto() else servers.minio
@@ -123,7 +123,7 @@ def bucket(home, minio, monkeypatch):
 
 @pytest.fixture
 def link(bucket, minio, monkeypatch):
-    """A `tools.link.Link` between this test and its `bucket`: it counts, delays and breaks."""
+    """A proxy between this test and its `bucket` that counts, delays and breaks requests."""
     from tools.link import Link
 
     with Link(minio.port) as shaped:

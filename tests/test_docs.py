@@ -1,4 +1,4 @@
-"""The manual against the product: its commands parse, its links lead somewhere, its tour runs."""
+"""Checks the manual: its commands parse, its links resolve, and its tour runs."""
 
 import os
 import re

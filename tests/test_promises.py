@@ -1,4 +1,4 @@
-"""Programs keep working: the public API, the flags, the settings and the JSON keys.
+"""Compatibility of the public API, the flags, the settings and the JSON keys.
 
 `promises.txt` has a line for each. A release may add lines, and never changes or removes one.
 `python -m tests.test_promises` appends what is new.
@@ -28,7 +28,10 @@ def arguments(name, function):
 
 
 def keys(name, kind):
-    """A command prints with `--json` what its method returns, and mypy holds that to its type."""
+    """Yield the JSON keys of a result type.
+
+    With `--json` a command prints what its method returns, and mypy checks that against the type.
+    """
     for key, inner in typing.get_type_hints(kind).items() if typing.is_typeddict(kind) else ():
         yield f"{name}.{key}"
         yield from keys(f"{name}.{key}", inner)

@@ -49,7 +49,7 @@ def test_requests_are_those_of_the_first_release():
     assert protocol.decode(json.dumps(old).encode(), ControlRequest) == ControlRequest(
         "stop", Arguments(2)
     )
-    # That release passes the arguments on as keywords, so there must be no others.
+    # The first release passes the arguments on as keywords, so an unknown one would break it.
     assert json.loads(protocol.encode(ControlRequest("fill", Arguments())))["arguments"] == {}
     assert json.loads(protocol.encode(Outcome()))["error"] is None
     with pytest.raises(errors.SnapfsError, match="the cause"):

@@ -1,4 +1,4 @@
-"""What `prefetch` reports, against what a reader then finds with the store gone."""
+"""Checks what `prefetch` reports against what a reader can still read once the store is gone."""
 
 import shutil
 

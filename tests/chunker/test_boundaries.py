@@ -19,7 +19,7 @@ def joined(parts):
 
 
 def test_cut_points_are_frozen():
-    """If this fails, nothing new deduplicates against anything stored, and ids change."""
+    """If the cut points move, new data stops deduplicating against stored data, and ids change."""
     data = NOISE[: 2 << 20] + bytes(100_000) + NOISE[2 << 20 : 3 << 20] + b"ab" * 600_000
     sizes = [-piece if isinstance(piece, int) else len(piece) for piece in cut([data])]
     assert sizes == [

@@ -19,7 +19,7 @@ def test_mount_and_umount_work_from_an_fstab(home, tmp_path):
         f"snapfs /mnt/all snapfs allow_other,store={home}/store 0 0\n"
         f"missing /mnt/bad snapfs store={home}/store 0 0\n"
     )
-    # In a mount namespace of its own, so that the machine's /sbin stays as it is.
+    # The script runs in its own mount namespace, so that the machine's /sbin is not changed.
     script = """
         mount -t tmpfs none /mnt && mkdir /mnt/one /mnt/all /mnt/bad /mnt/sbin
         cp "$0" "$1" /mnt/sbin/ && PATH=/mnt/sbin:$PATH

@@ -1,4 +1,4 @@
-"""The process that `test_kills` forks: it has loaded everything, and kills itself on cue."""
+"""The process that `test_kills` forks. It runs one command, and kills itself at a chosen write."""
 
 import itertools
 import os

@@ -50,7 +50,8 @@ def test_every_verb_gets_past(fault, where, link, bucket, tmp_path, monkeypatch)
     ):
         link.heal()
         link.reset()
-        # Credentials that never worked are wrong, not expired, so the first request passes.
+        # snapfs treats credentials that have never worked as wrong rather than expired. So this
+        # fault must spare the first request.
         if fault == "expired":
             link.inject(fault, 1, method="GET", path="/packs/")
         else:
@@ -100,7 +101,7 @@ def test_a_signal_stops_a_copy_whose_source_stalls(number, link, cli, tmp_path, 
         [*cli.command, "copy", "a", tmp_path],
         preexec_fn=lambda: signal.signal(
             signal.SIGINT, signal.SIG_DFL
-        ),  # A background job has none.
+        ),  # A shell's background job ignores SIGINT.
     )
     try:
         while link.counters().faults < 2 and copying.poll() is None:

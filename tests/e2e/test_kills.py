@@ -1,4 +1,4 @@
-"""SIGKILL at each write of a command, on a directory store, and then the same command again."""
+"""Kills a command at each of its writes to a directory store, and then runs it again."""
 
 import itertools
 import multiprocessing
@@ -13,7 +13,7 @@ OLD, NEW = noise(MIB, 1), noise(6 * MIB, 2)
 
 
 def kills(home, verb, *arguments, **options):
-    """Kill a call just before and just after each of its writes, from the same start each time."""
+    """Kill a command just before and just after each write, from the same initial state."""
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload([dying.__name__])
     shutil.copytree(home, start := home.with_name(f"{home.name}-start"))

@@ -15,7 +15,7 @@ HEAP_MIB = 16
 
 @pytest.fixture
 def checkpointed():
-    """Store a server as `heap`, and give its port and its digest of every page."""
+    """Checkpoint a server as `heap`, and return its port and its digest of every page."""
     port = free_port()
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     command = [sys.executable, "-S", HEAP, str(port), str(HEAP_MIB)]
@@ -29,7 +29,10 @@ def checkpointed():
 
 
 def damage_the_middle_of_the_heap(store):
-    """The heap is seeded noise, which packs hold uncompressed. A start touches none of it."""
+    """Damage a chunk in the middle of the heap, which a start doesn't touch.
+
+    The heap is seeded random data, which packs hold uncompressed, so its bytes can be found.
+    """
     sample = random.Random(HEAP_MIB).randbytes(HEAP_MIB // 2 * MIB)[-16:]
     ((pack, at),) = [
         (pack, at) for pack in store.glob("packs/*") if (at := pack.read_bytes().find(sample)) >= 0

@@ -1,4 +1,4 @@
-"""Tables, through the writer and the reader, with metadata blocks so small that trees grow deep."""
+"""Writes and reads tables whose metadata blocks are so small that the trees grow deep."""
 
 import pytest
 from hypothesis import given, settings
@@ -19,7 +19,7 @@ def tiny_blocks(monkeypatch):
         monkeypatch.setattr(table, name, value)
 
 
-# These sort on both sides of the slash.
+# "-" and "." sort before "/", and "0" and "a" after it, which tests the order of paths.
 names = st.text("a.0-", min_size=1, max_size=2).map("x{}".format)
 paths = st.builds(
     lambda above, name: "/".join([*above, name + "f"]), st.lists(names, max_size=3), names

@@ -1,4 +1,4 @@
-"""A worker with fake GPUs, which the real CUDA bindings, and snapfs above them, take for real."""
+"""A worker with fake GPUs, which look real to the CUDA bindings and therefore to snapfs."""
 
 import contextlib
 import hashlib
@@ -36,7 +36,7 @@ class Worker:
         self.install({})
 
     def install(self, *gpus, driver="580.95.05"):
-        """Replace the GPUs. Each is a dict of what sets it apart."""
+        """Replace the GPUs. Each is a dict of the properties that differ from the defaults."""
         lines = [driver]
         for index, gpu in enumerate(gpus):
             gpu = {"id": index + 1, "free": 80 << 30, "mig": 0, "mps": 0, "model": "H100"} | gpu
@@ -79,7 +79,7 @@ class Worker:
         return wait_for(lambda: not any(processes.started(pid) for pid in pids))
 
     def ask(self, pid):
-        """Have each CUDA process of a workload compute, which a locked one doesn't."""
+        """Make each CUDA process of a workload compute an answer. A locked process gives none."""
         answers = []
         for process in self.tree(pid):
             if Path(f"/proc/{process}/comm").read_text() == "computes\n":

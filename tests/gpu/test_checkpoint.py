@@ -1,4 +1,4 @@
-"""The state machine, with a failure or a hang at each step: it ends running, or ended."""
+"""After a failure or a hang at any step, the workload either runs again or has been ended."""
 
 import os
 import subprocess
@@ -20,7 +20,7 @@ def driver(worker):
 
 @pytest.fixture
 def impatient(driver, monkeypatch):
-    """Make each call's deadline pass as soon as it has met its injected fault."""
+    """Inject a fault, and shorten the call's deadline so that it expires soon after the fault."""
 
     def arm(worker, verb, fault):
         worker.inject(verb, fault)

@@ -32,7 +32,7 @@ def restore(cli, *flags, **options):
 
 
 def refused(cli, **options):
-    """Restore in vain, check that nothing is left, and return the message."""
+    """Run a restore that must fail, check that no replica is left, and return the message."""
     message = cli.fails("restore", "model", "--detach", **options)
     assert cli.json("ps") == []
     return message
@@ -72,7 +72,7 @@ def test_state_is_stored_once_and_fetched_once(cli, worker, link):
     )
     file = cli.json("publish", "weights", weights)["uploaded_bytes"]
     assert file < 0.7 * (48 << 20)
-    # Python's own heap takes a few MiB of each.
+    # The bound leaves room for Python's own heap, which adds a few MiB to each snapshot.
     for path in (weights, variant):
         added = cli.json("checkpoint", "model", "--pid", worker.start(path))["uploaded_bytes"]
         assert added < 0.25 * file
@@ -112,7 +112,8 @@ def test_a_restore_that_fails_or_hangs_leaves_nothing(cli, worker, saved):
         assert "CUDA_ERROR_UNKNOWN" in refused(cli)
     worker.inject("state", "3")
     assert "CUDA_ERROR_NOT_INITIALIZED" in refused(cli)
-    # One deadline serves all calls, so on a busy machine an earlier one may meet it.
+    # The same deadline applies to every driver call. On a busy machine an earlier call may exceed
+    # it, so the assertion names no call.
     worker.inject("restore", "hang")
     assert "did not return in 2 s" in refused(cli, env={"SNAPFS_GPU_DEADLINE": "2s"})
 

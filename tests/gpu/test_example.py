@@ -1,4 +1,4 @@
-"""The example server on a real GPU, which the benchmark holds to the same bits and graphs."""
+"""Runs the GPU benchmark, which checks that a restored server answers the same, bit for bit."""
 
 import json
 import os

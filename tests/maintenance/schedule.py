@@ -16,7 +16,7 @@ class Crash(BaseException):
 
 
 class Inline(Executor):
-    """Keeps all of a command's calls on its own thread, in one order."""
+    """An executor that runs each call at once on the caller's thread, so the order is fixed."""
 
     def __init__(self, *_):
         pass
@@ -31,7 +31,7 @@ class Inline(Executor):
 
 
 class Command:
-    """Runs only inside `advance`, so there is never more than one thread at work."""
+    """A command whose thread runs only during `advance`, so that only one thread runs at a time."""
 
     def __init__(self, work, started):
         self.started, self.done = started, False
@@ -41,7 +41,7 @@ class Command:
         threading.Thread(target=self._run, args=(work,), daemon=True).start()
 
     def advance(self, writes=1 << 30, reads=1 << 30):
-        """Let that many writes through, then that many reads, and stop before the next call."""
+        """Allow `writes` writes and then `reads` reads, and pause before the next store call."""
         self._writes, self._reads = writes, reads
         self._go.release()
         self._stopped.acquire()
@@ -96,7 +96,8 @@ class MemoryStore(Store):
         return data[-length:], len(data)
 
     def list(self, prefix):
-        # Like a paged listing, it sees some keys as they were at its start and some as at its end.
+        # This imitates a paged listing: half of the keys are read at its start and half at its end,
+        # and other commands may run in between.
         for page in (lambda key: sum(key.encode()) % 2, lambda key: not sum(key.encode()) % 2):
             self._call(writing=False)
             yield from [

@@ -154,7 +154,8 @@ def test_a_fleet_shares_its_pins(objects):
     with reader() as opened:
         for _ in range(20):
             opened.repository.pins.renew(opened.open(Ref("a")).head)
-    assert len(objects("pins")) - before in (1, 2)  # The hour may have turned.
+    # There are two new pins if the hour changed during the loop.
+    assert len(objects("pins")) - before in (1, 2)
 
 
 def test_a_publish_that_a_hasty_gc_overtakes_fails_and_moves_no_name(client):

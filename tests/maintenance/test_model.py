@@ -1,7 +1,8 @@
 """The real publish, tag, rm, copy and gc, interleaved at each store call, with crashes.
 
 After every write, each named snapshot must read back whole, and so must each one that a reader
-opened within the grace period. The same search must find the loss when a step is taken out.
+opened within the grace period. To show that the search is strong enough, it must also find the data
+loss when a safety step is removed from a command.
 """
 
 import itertools
@@ -32,14 +33,14 @@ from snapfs.settings import load
 from tests import snapshots
 from tests.maintenance.schedule import Command, Inline, MemoryStore
 
-# In ticks of the store's clock. No command lasts longer than one.
+# The grace period is in ticks of the store's clock. No command lasts longer than one tick.
 GRACE = 4
-# They share chunks, so one snapshot comes to rely on the packs of another.
+# The trees share a chunk, so one snapshot comes to rely on the packs of another.
 TREES = [{"x": b"shared"}, {"x": b"shared", "y": b"own"}]
 
 names = st.sampled_from("ab")
 trees = st.sampled_from(range(len(TREES)))
-# A command runs to its end, to just before one of its writes, or to any call.
+# A command either runs to its end, or pauses just before one of its writes or any other call.
 writes = st.sampled_from(range(7))
 pauses = st.just(()) | st.tuples(writes) | st.tuples(writes, st.sampled_from(range(32)))
 commands = st.integers(0, 2)
@@ -50,8 +51,8 @@ class Lost(AssertionError):
 
 
 class Fleet(RuleBasedStateMachine):
-    stores = None  # By URL.
-    ids = None  # Of each tree.
+    stores = None  # The in-memory stores, keyed by URL.
+    ids = None  # The snapshot id of each tree in `TREES`.
 
     def __init__(self):
         super().__init__()
@@ -86,7 +87,7 @@ class Fleet(RuleBasedStateMachine):
     def tag(self, source, tree, name, pause):
         if tree is None:
             self.start(lambda: Client().tag(source, name), pause, NotFoundError)
-        else:  # A collection may be deleting that snapshot.
+        else:  # Tagging by id may fail in other ways, since `gc` may be deleting that snapshot.
             self.start(lambda: Client().tag(f"{source}@{self.ids[tree]}", name), pause, SnapfsError)
 
     @rule(name=names, pause=pauses)
@@ -155,11 +156,12 @@ class Fleet(RuleBasedStateMachine):
                 self.running.remove(command)
 
     def open_readers(self):
-        # Whoever moves the ref may have written its pin a tick before the reader came.
+        # A reader is protected for one tick less than the grace period, because the command that
+        # moves the ref may have written its pin one tick before the reader opened it.
         return [reader for reader in self.readers if self.store.clock < reader[1] + GRACE - 1]
 
     def check(self):
-        """A reader opens every name, by name and by id, and all readers read everything."""
+        """Open every ref by name and by id, and check that all open readers can read everything."""
         try:
             for ref in self.repository.refs.names():
                 target = self.repository.refs.resolve(ref)
@@ -244,6 +246,7 @@ def test_it_catches_a_protocol_with_a_step_taken_out(take_out, fleet, monkeypatc
         phases=[Phase.generate],
         report_multiple_bugs=False,
     )
-    # A publish that finds its packs gone at the last moment fails, which is also a finding.
+    # A publish fails if it finds at the last moment that its packs are gone. That also counts as
+    # detecting the loss.
     with pytest.raises((Lost, SnapfsError)):
         run_state_machine_as_test(fleet, settings=search)

@@ -1,11 +1,11 @@
-"""A mount that a thread of its user serves, under an overlay as a container has it."""
+"""A mount that is served by a thread of the process that uses it, under a container's overlay."""
 
 import os
 import shutil
 import subprocess
 import sys
 
-# In a process of its own: if serving broke, the test run itself must not hang on its own mount.
+# This runs in a separate process, so that a broken server can't hang pytest on its own mount.
 SUPERVISOR = """
 import subprocess, sys
 from snapfs import settings

@@ -34,7 +34,8 @@ def test_a_small_read_fetches_little(cli, link, publish, mountpoint):
     assert link.counters().fetched_bytes < 2 << 20
     link.reset()
     assert (mountpoint / "big").read_bytes() == BIG
-    assert link.counters().requests < 30  # It has about 96 chunks.
+    # The file has about 96 chunks, so requests must have been merged.
+    assert link.counters().requests < 30
     assert link.counters().fetched_bytes <= len(BIG) * 1.05
 
 

@@ -1,4 +1,4 @@
-"""Starting, ending and surviving."""
+"""How a mount starts, ends, and survives the death of its server."""
 
 import errno
 import json
@@ -119,7 +119,8 @@ def test_a_busy_mount_stays_unless_it_is_unmounted_lazily(cli, publish, mountpoi
         assert file.read() == BIG
         cli("mount", "tree", mountpoint, "--detach")
     until(lambda: is_gone(mounted["pid"]))
-    assert os.listdir(mountpoint) == ["big"]  # The old mount's end has left the new one alone.
+    # The old mount's exit must not have unmounted the new one.
+    assert os.listdir(mountpoint) == ["big"]
 
 
 def test_a_new_server_takes_over_open_files_and_waiting_reads(cli, link, publish, mountpoint):
@@ -156,7 +157,8 @@ def test_a_dead_mount_can_be_mounted_again(cli, publish, mountpoint):
         until(lambda pid=pid: is_gone(pid))
     with pytest.raises(OSError) as failure:
         os.listdir(mountpoint)
-    assert failure.value.errno in (errno.ENOTCONN, errno.ECONNABORTED)  # The latter while it dies.
+    # The kernel returns ECONNABORTED while the connection is still being torn down.
+    assert failure.value.errno in (errno.ENOTCONN, errno.ECONNABORTED)
     cli("mount", "tree", mountpoint, "--detach")
     assert (mountpoint / "a").read_bytes() == b"one"
     cli("unmount", mountpoint)
@@ -183,8 +185,9 @@ def test_a_server_that_keeps_dying_ends_the_mount(cli, publish, mountpoint):
 
 
 def test_an_ordinary_user_publishes_mounts_and_extracts():
-    # In a mount namespace of its own, with a /dev/fuse of the usual mode whatever the host's is.
-    # The one capability lets the user read a Python that lies under root's home.
+    # The script runs in its own mount namespace, where /dev/fuse has the usual mode whatever the
+    # host's has. Its one capability lets the user read a Python that is installed under root's
+    # home.
     script = """
         mount -t tmpfs -o mode=777 none /mnt && cd /mnt
         mknod -m 666 fuse c 10 229 && mount --bind fuse /dev/fuse

@@ -1,4 +1,4 @@
-"""A mount tells `gc` what it still needs."""
+"""A mount writes pins, which keep `gc` from deleting the data that it still needs."""
 
 import os
 import subprocess
@@ -11,7 +11,8 @@ from snapfs import settings
 from snapfs.repository import Repository
 from tests.mount.waiting import until
 
-# Mounts as `snapfs mount` does, but in this very process, whose pins are renewed sooner.
+# This script mounts as `snapfs mount` does, but serves in its own process, where it has shortened
+# the interval at which pins are renewed.
 SERVER = """
 import os, sys
 from snapfs import settings

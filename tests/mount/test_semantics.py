@@ -1,4 +1,4 @@
-"""One mount of a tree that has everything, compared with that tree."""
+"""Mounts a tree with every kind of entry, and compares the mount with the original."""
 
 import errno
 import mmap
@@ -27,7 +27,8 @@ def build(root):
     for number, size in enumerate([0, 1, 4095, 4096, 4097, 131_073, 700_000, 3_000_000] * 2):
         (chance.choice(folders) / f"file{number}").write_bytes(chance.randbytes(size))
     (root / "wide").mkdir()
-    for number in range(2500):  # Several metadata blocks, and many replies to one listing.
+    # This folder spans several metadata blocks, and listing it takes many FUSE replies.
+    for number in range(2500):
         (root / "wide" / f"{number:x}{'n' * (number % 40)}").write_bytes(b"%d" % number)
     for name in (b"\xff\xfe", b"new\nline", b"n" * 255, "é".encode(), b" "):
         (root / os.fsdecode(name)).write_bytes(name)

@@ -1,4 +1,4 @@
-"""The whole store, as name/tag/."""
+"""Mounts of the whole store, in which each snapshot appears as name/tag/."""
 
 import functools
 import http.server
@@ -22,7 +22,8 @@ def test_names_and_tags_come_and_go(cli, publish, mountpoint, home):
     assert (mountpoint / "model/v2/b").read_bytes() == b"two"
     assert (mountpoint / f"model/@{first['id']}/folder/a").read_bytes() == b"one"
     assert not (mountpoint / f"model/@{'0' * 64}").exists()
-    assert os.stat(mountpoint / "model/latest").st_mode & 0o777 == 0o700  # The snapshot's own.
+    # The tag's folder has the mode of the snapshot's root.
+    assert os.stat(mountpoint / "model/latest").st_mode & 0o777 == 0o700
 
     (home / "store/refs/model/v2").unlink()
     until(lambda: not (mountpoint / "model/v2").exists())

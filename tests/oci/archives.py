@@ -1,4 +1,4 @@
-"""Small layers, OCI layouts and `docker save` archives, built from a few words."""
+"""Builders for small layers, OCI layouts and `docker save` archives."""
 
 import gzip
 import hashlib

@@ -31,7 +31,7 @@ def flattened(*layers):
 
 
 def reference(layers):
-    """The specification's words, on a plain table of paths."""
+    """Apply the layers to a dict of paths, following the OCI specification literally."""
     table = {b"": (stat.S_IFDIR | 0o755, None)}
 
     def drop(prefix):

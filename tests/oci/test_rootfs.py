@@ -61,7 +61,7 @@ TOP = tar(
 
 
 def listing(root):
-    """Everything about a tree that an image fixes."""
+    """Return every property of a tree that its image determines."""
     found, inodes = {}, {}
     for path in [root, *sorted(root.rglob("*"))]:
         facts = path.lstat()
@@ -104,7 +104,7 @@ def test_an_image_comes_out_as_umoci_unpacks_it(layout, tmp_path):
 
 
 def random_layer(rng, tree):
-    """A layer as a builder would make it, and `tree` (path to type) brought up to date."""
+    """Return a random layer like a builder's, and apply it to `tree`, a dict of path to type."""
     members, added = [folder(".")], set()
     for _ in range(12):
         parent = rng.choice(sorted(path for path, kind in tree.items() if kind == "folder"))

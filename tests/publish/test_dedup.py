@@ -1,4 +1,4 @@
-"""What publishing stores again, and what it doesn't."""
+"""Which data a publish uploads again, and which it deduplicates."""
 
 import random
 import shutil
@@ -39,7 +39,8 @@ def test_losing_the_index_or_a_pack_costs_space_and_never_data(home):
 
 
 def test_fragmentation_stays_bounded_over_generations(monkeypatch):
-    monkeypatch.setattr("snapfs.publish.reuse.FREE_SHORT_RUNS", 0)  # As in a large snapshot.
+    # This allowance would be negligible in a large snapshot, so it is turned off here.
+    monkeypatch.setattr("snapfs.publish.reuse.FREE_SHORT_RUNS", 0)
     chance, data, stored = random.Random(1), bytearray(DATA), 0
     for _ in range(30):
         for at in chance.sample(range(len(data)), 4):

@@ -64,7 +64,8 @@ def test_a_model_folder_warns_and_dereference_publishes_its_files(cli, model, tm
     for name in ("model.bin", "same.bin", "config.json", "pooling/config.json"):
         assert (copy / name).read_bytes() == (model / name).read_bytes()
         assert not (copy / name).is_symlink() and (copy / name).stat().st_nlink == 1
-    assert cli("publish", "it", tmp_path / "model").stderr == ""  # The blobs are inside this one.
+    # Publishing the parent folder gives no warning, because the links' targets are inside it.
+    assert cli("publish", "it", tmp_path / "model").stderr == ""
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""An open snapshot picks up the head that publishing it again has stored."""
+"""An open snapshot switches to the new head once it has been repaired by publishing it again."""
 
 import subprocess
 import sys
@@ -46,7 +46,7 @@ def repair():
 
 
 def without_waiting(snapshot, read):
-    """Read as a mount does."""
+    """Read as a mount does: try without blocking, and retry once the data has arrived."""
     while True:
         try:
             with snapshot.reader.nowait():
@@ -104,7 +104,7 @@ def test_a_reader_that_meets_only_repaired_damage_is_not_damaged(snapshot, home)
     snapshot.reader.fetcher.trim()
     assert b"".join(d for e, _, d in steps if d and e.path == b"memory/data") == DATA
     assert snapshot.file(node).read(0, len(DATA)) == DATA  # The node is from before the repair.
-    other = reopen()  # As a GPU filler opens it, with the old head.
+    other = reopen()  # This opens the snapshot with the old head, as a GPU filler does.
     with other.reader:
         assert other.open(b"memory/data").read(0, len(DATA), "gpu") == DATA
     with pytest.raises(NotFoundError):
@@ -130,7 +130,7 @@ def test_pins_follow_the_repaired_head(snapshot, home, monkeypatch):
         until(lambda: pinned() >= pins.keys_of(snapshot.head))
 
 
-# In a process of its own: if serving broke, the test run itself must not hang on its own mount.
+# This runs in a separate process, so that a broken server can't hang pytest on its own mount.
 EMBEDDED = """
 import subprocess, sys
 from snapfs import settings

@@ -76,7 +76,8 @@ def test_a_chunk_is_fetched_once_however_many_wait(link, stored):
         link.shape(delay=0.1)
         list(pool.map(touch, [snapshot] * 16, [[MIB * 9]] * 16))
     assert len({request.range for request in link.requests()}) == 1
-    assert link.counters().requests <= 2  # On a busy machine it may count as a straggler.
+    # On a busy machine the request may be slow enough to get a hedged second request.
+    assert link.counters().requests <= 2
 
 
 def test_read_ahead_grows_on_sequential_reads_and_stays_away_from_random_ones(link, stored):
@@ -95,7 +96,8 @@ def test_read_ahead_grows_on_sequential_reads_and_stays_away_from_random_ones(li
 
 
 def test_a_straggler_gets_a_hedged_request(link, stored, monkeypatch):
-    monkeypatch.setattr("snapfs.store.retry.FIRST_TIMEOUT", 3600)  # So that no retry helps.
+    # The retry timeout is made so long that only a hedged request can finish the read.
+    monkeypatch.setattr("snapfs.store.retry.FIRST_TIMEOUT", 3600)
     with snapshots.reader() as reader:
         snapshot = reader.open(Ref("big"))
         touch(snapshot, [0])

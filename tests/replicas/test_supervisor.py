@@ -1,4 +1,4 @@
-"""What a supervisor is handed, and what it can read of a replica from the first release."""
+"""Tests of the plan that a supervisor receives, and of registry entries from the first release."""
 
 import json
 import os

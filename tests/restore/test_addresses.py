@@ -1,4 +1,4 @@
-"""The address map, against a dictionary from each missing page to its place in the file."""
+"""Checks the address map against a dict from each missing page to its offset in the file."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -15,7 +15,7 @@ from tools import servers
 from tools.link import Link
 
 DATA = random.Random(0).randbytes(3_000_000)
-# CI always runs SeaweedFS. Elsewhere tools/setup says so when it is missing.
+# CI always tests SeaweedFS. Elsewhere it is skipped if missing, and tools/setup reports that.
 S3 = ["minio", *(["seaweedfs"] if servers.find("weed") or os.environ.get("CI") else [])]
 
 

@@ -1,4 +1,4 @@
-"""snapfs's own AWS profile, and failures of a source of credentials as opposed to the bucket."""
+"""Tests of snapfs's own AWS profile, and of failures to get credentials rather than to reach S3."""
 
 import json
 import os
@@ -133,7 +133,7 @@ def test_a_bad_profile_never_falls_back_on_the_environment(config, message, buck
 
 @pytest.fixture
 def sts(link, home, monkeypatch):
-    """The replies of a stand-in for STS, which the profile `own` asks. The last one repeats."""
+    """The list of replies that a fake STS gives to the profile `own`. The last reply repeats."""
     replies = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -265,7 +265,8 @@ def test_a_hung_program_is_killed_with_its_children(own, bucket, home, monkeypat
         for result in [pool.submit(call, store) for call in CALLS]:
             with pytest.raises(UnavailableError, match=r"credential_process didn't finish in 0.5"):
                 result.result()
-    shell, sleep = map(int, (home / "pids").read_text().split())  # It ran once for all requests.
+    # The file has only one pair of pids, because all requests shared one run of the program.
+    shell, sleep = map(int, (home / "pids").read_text().split())
     until(lambda: has_ended(shell) and has_ended(sleep))
 
 

@@ -1,4 +1,4 @@
-"""Pooled connections that a NAT has dropped waste one try at most. Old ones are never tried."""
+"""Pooled connections that a NAT has dropped cost at most one try, and old ones are never used."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +29,8 @@ def store(link, monkeypatch):
 def fill_pool(store, link, call):
     link.shape(delay=0.2)
     with ThreadPoolExecutor(POOLED) as pool:
-        while link.counters().connections < POOLED - 1:  # The first write left one more.
+        # The pool already holds one connection from the first write.
+        while link.counters().connections < POOLED - 1:
             list(pool.map(call, [store] * POOLED))
     link.shape()
     link.reset()
@@ -40,7 +41,8 @@ def test_one_dead_connection_empties_the_pool(kind, reset, store, link):
     fill_pool(store, link, CALLS[kind])
     link.forget_connections(reset)
     assert CALLS[kind](store) == b"data"
-    link.shape(delay=0.2)  # Requests that overlap reach to the bottom of the pool.
+    # The delay makes the requests overlap, so that they use every connection in the pool.
+    link.shape(delay=0.2)
     with ThreadPoolExecutor(POOLED) as pool:
         assert list(pool.map(CALLS[kind], [store] * POOLED)) == [b"data"] * POOLED
     assert link.counters().faults == 1

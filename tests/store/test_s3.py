@@ -1,4 +1,4 @@
-"""The AWS settings: the light path agrees with boto3, and every other source still works."""
+"""snapfs's own reading of the AWS settings agrees with boto3's, and other sources still work."""
 
 import json
 import os
@@ -125,7 +125,7 @@ def test_a_profile_with_its_own_endpoint(bucket, minio, no_keys, home, monkeypat
         f"[profile work]\nendpoint_url = {minio.endpoint}\n"
         f"aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
     )
-    # Checked before anything is sent, so that a mistake here can't reach the real S3.
+    # The endpoint is checked before anything is sent, so that a mistake can't reach the real S3.
     assert Access("bucket").request("key")[0].port == minio.port
     assert round_trip(bucket) == b"data"
 

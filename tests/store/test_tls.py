@@ -1,4 +1,4 @@
-"""Reads, writes and STS trust the same authorities, however those are named."""
+"""Reads, writes and STS trust the same certificate authorities, however those are configured."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""The fuzz targets without atheris: their seeds, simple damage to them, and past findings."""
+"""Runs the fuzz targets without atheris, on their seeds, damaged seeds and past findings."""
 
 import random
 
@@ -9,7 +9,8 @@ from tools.fuzzing import targets
 TARGETS = targets()
 _PAX = TARGETS["tar-headers"].seeds[0]
 FINDINGS = [
-    ("tar-headers", _PAX[:512] + b"9" * 25 + _PAX[514:]),  # The length of a PAX record.
+    # This input has a huge number as the length of a PAX record.
+    ("tar-headers", _PAX[:512] + b"9" * 25 + _PAX[514:]),
     ("settings", b'store = "~\\u0000"'),
     ("accounts", b"a\n--\na:x:" + b"9" * 5000 + b":1:c:/home:/bin/sh"),
 ]

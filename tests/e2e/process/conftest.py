@@ -1,4 +1,4 @@
-"""Real workloads for real CRIU. Whatever a test leaves running is ended, and only that."""
+"""Fixtures that run real workloads for CRIU. They end only the processes that a test started."""
 
 import contextlib
 import os
@@ -35,7 +35,7 @@ def _stop_replicas(home):
 
 @pytest.fixture
 def spawn():
-    """Start a child in a session of its own, with no stream that leads to pytest."""
+    """Start a child in its own session, with none of pytest's standard streams."""
     children = []
 
     def start(*command, **options):
@@ -56,7 +56,7 @@ def spawn():
 
 @pytest.fixture
 def serve(spawn):
-    """Start a script that takes a port first, and wait until it answers."""
+    """Start a script whose first argument is a port, and wait until it answers there."""
 
     def start(script, *arguments, **options):
         port = free_port()

@@ -1,7 +1,7 @@
-"""A workload that does to its memory all that a pager must follow, and checks it against a model.
+"""A workload that changes its memory in every way that a pager must follow.
 
-Each thread has an arena of its own. GET /shuffle/SEED runs random operations on all of them, and
-GET /check reads every page that is left.
+Each thread has an arena of its own, and a model of what it should hold. GET /shuffle/SEED runs
+random operations on all arenas, and GET /check compares every remaining page with the model.
 """
 
 import ctypes
@@ -90,7 +90,7 @@ class Arena:
         piece.labels[first:last] = [None] * (last - first)
 
     def move(self, piece, first, _):
-        """Move it onto a fresh mapping, and let it grow a little on the way."""
+        """Move a piece onto a fresh mapping with mremap, and grow it by up to two pages."""
         piece.labels += [None] * (first % 3)
         size = len(piece.labels) * PAGE
         target = call("mmap", 0, size, 0, PRIVATE, -1, 0)

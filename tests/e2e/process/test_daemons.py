@@ -1,4 +1,4 @@
-"""A process that has left the workload's tree is never left out of a snapshot without a word."""
+"""A process that has left the workload's tree is never silently left out of a snapshot."""
 
 import os
 import signal
@@ -15,7 +15,8 @@ from snapfs.restore.criu import program as criu
 from snapfs.restore.runtimes import strays
 from tests.e2e.process.workloads import gone, until
 
-# Leaves a daemon behind at SIGUSR1, or at once with "now". "setsid" and "exec" say what kind.
+# This workload starts a daemon on SIGUSR1, or at once with the argument "now". The arguments
+# "setsid" and "exec" choose how the daemon detaches.
 WORKLOAD = """
 import os, signal, sys, time
 def daemonize(*_):

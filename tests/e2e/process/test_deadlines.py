@@ -1,4 +1,4 @@
-"""A process that has stopped ends the wait for it with a message. One that is slow doesn't."""
+"""A wait for a stopped process fails with a message, but a wait for a slow process goes on."""
 
 import os
 import signal

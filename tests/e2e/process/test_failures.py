@@ -177,7 +177,7 @@ def test_an_old_criu_is_named(client, stored, spawn, tmp_path, monkeypatch):
 
 @pytest.fixture
 def closed_port():
-    """A port that refuses, and that no test beside this one can take."""
+    """A port that refuses connections, and stays bound so that no parallel test can take it."""
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]

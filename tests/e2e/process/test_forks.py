@@ -30,7 +30,7 @@ class Forker:
         self._order.write_text(letter)
 
     def hear(self, count):
-        """Wait for so many reports, and return them."""
+        """Wait for `count` reports, and return them."""
         until(lambda: self._said.read_text().count("\n") >= count)
         lines = self._said.read_text().split()
         self._said.write_text("")
@@ -82,7 +82,8 @@ def test_shared_memory_is_staged_once(client, stored, home, tmp_path, monkeypatc
     script.chmod(0o755)
     monkeypatch.setenv("SNAPFS_CRIU", str(script))
     client.restore("forker")
-    assert HEAP < int((tmp_path / "staged").read_text().split()[0]) < 4 * HEAP  # Not ten times.
+    # The ten processes share the heap, so it must not be staged once for each of them.
+    assert HEAP < int((tmp_path / "staged").read_text().split()[0]) < 4 * HEAP
 
 
 def test_children_that_are_forked_during_the_fill_get_only_what_they_touch(client, stored):

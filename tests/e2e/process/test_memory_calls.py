@@ -11,7 +11,7 @@ from snapfs.replicas import control
 from tests.e2e.process.workloads import filled, restore_unfilled
 from tools.memory_calls import STYLES, MemoryCalls, is_right
 
-# How long the threads call before the fill is let in.
+# The threads make their calls for this many seconds before the background fill may start.
 HEAD_START = 0.5
 
 
@@ -30,7 +30,7 @@ def test_random_memory_calls_of_many_threads_never_meet_a_wrong_byte(client, cal
         started, entry = restore_unfilled("calls")
         time.sleep(HEAD_START)
         with suppress(SnapfsError):  # If the replica has been ended, the outcome says why.
-            control.ask(entry, "fill")  # It returns although the threads never pause.
+            control.ask(entry, "fill")  # The fill must finish even though the threads never pause.
         outcome = calls.outcome(client, started["replica"])
         assert is_right(style, outcome), (seed, style, outcome)
         client.stop("calls", grace=0)

@@ -20,8 +20,8 @@ from tests.e2e.process.workloads import until
 LIMIT = 150
 FOR_MEMORY = "killed by the kernel for lack of memory"
 UNCHECKED = {"SNAPFS_MEMORY_CHECK": "off"}
-# Holds argv[1] MiB, shared among argv[2] processes. SIGUSR1 makes it take memory without end, and
-# SIGUSR2 makes a child do so.
+# This workload holds argv[1] MiB, shared among argv[2] processes. SIGUSR1 makes it allocate memory
+# without limit, and SIGUSR2 makes a child do so.
 HOLDER = """
 import os, signal, sys, time
 def grow(*_):
@@ -54,7 +54,7 @@ def holder(spawn):
 
 
 def starve(pid, victim=None, number=signal.SIGUSR1):
-    """Make a holder grow until the kernel kills it, or else `victim`, whatever their sizes."""
+    """Make a holder grow until the OOM killer ends `victim`, which by default is the holder."""
     Path(f"/proc/{victim or pid}/oom_score_adj").write_text("1000")
     os.kill(pid, number)
 
@@ -86,7 +86,7 @@ def test_pages_that_a_family_shares_count_once(client, cramped, holder):
     checkpoint(settings.load(), Ref.parse("old"), pid=pid, steps=steps)
     for ref in ("new", "old"):
         assert client.inspect(ref)["needs"]["memory"] > LIMIT << 20
-        # This ends the start after the check, before the family can take any memory.
+        # --gpus makes the start fail just after the memory check, before any memory is restored.
         assert "is no container" in cramped.fails("restore", ref, "--detach", "--gpus=all")
 
 
@@ -126,7 +126,8 @@ def test_the_foreground_is_told_who_ran_out_of_memory(
     errors = run.stderr.read()
     assert run.wait() == status
     assert f"{'replica' if victim == 'workload' else victim} was {FOR_MEMORY}. Raise" in errors
-    if victim == "supervisor":  # Only then does the entry outlast a foreground replica.
+    # A foreground replica's registry entry remains only if its supervisor was killed.
+    if victim == "supervisor":
         assert client.ps()[0]["reason"] == f"its supervisor was {FOR_MEMORY}"
         assert FOR_MEMORY.encode() in b"".join(client.logs("small"))
 

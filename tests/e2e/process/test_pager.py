@@ -20,8 +20,8 @@ from snapfs.restore.criu.fields import PE_PRESENT, PagemapEntry
 from snapfs.restore.criu.protobuf import encode
 from tests.e2e.process.workloads import HEAP, SHUFFLER, filled, gone, restore_unfilled, until
 
-# It has one thread and no timer, so it touches no memory while it waits. An idle server
-# sometimes does, and an outage then rightly ends it.
+# This workload has one thread and no timer, so it touches no memory while it waits. An idle server
+# sometimes does touch memory, and a store outage would then correctly end it.
 SLEEPER = """
 import os, signal, sys
 heap = os.urandom(8 << 20)
@@ -78,7 +78,7 @@ def test_a_working_set_saves_requests_and_may_go_stale(client, serve, link, home
     client.checkpoint("heap", pid=server.pid)
 
     def requests(**options):
-        """Count those that an answer takes."""
+        """Count the requests to the store that a restore needs until its first answer."""
         shutil.rmtree(home / "cache")
         trace = home / "trace.json"
         client.restore("heap", ready=server.url("/answer"), trace=trace, **options)
@@ -113,7 +113,8 @@ def test_a_killed_pager_ends_the_workload_before_it_sees_zeros(client, serve, li
             for victim in victims:
                 os.kill(getattr(entry, victim)[0], number)
         with suppress(ConnectionResetError):
-            assert connection.recv(100) == b""  # Any answer would come from zeros.
+            # An answer could only have been computed from pages that wrongly read as zeros.
+            assert connection.recv(100) == b""
     until(lambda: gone(started["pid"]) and client.ps()[0]["state"] == "failed")
     assert "was killed" in client.ps()[0]["reason"]
     if len(victims) == 1:
@@ -138,7 +139,8 @@ def test_an_outage_ends_a_replica_only_once_it_needs_a_page(
     os.kill(started["pid"], signal.SIGUSR1)
     until(lambda: client.ps()[0]["state"] == "failed")
     assert "its memory can't be restored: the store" in client.ps()[0]["reason"]
-    assert not (tmp_path / "answer").exists()  # Any answer would come from zeros.
+    # An answer could only have been computed from pages that wrongly read as zeros.
+    assert not (tmp_path / "answer").exists()
 
 
 def test_a_short_outage_only_delays(client, serve, link):
@@ -172,7 +174,7 @@ def test_a_prefetched_snapshot_starts_by_id_with_the_store_down(client, serve, l
 
 
 def test_a_dump_in_which_criu_marked_nothing_lazy_is_lazy_all_the_same(client, serve, tmp_path):
-    """As when a stack pointer falls on a page boundary."""
+    """CRIU writes such a dump when a stack pointer falls on a page boundary."""
     server = serve(HEAP, 16)
     answer = server.get("/check")
     client.checkpoint("heap", pid=server.pid)

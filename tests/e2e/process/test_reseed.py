@@ -1,4 +1,4 @@
-"""No two replicas draw the same bytes from OpenSSL, and every other generator is named."""
+"""No two replicas get the same bytes from OpenSSL, and a warning names every other generator."""
 
 import json
 import re
@@ -29,14 +29,14 @@ LIBCRYPTO = LIBRARIES / "libcrypto.so.3"
 
 
 class NeverReseeded(Step):
-    """Claims that the images are marked, so that their replicas show what is in them."""
+    """Claims that the images are already marked, so that replicas are restored without a reseed."""
 
     def describe(self, dump):
         dump.description.random = Generators(marked=0, cloned=[])
 
 
 def unmarked_checkpoint(ref, *extra, **what):
-    """Take a checkpoint as the releases did that knew nothing of generators."""
+    """Take a checkpoint without `ReseedStep`, as releases before reseeding did."""
     chosen = settings.load()
     steps = [step for step in components.steps(chosen) if not isinstance(step, ReseedStep)]
     checkpoint(chosen, Ref(ref), steps=[*steps, *extra], **what)

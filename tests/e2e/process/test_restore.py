@@ -1,4 +1,4 @@
-"""From a running process to a replica, in each of the ways that there are."""
+"""Checkpoints of running processes, and every way of restoring them."""
 
 import json
 import os
@@ -199,7 +199,7 @@ def test_leave_running_keeps_the_original_and_its_connections(client, serve):
 
 
 def test_a_connection_that_both_sides_have_shut_down_needs_no_firewall(client, spawn, monkeypatch):
-    """A worker that was forked during a request keeps such a socket for good."""
+    """A worker process that was forked during a request keeps such a socket for ever."""
     script = """
 import os, socket, time
 listener = socket.create_server(("127.0.0.1", 0))
@@ -212,7 +212,7 @@ time.sleep(600)
     child = spawn(sys.executable, "-c", script, stdout=subprocess.PIPE)
     child.stdout.read(1)
     monkeypatch.setenv("SNAPFS_CRIU", criu.find())
-    monkeypatch.setenv("PATH", "/usr/bin:/bin")  # iptables is in sbin.
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")  # This hides iptables, which is in sbin.
     client.checkpoint("job", pid=child.pid)
     assert psutil.Process(client.restore("job")["pid"]).is_running()
 

@@ -1,4 +1,4 @@
-"""The programs that these tests checkpoint, and the means to talk to them."""
+"""The programs that these tests checkpoint, and the functions that talk to them."""
 
 import http.client
 import socket
@@ -72,7 +72,7 @@ def gone(pid):
 
 
 def restore_unfilled(ref):
-    """Restore with the fill held back, as a recording does, until the supervisor is asked."""
+    """Restore in recording mode, in which the background fill starts only when it is requested."""
     plan = Plan(ref=ref, cwd="/", inherited_env={}, source=ref, detach=True, recording="on")
     with launch(chosen := settings.load(), plan) as launched:
         return launched.started, lookup.by_name(chosen, launched.started["replica"])

@@ -89,7 +89,7 @@ def until():
 
 @pytest.fixture
 def command(cli):
-    """Like `cli`, but it lets a traceback through: a hook's own must be shown."""
+    """Like `cli`, but it allows a traceback in the output, because a failing hook must show one."""
 
     def command(*arguments, status=0, env=None):
         words = [*cli.command, *map(str, arguments)]

@@ -45,5 +45,6 @@ def test_an_unmodified_redis(client, free_port, tmp_path):
         started = json.loads(subprocess.check_output(words, env=env))
         assert started["restored"] == restored
         assert (ask("dbsize"), ask("get", "key:99999")) == ("100000", "value:99999")
-        ask("flushall")  # Gone from this replica and from the disk, but not from the snapshot.
+        # This deletes the keys from the replica and from the disk, but the snapshot keeps them.
+        ask("flushall")
         client.stop(started["replica"])

@@ -1,4 +1,4 @@
-"""A failed restore is judged by the kind of its error, whatever the workload has printed."""
+"""A failed restore is handled by its error's type, whatever text the workload has printed."""
 
 import sys
 

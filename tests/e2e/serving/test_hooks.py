@@ -35,7 +35,8 @@ MODEL = """
         step("up")
         time.sleep(999)
 """
-# Notes its event and state, and whether the replica's port is open. Fails once where it is told to.
+# This hook logs its event, its state, and whether the replica's port is open. It fails once if the
+# file `fail-EVENT` exists.
 HOST_HOOK = """
     import json, os, socket, sys
     state = json.load(sys.stdin)

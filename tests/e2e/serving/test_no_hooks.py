@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-# This stands for a seccomp filter that denies memfd_create.
+# This simulates a seccomp filter that denies memfd_create.
 DENY = """
     import os
     def deny(name): raise PermissionError(1, "Operation not permitted")

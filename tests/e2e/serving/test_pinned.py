@@ -165,7 +165,8 @@ def test_restore_only_compares_a_rootfs_and_never_publishes_it(client, tmp_path,
         run(root, restore_only=True)
     id, before = run(root)["id"], refs(home)
 
-    subprocess.run(["cp", "-a", root, "copy"], check=True)  # As another worker would have it.
+    # A copy has the same content but new inodes and ctimes, as it would on another worker.
+    subprocess.run(["cp", "-a", root, "copy"], check=True)
     assert run("copy", restore_only=True)["id"] == id
     (root / "newer").touch()
     with pytest.raises(NotFoundError, match="--rootfs differs"):

@@ -1,4 +1,4 @@
-"""An unpinned ref from an S3 endpoint without TLS on another host gets one warning a command."""
+"""Each command warns once of an unpinned ref that comes from a remote S3 endpoint without TLS."""
 
 WARNING = "plain HTTP can't prove what nap:latest names on store.invalid"
 NAP = "--ready=exec:true", "--detach", "--", "sleep", "999"

@@ -108,7 +108,8 @@ def test_a_program_that_a_script_finds_elsewhere_on_path_starts_cold(answer, wri
     assert answer("./job", PATH=f"/unused:{tmp_path}/one/bin:{path}") == ("one", True)
     assert answer("./job", PATH=f"{tmp_path}/two/bin:{path}") == ("two", False)
 
-    write("job", f"#!{tmp_path}/one/bin/python\n{WORD}")  # Now PATH has no say.
+    # The shebang is now an absolute path, so PATH no longer chooses the interpreter.
+    write("job", f"#!{tmp_path}/one/bin/python\n{WORD}")
     assert answer("./job", PATH=f"{tmp_path}/one/bin:{path}") == ("one", False)
     assert answer("./job", PATH=f"{tmp_path}/two/bin:{path}") == ("one", True)
 
@@ -142,7 +143,8 @@ def test_bytecode_counts_only_where_python_trusted_it_wrongly(answer, write, wor
     while os.stat("lib.py").st_ctime_ns <= os.stat(cached).st_ctime_ns:
         write("lib.py", f"WORD = {word!r}")
         os.utime("lib.py", (1, 1))
-    assert answer(sys.executable, "job.py") == ("old", False)  # As without snapfs.
+    # Python trusts the stale bytecode, just as it would without snapfs.
+    assert answer(sys.executable, "job.py") == ("old", False)
     os.remove(cached)
     assert answer(sys.executable, "job.py") == (word, word == "old")
 

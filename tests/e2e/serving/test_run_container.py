@@ -8,7 +8,8 @@ import pytest
 
 from tests.restore.runtimes.rootfs import make_rootfs
 
-# The first word is its memory of the set-up, and the second is from the rootfs of that time.
+# The script writes two words to /born at its cold start: a random id that identifies that start,
+# and the version of the rootfs that it saw.
 SCRIPT = """cat /code/plugin.py
 echo "$(cat /proc/sys/kernel/random/uuid) $(cat /version)" > /born; exec sleep 999"""
 
@@ -38,7 +39,8 @@ def test_a_changed_rootfs_command_or_volume_never_gets_the_old_memory(
     elsewhere = {"SNAPFS_CACHE": str(tmp_path / "empty")}
     assert run(env=elsewhere) == run("--rootfs", rootfs) == (True, born, "one")
 
-    other = run(script="test ! -e /born && " + SCRIPT)  # It starts from the image, unwritten.
+    # Another command starts from the pristine image, without the file that the first one wrote.
+    other = run(script="test ! -e /born && " + SCRIPT)
     assert not other[0] and other[1] != born
     assert run() == (True, born, "one")
 
@@ -79,7 +81,7 @@ def test_with_the_store_down_a_container_still_starts_and_never_on_the_host(cli,
     assert cli(*words[:2], "--rootfs", rootfs, *words[2:], status=3).stdout == "oneme\n"
     (home / "store" / "refs" / "web" / "latest").write_text("damaged")
     assert cli(*words, status=3).stdout == "oneme\n"
-    shutil.rmtree(home / "store")  # As when its filesystem isn't mounted.
+    shutil.rmtree(home / "store")  # This simulates a store whose filesystem isn't mounted.
     assert cli(*words, status=3).stdout == "oneme\n"
 
     down = {"SNAPFS_STORE": "s3://bucket/down", "SNAPFS_RETRY_DEADLINE": "0.2s"}

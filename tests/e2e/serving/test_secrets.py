@@ -1,4 +1,4 @@
-"""snapfs's own credentials: named when a dump holds them, and absent when they are kept out."""
+"""A warning names snapfs's credentials if a dump holds them, and they can be kept out of it."""
 
 import os
 import subprocess
@@ -73,7 +73,9 @@ def test_clean_env_never_restores_a_snapshot_that_inherited_everything(client, m
         return client.run("nap", ["sleep", "999"], ready="exec:true", detach=True, **options)
 
     for name in [name for name in os.environ if name.startswith(CODE_VARIABLES)]:
-        monkeypatch.delenv(name)  # These would tell the two kinds of start apart by themselves.
+        # These variables are part of the key, and would give the two starts different keys even if
+        # --clean-env itself did not.
+        monkeypatch.delenv(name)
     started = [run(), run(clean_env=True), run(), run(clean_env=True)]
     assert [each["restored"] for each in started] == [False, False, True, True]
     assert started[0]["id"] == started[2]["id"] != started[1]["id"] == started[3]["id"]
@@ -90,7 +92,8 @@ def test_with_a_profile_the_environments_keys_are_the_workloads(cli, home, store
     assert b"the-workloads-secret" in data and SECRET.encode() not in data
     again = cli("run", "nap", "--json", *NAP)
     assert '"restored": true' in again.stdout and "warning" not in again.stderr
-    cli("prefetch", "nap", "--hot")  # The supervisor stored the working set with the profile.
+    # This succeeds only if the supervisor could store the working set, using the profile.
+    cli("prefetch", "nap", "--hot")
 
     assert named(cli("run", "other", *NAP, env={"SAME": SECRET})) == ["SAME"]
 

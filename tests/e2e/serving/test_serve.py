@@ -1,4 +1,4 @@
-"""`snapfs serve`: cold once, restored after that, never stale, and never stuck."""
+"""`snapfs serve` starts cold once and then restores. It never serves stale code or hangs."""
 
 import json
 import os
@@ -158,7 +158,7 @@ def test_in_the_foreground_it_says_when_it_answers_and_ends_on_a_signal(cli, cli
             finally:
                 process.send_signal(signal.SIGINT)
         assert (process.returncode, client.ps()) == (0, [])
-    # No request came, so what was touched says nothing about a first answer.
+    # No request arrived, so no working set was stored: it wouldn't cover a first response.
     assert "no working set" in cli.fails("prefetch", "model", "--hot")
 
 

@@ -97,7 +97,7 @@ class Context:
         with self.changed:
             self.state = MOVES[verb][1] if verb in MOVES else self.state
             self.changed.notify_all()
-        # The move is made, but its reply comes only when the test says so.
+        # With "late", the state has already changed, but the reply waits until the test allows it.
         while fault == "late" and not (FOLDER / "faults" / "over").exists():
             time.sleep(0.01)
         return 0

@@ -12,7 +12,7 @@ NO_LIMIT = 9223372036854771712
 
 @pytest.fixture
 def machine(tmp_path):
-    """Lays out a /proc with 1,000 MiB available, and files of cgroups. Gives the path of /proc."""
+    """Return a function that builds a fake /proc with 1,000 MiB available, and cgroup files."""
 
     def machine(cgroup, mounts, files, swap=0):
         table = [
@@ -83,7 +83,7 @@ def test_version_1_has_the_controller_on_a_hybrid_mount(machine, tmp_path, with_
 @pytest.mark.parametrize(
     ("path", "root", "left"),
     [
-        ("/", "/", 300),  # A cgroup namespace.
+        ("/", "/", 300),  # The process is in a cgroup namespace.
         ("/docker/abc", "/docker/abc", 300),  # A container that sees only its own cgroup.
         ("/docker/abcd", "/docker/abc", 1000),  # The mount shows some other cgroup.
         ("/../other", "/", 1000),

@@ -1,4 +1,7 @@
-"""The effect of a round, against a model of the kernel in which events come in any order."""
+"""Checks how a round of userfaultfd events changes the address map.
+
+The reference is a model of the kernel that delivers the events in any order.
+"""
 
 import random
 from collections import Counter
@@ -17,7 +20,10 @@ MAYMOVE, FRESH, IN_PLACE = 1, -1, -2
 
 
 class Kernel:
-    """Counts in pages. Each thread owns one buffer, and new ones go to the first gap that fits."""
+    """A model of an address space, measured in pages.
+
+    Each thread owns one buffer, and a new buffer goes into the first gap that fits.
+    """
 
     def __init__(self, chance):
         self.chance, self.mremaps, self.child = chance, [], None
@@ -46,7 +52,7 @@ class Kernel:
         return not any(page in self.pages for page in range(start, start + size))
 
     def grow(self, thread):
-        """In place, which has no event."""
+        """Grow a buffer in place, for which the kernel sends no event."""
         (start, size), more = self.buffers[thread], self.chance.randint(1, 4)
         if self.is_free(start + size, more):
             self.pages |= dict.fromkeys(range(start + size, start + size + more), FRESH)
@@ -114,9 +120,10 @@ def as_pages(pages):
 
 
 def outcomes(rounds, **options):
-    """Count the rounds that were followed and those that were given up. A wrong one fails."""
+    """Return the share of rounds that were followed, not given up. A wrong result fails."""
     counts = Counter()
-    for seed in range(rounds * settings().max_examples // 50):  # More in the thorough profile.
+    # The thorough Hypothesis profile runs more rounds.
+    for seed in range(rounds * settings().max_examples // 50):
         kernel = Kernel(random.Random(seed))
         parent, child = (address_map(kernel.missing()) for _ in range(2))
         calls = ["move", "move", "unmap", "shrink", *([] if options.get("fork") else ["drop"])]
@@ -154,7 +161,8 @@ def test_a_neighbour_that_grew_into_a_moved_buffer_and_shrank_leaves_its_pages_a
     events = [event(UNMAP, 4, 6), event(REMAP, 4, 20, 2), event(UNMAP, 4, 6)]
     shrink = Mremap(2 * PAGE, 4 * PAGE, 2 * PAGE, 0)
     assert follow(events, {4: 0, 5: 1}, {2, 3}, [shrink]) == {20: 0, 21: 1}
-    # Without that evidence, the neighbour may as well have moved what it grew by.
+    # Unless that shrinking mremap is known, the same events could also mean that the neighbour
+    # moved the part by which it had grown.
     for mremaps in ([], [shrink._replace(flags=MAYMOVE | MREMAP_FIXED)]):
         with pytest.raises(UnknownOrderError, match=r"0x4000 .* --eager"):
             follow(events, {4: 0, 5: 1}, {2, 3}, mremaps)

@@ -39,7 +39,7 @@ def rootfs(tmp_path_factory):
 
 @pytest.fixture
 def network(tmp_path):
-    """Makes network namespaces, and gives their paths."""
+    """Yield a function that makes a network namespace and returns its path."""
     holders = []
 
     def make():
@@ -66,7 +66,7 @@ def nothing_left(cli, home, monkeypatch):
     wait_for(lambda: not _processes(state))
     assert state not in Path("/proc/self/mountinfo").read_text()
     assert not glob.glob(f"{state}/replicas/*") + glob.glob(f"{state}/checkpoints/*")
-    # Other replicas on this machine may have come since, but theirs have processes.
+    # Other replicas on the host may have made cgroups meanwhile, but those still have processes.
     wait_for(lambda: all(map(_in_use, set(_cgroups()) - before)))
 
 
@@ -84,7 +84,7 @@ def _in_use(cgroup):
 
 
 def _processes(state):
-    """Return what was started with this state folder, or has a mount in it."""
+    """Return the processes that were started with this state folder, or have a mount in it."""
     found = []
     for process in psutil.process_iter(["environ"]):
         try:

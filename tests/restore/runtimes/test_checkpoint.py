@@ -43,7 +43,8 @@ def test_a_checkpoint_has_what_was_written_and_deleted(cli, start, rootfs, tmp_p
     cli("checkpoint", "first", "--container", started["replica"])
     assert cli.json("ps") == []
 
-    # Straight away, and so while it is still filling: the second generation lacks nothing.
+    # The replica is checkpointed at once, while its memory is still arriving. The second snapshot
+    # must be complete all the same.
     replica = cli.json("restore", "first", "--detach")["replica"]
     assert redis(port, "save") == "OK"
     cli("checkpoint", "second", "--container", replica, "--leave-running")

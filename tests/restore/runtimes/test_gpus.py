@@ -110,7 +110,8 @@ def test_a_cuda_server_is_restored_under_runc(cli, home, tmp_path):
         (root / name).symlink_to(f"usr/{name}")
     (root / "server.py").write_text(SERVER)
     folders = {"/usr/bin", "/usr/lib", "/usr/lib64", sys.prefix, sys.base_prefix} - {"/usr"}
-    # A bundle's Python finds torch in another environment.
+    # A Python from snapfs's offline bundle imports torch from another environment, which must be
+    # mounted too.
     folders |= {p for p in sys.path if p.endswith("-packages") and not p.startswith((*folders,))}
     volumes = [f"--volume={path}:{path}:ro" for path in sorted(folders) if os.path.isdir(path)]
     url = f"http://127.0.0.1:{(port := free_port())}/"

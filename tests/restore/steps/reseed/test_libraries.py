@@ -1,4 +1,4 @@
-"""Which generators are named for the code that a real process has mapped."""
+"""Which random generators are reported for the libraries that a real process has mapped."""
 
 import struct
 import subprocess

@@ -14,7 +14,8 @@ from snapfs.restore.steps.reseed.source import MarkingSource
 
 PID, HEAP, CODE, MOST = 4242, 0x5500_0000_1000, 0x7F00_0000_1000, 2**31 - 1
 USUAL = 256, 65536, 32, MOST, 16, MOST, MOST, MOST
-# The words before the fork id and after it, with the pointers replaced.
+# For each release, these are the words before and after the fork id. Their pointers are replaced
+# with HEAP and CODE.
 RELEASES = {
     "1.1.1w primary": ((HEAP, 0, 906 << 32), (0, 0, *USUAL)),
     "1.1.1w": ((0, HEAP, 906 << 32), (0, HEAP, *USUAL)),
