@@ -19,6 +19,7 @@ from typing import Any, NoReturn, TypeVar
 import msgspec
 
 from snapfs import protocol
+from snapfs.errors import UsageError
 from snapfs.restore.linux import deadlines, syscalls
 from snapfs.telemetry import trace
 
@@ -40,6 +41,11 @@ def launch(
 
     `main` and the class of `request` must be defined at the top level of their modules.
     """
+    try:
+        # A fork gets the same plain values as a new interpreter, and a bad one is refused here.
+        request = protocol.decode(protocol.encode(request), type(request))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"an argument has the wrong type: {error}.") from None
     copies = [_above_standard_streams(fd) for fd in fds]
     try:
         if not _may_fork():

@@ -40,7 +40,8 @@ class Outcome(msgspec.Struct, kw_only=True):
 
 def encode(message: msgspec.Struct) -> bytes:
     # msgspec's own JSON encoder refuses paths and variables that are not valid UTF-8.
-    return json.dumps({"version": VERSION, **msgspec.to_builtins(message)}).encode() + b"\n"
+    fields = msgspec.to_builtins(message, enc_hook=_plain)
+    return json.dumps({"version": VERSION, **fields}).encode() + b"\n"
 
 
 def decode(line: bytes, shape: Any) -> Any:
@@ -60,3 +61,8 @@ def convert(fields: object, shape: Any) -> Any:
         return msgspec.convert(fields, shape)
     except msgspec.ValidationError as error:
         raise ValueError(str(error)) from error
+
+
+def _plain(value: object) -> object:
+    """Turn a subclass of `str`, `int` or `float`, as parsers of settings return, into its base."""
+    return json.loads(json.dumps(value))

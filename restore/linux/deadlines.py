@@ -134,7 +134,7 @@ def run(
     **options: Any,
 ) -> "subprocess.CompletedProcess[str]":
     """Run a command to its end, and capture its output. `options` are those of `Popen`."""
-    import subprocess  # This import is slow, and a command that only starts a supervisor skips it.
+    import subprocess  # It is slow to load, and the caller of a restore doesn't need it.
 
     with (
         open(syscalls.memfd_create("stdout"), "rb") as stdout,

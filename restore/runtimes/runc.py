@@ -57,6 +57,7 @@ class RuncRuntime(OciRuntime):
     @contextmanager
     def preparing_restore(self, replica: Replica) -> Iterator[None]:
         bundle = self._configure(replica)
+        criu.find()  # If CRIU is missing, the start fails before anything is downloaded.
         # The root filesystem is mounted while the images are staged. Loading FUSE uses the CPU and
         # staging waits for the store, so neither slows the other.
         with ThreadPoolExecutor(1, "rootfs") as pool:

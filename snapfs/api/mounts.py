@@ -55,10 +55,10 @@ class MountVerbs(Verbs):
             settings=self._settings,
             ref=ref,
             path=path,
-            detach=detach,
-            record=record,
-            trace=os.path.abspath(trace) if trace else None,
-            allow_other=allow_other,
+            detach=bool(detach),
+            record=bool(record),
+            trace=os.path.abspath(os.fsdecode(trace)) if trace else None,
+            allow_other=bool(allow_other),
         )
         with control.start(plan) as running:
             facts = running.facts()

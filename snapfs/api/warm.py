@@ -71,7 +71,7 @@ class WarmVerbs(Verbs):
             name,
             words,
             ready=ready,
-            ready_timeout=ready_timeout,
+            ready_timeout=float(ready_timeout),
             env=_variables(env),
             setup_env=_variables(setup_env),
             rootfs=_path(rootfs),
@@ -79,7 +79,7 @@ class WarmVerbs(Verbs):
             volumes=parse_volumes(volumes),
             gpus=gpus,
             netns=_path(netns),
-            detach=detach,
+            detach=bool(detach),
             clean_env=clean_env,
             restore_only=restore_only,
         )
@@ -127,12 +127,12 @@ class WarmVerbs(Verbs):
         recipe = Recipe(
             name,
             [sys.executable, "-P", "-m", "snapfs.serving", os.path.abspath(path), attribute],
-            ready_timeout=ready_timeout,
+            ready_timeout=float(ready_timeout),
             env=_variables(env) | address,
             setup_env=_variables(setup_env),
             default_env=address,
             netns=_path(netns),
-            detach=detach,
+            detach=bool(detach),
             clean_env=clean_env,
             restore_only=restore_only,
             served=True,
@@ -141,7 +141,7 @@ class WarmVerbs(Verbs):
 
 
 def _path(path: StrPath | None) -> str | None:
-    return None if path is None else os.fspath(path)
+    return None if path is None else os.fsdecode(path)
 
 
 def _variables(values: Mapping[str, str] | None) -> dict[str, str]:

@@ -67,11 +67,11 @@ def launch_with(
 
 
 def working_directory() -> str:
-    """Return this process's working directory for a plan, or the root if it has been deleted."""
+    """Return this process's working directory for a plan."""
     try:
         return os.getcwd()
-    except FileNotFoundError:
-        return "/"
+    except FileNotFoundError:  # It has been deleted and has no name, but a child inherits it.
+        return os.curdir
 
 
 def _check(plan: Plan) -> None:

@@ -4,7 +4,7 @@ import os
 import signal
 from contextlib import suppress
 
-from snapfs.errors import SnapfsError
+from snapfs.errors import SnapfsError, UnsupportedError
 from snapfs.replicas import control
 from snapfs.restore import registry
 from snapfs.restore.linux import syscalls
@@ -20,10 +20,13 @@ ANSWER_TIMEOUT = 5.0
 
 def stop(settings: Settings, entry: RegistryEntry, grace: float) -> RegistryEntry:
     """End a replica, remove all that is left of it, and return its last entry."""
-    timeout = 0.0
-    with suppress(SnapfsError):
-        control.ask(entry, "stop", grace=grace, timeout=ANSWER_TIMEOUT)
+    try:
+        control.ask(entry, "stop", grace=float(grace), timeout=ANSWER_TIMEOUT)
         timeout = grace + CLEAN_UP_TIMEOUT + settings.hook_deadline
+    except UnsupportedError:  # It is alive, so killing it would take away the workload's grace.
+        raise
+    except SnapfsError:
+        timeout = 0
     if not _ends_within(entry, entry.supervisor, timeout):
         _kill(entry, entry.supervisor)
     if entry.guard:

@@ -15,8 +15,8 @@ import resource
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 
 from snapfs.errors import CorruptError, SnapfsError, StoppedError
@@ -110,10 +110,12 @@ class Supervisor:
                     self._finish_start()
                 self._keep_running()
         except Exception as error:
+            if self.is_announced:
+                self.fail(f"the supervisor failed: {error}")
+                self._end()
+                raise
             reason = self._entry.reason
             self._end()
-            if self.is_announced:
-                raise
             raise self._start_failure(error, reason) from error
         self._end()
         if self._entry.reason:
@@ -236,19 +238,13 @@ class Supervisor:
         if not first.is_awaited:
             self._announce(self._summary())
         self._watcher.start(on_filled=self._release_memory)
-        try:
-            with explained():
-                try:
-                    is_ready = readiness.await_warm_up(replica, self._runtime, first)
-                    if is_ready:
-                        self._checkpoint(first)
-                finally:
-                    for step in self._steps:
-                        step.after_warm_up(replica)
-        except Exception as error:
-            log.debug("where it happened:", exc_info=True)
-            is_expected = isinstance(error, SnapfsError)
-            self.fail(str(error) if is_expected else f"the snapshot failed: {error!r}")
+        with self._failing_on_error():
+            is_ready = readiness.await_warm_up(replica, self._runtime, first)
+            if is_ready:
+                self._checkpoint(first)
+        for step in self._steps:
+            with self._failing_on_error():
+                step.after_warm_up(replica)
         if not self.is_announced:
             if self._entry.reason or not replica.is_running():
                 self._judge_early_exit(is_ready)
@@ -296,12 +292,23 @@ class Supervisor:
         if entry.reason:
             raise SnapfsError(entry.reason)
 
+    @contextmanager
+    def _failing_on_error(self) -> Iterator[None]:
+        """End the replica on an error, before a later step can let clients in."""
+        try:
+            with explained():
+                yield
+        except Exception as error:
+            log.debug("where it happened:", exc_info=True)
+            is_expected = isinstance(error, SnapfsError)
+            self.fail(str(error) if is_expected else f"the snapshot failed: {error!r}")
+
     # RUNNING
 
     def _keep_running(self) -> None:
         """Return once the workload has exited."""
         self._state = State.RUNNING
-        self._recorder.store_after_first_work(self._watcher.wait)
+        self._recorder.store_after_first_work(self._watcher.ends_within)
         self._watcher.wait()
         if not self._entry.reason:
             self._recorder.finish()

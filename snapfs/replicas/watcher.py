@@ -47,9 +47,15 @@ class ExitWatcher:
         )
         self._thread.start()
 
-    def wait(self, timeout: float | None = None) -> bool:
-        """Tell whether the thread has seen the workload's exit and has killed the rest."""
-        return self._is_over.wait(timeout)
+    def wait(self) -> None:
+        """Return once the thread has seen the workload's exit and has killed the rest."""
+        # Python runs signal handlers on the main thread alone. If the kernel has given the signal
+        # to another thread, the handler runs only when the main thread next wakes up.
+        while not self.ends_within(TICK):
+            pass
+
+    def ends_within(self, seconds: float) -> bool:
+        return self._is_over.wait(seconds)
 
     def has_exited(self, timeout: float = 0) -> bool:
         """Look for the exit, and note its status or reason. After `start`, only the thread may."""

@@ -11,8 +11,8 @@ This module is loaded for every workload, so it imports the GPU modules only whe
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -39,6 +39,7 @@ class GpuStep(Step):
         self._suspended: Suspended | None = None
         self._fill: GpuFill | None = None
         self._moves: dict[str, str] = {}
+        self._uninterrupted: Callable[[], AbstractContextManager[None]] = _signals_deferred
 
     def check(self, replica: Replica) -> None:
         if not replica.plan.is_restore or (state := replica.description.gpu) is None:
@@ -93,6 +94,10 @@ class GpuStep(Step):
             waits = (self._fill.arriving, self._fill.wait) if self._fill else ()
             checkpoint.resume(driver, pids, self._moves, *waits)
 
+    def before_first_snapshot(self, replica: Replica) -> None:
+        # A supervisor's signal handlers stop the workload, and interrupt no call.
+        self._uninterrupted = nullcontext
+
     def before_dump(self, dump: Dump) -> None:
         from snapfs.gpu import footprint
 
@@ -104,7 +109,7 @@ class GpuStep(Step):
             from snapfs.gpu.driver import Driver
 
             self._driver = Driver(self._deadline)
-            with _signals_deferred():
+            with self._uninterrupted():
                 self._suspended = checkpoint.suspend(self._driver, pids)
 
     def describe(self, dump: Dump) -> None:
@@ -129,7 +134,7 @@ class GpuStep(Step):
         from snapfs.gpu import checkpoint
 
         processes = dump.processes()
-        with _signals_deferred():
+        with self._uninterrupted():
             try:
                 checkpoint.resume(self._driver, self._driver.watched)
             except EndedError:
