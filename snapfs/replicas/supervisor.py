@@ -424,9 +424,9 @@ class Supervisor:
     def _fill(self) -> None:
         """Return once every page is in place. CRIU would leave the others out of a dump."""
         replica = self._replica
-        self._recorder.store_or_warn()  # After a fill, no access to memory can be recorded.
         if self._state is State.STARTING:
             raise SnapfsError(f"replica {replica.id} is still starting. Try again once it runs.")
+        self._recorder.store_or_warn()  # After a fill, no access to memory can be recorded.
         if replica.pager:
             replica.pager.finish()
         if self._entry.reason:

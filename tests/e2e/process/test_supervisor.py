@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -68,3 +69,20 @@ def test_stop_leaves_a_replica_that_speaks_another_protocol(client, stored, monk
         patch.setattr(protocol, "VERSION", protocol.VERSION + 1)
         client.stop("heap")
     assert stored.get("/ping") == ""
+
+
+def test_a_refused_checkpoint_does_not_end_the_recording(client, stored, tmp_path):
+    asked, passed = tmp_path / "asked", tmp_path / "passed"
+    check = f"exec:touch {asked}; test -e {passed}"
+    with ThreadPoolExecutor() as pool:
+        restore = pool.submit(client.restore, "heap", record=True, ready=check)
+        try:
+            until(asked.exists)
+            with pytest.raises(SnapfsError, match="still starting"):
+                client.checkpoint("again", container=client.ps()[0]["replica"])
+            with pytest.raises(SnapfsError, match="no working set"):
+                client.prefetch("heap", hot=True)
+        finally:
+            passed.touch()
+        restore.result()
+    client.prefetch("heap", hot=True)
