@@ -60,15 +60,15 @@ class Output:
             self._pumps.append(pump)
             pump.start()
 
-    def pass_input(self, *, or_end_it: bool) -> None:
+    def pass_input(self, *, close_if_detached: bool) -> None:
         """Start forwarding the terminal's input to the workload.
 
-        If there is no terminal and `or_end_it` is set, the workload's input is closed. Without that
+        A detached replica has no terminal, and `close_if_detached` closes its input. Without that
         flag it stays open, since a restored workload may be in the middle of reading it.
         """
         if self._terminal:
             threading.Thread(target=self._pump_input, args=[self._terminal], daemon=True).start()
-        elif or_end_it:
+        elif close_if_detached:
             os.close(self._feed)
 
     def write_log(self, data: bytes) -> None:

@@ -73,6 +73,7 @@ class PagesFile:
             self.load(start, size, "demand")
             return []
         run = self._runs.follow(offset, start + size, self._is_near)
+        # The longer the run, the more is placed with this fault: an eighth of the run's length.
         size += min(run // 8 // PAGE * PAGE, MAX_EXTRA)
         self._prefetch(start + size, min(run // 2, MAX_AHEAD), "ahead")
         self.load(start, size, "demand")
@@ -106,7 +107,7 @@ class PagesFile:
     def answer_fork(self, fork: Space, offset: int, runs: SequentialRuns) -> None:
         """Place the page at `offset` in a fork alone, and more only within a sequential run."""
         run = runs.follow(
-            offset, offset + PAGE, lambda last, at: not fork.stored_at(last, at - last)
+            offset, offset + PAGE, lambda last, at: not fork.missing_in(last, at - last)
         )
         size = PAGE + min(run // 2 // PAGE * PAGE, MAX_EXTRA)
         if run >= MAX_EXTRA:
@@ -128,7 +129,7 @@ class PagesFile:
 
     def next_missing(self, offset: int) -> int | None:
         """Return the offset of the first missing page at or after `offset`."""
-        parts = (space.next_stored(offset, self.memory.size) for space in self.spaces)
+        parts = (space.next_missing(offset, self.memory.size) for space in self.spaces)
         return min((part.offset for part in parts if part), default=None)
 
     def _prefetch(
@@ -149,5 +150,5 @@ class PagesFile:
 
 def _missing(spaces: Sequence[Space], offset: int, size: int) -> list[tuple[int, int]]:
     """Return the (offset, size) of the runs within a range that any of these spaces lacks."""
-    parts = (part for space in spaces for part in space.stored_at(offset, size))
+    parts = (part for space in spaces for part in space.missing_in(offset, size))
     return joined(sorted((part.offset, part.size) for part in parts), JOIN_GAP)

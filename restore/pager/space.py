@@ -82,11 +82,12 @@ class Space:
         with self._map_lock:
             return list(self._missing.at(address, size))
 
-    def stored_at(self, offset: int, size: int) -> list[Range]:
+    def missing_in(self, offset: int, size: int) -> list[Range]:
+        """Return the parts of a range of the pages file that this process still lacks."""
         with self._map_lock:
             return list(self._missing.stored_at(offset, size))
 
-    def next_stored(self, offset: int, size: int) -> Range | None:
+    def next_missing(self, offset: int, size: int) -> Range | None:
         with self._map_lock:
             return next(self._missing.stored_at(offset, size), None)
 
@@ -163,7 +164,7 @@ class Space:
             with self._lock.shared():
                 if self.needs_round:
                     continue
-                if (part := self.next_stored(offset, length)) is None:
+                if (part := self.next_missing(offset, length)) is None:
                     return
                 size = min(part.size, step)
                 try:

@@ -176,7 +176,7 @@ class Fetcher:
             data = self.memory.get(chunk.id)
             if data is None and chunk.id not in self._queue.wants:
                 data = self._disk.chunk(chunk.id, chunk.size)
-                if data is not None and rank < HOT:
+                if data is not None and rank < HOT:  # Bulk reads would only push others out.
                     self.memory.put(chunk.id, data, chunk.size)
             if data is None:
                 missing.append(chunk)

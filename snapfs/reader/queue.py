@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from snapfs.chunker.ids import Bytes
 from snapfs.format.pack import Chunk
 
+# The ranks of reads, most urgent first. HOT is the working set.
 DEMAND, AHEAD, HOT, GPU, FILL = range(5)
 RANKS = {"demand": DEMAND, "ahead": AHEAD, "hot": HOT, "gpu": GPU, "fill": FILL}
 

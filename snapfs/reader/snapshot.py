@@ -295,7 +295,7 @@ class File:
         rank = RANKS[urgency]
         extents = self._extents(head, offset, size)
         touched = self.snapshot.touched
-        if touched is not None and rank < GPU:
+        if touched is not None and rank < GPU:  # GPU state and the fill are not recorded.
             for at, _, chunk in extents:
                 if chunk:
                     touched.setdefault(chunk.id, Touch(chunk, set())).places.add((self._path, at))

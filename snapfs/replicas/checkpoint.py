@@ -1,7 +1,7 @@
 """Taking a checkpoint: prepare the workload, dump it, store the dump, and only then let it end.
 
-The runtime holds the workload while the snapshot is uploaded. Whatever fails before the ref has
-moved, this process's own death included, the workload runs on.
+A workload that is to end stays frozen until its snapshot is uploaded. Whatever fails before the ref
+has moved, this process's own death included, the workload runs on.
 """
 
 import fcntl
@@ -76,6 +76,7 @@ def take(
             else:
                 resuming.pop_all()
                 _end_survivors(dumped)
+            # If the workload wasn't held for the upload, that happens now, while it runs on.
             return done or _store(dump, steps, writer, ref)
 
 

@@ -49,7 +49,7 @@ def refuse_early_answer(replica: Replica) -> None:
 
 
 def await_warm_up(replica: Replica, runtime: Runtime, first: FirstSnapshot) -> bool:
-    """Wait until a cold start calls `app.ready()` or passes the plan's check.
+    """Wait until a cold start announces that it is ready, as `app.ready()` does, or passes a check.
 
     Return False if the workload exits first, or if it times out and the snapshot is optional.
     """

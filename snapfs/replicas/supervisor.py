@@ -78,7 +78,7 @@ class Supervisor:
         self._settings, self._plan, self._began = request.settings, request.plan, request.began
         self._entry, self._caller, self._opening = entry, caller, opening
         self._timeline, self._steps, self._runtime_named = timeline, steps, runtime_named
-        # A restore may need another one. The likely one is loaded while the snapshot is opened.
+        # The likely runtime is loaded while the snapshot is opened. The snapshot may name another.
         self._runtime = runtime_named(self._plan.runtime)
         self._replica = Replica(
             self._plan,
@@ -91,7 +91,7 @@ class Supervisor:
             fail=self.fail,
         )
         self._watcher = ExitWatcher(self._replica)
-        self._recorder = Recorder(self._settings, self._replica)
+        self._recorder = Recorder(self._settings, self._replica)  # It records the working set.
         self._snapshot: Snapshot | None = None
         self._state = State.STARTING
         self._has_pid = threading.Event()
@@ -143,6 +143,7 @@ class Supervisor:
             for step in self._steps:
                 step.check(replica)
             if plan.is_restore and (process := replica.description.process):
+                # The steps may start helpers, which must not take the workload's old pids.
                 replica.guard.skip_pids(process.last_pid)
             if plan.first_snapshot:
                 readiness.refuse_early_answer(replica)
@@ -156,7 +157,7 @@ class Supervisor:
                     self._stage_images()
             entry.pid = self._runtime.restore(replica)
         else:
-            replica.output.pass_input(or_end_it=True)
+            replica.output.pass_input(close_if_detached=True)
             entry.pid = self._runtime.start(replica)
         self._has_pid.set()
         self._watcher.follow_workload()
@@ -177,7 +178,7 @@ class Supervisor:
         replica.save()
         if plan.is_restore:
             # Input is passed on only now, so that a cold start after a failure gets all of it.
-            replica.output.pass_input(or_end_it=False)
+            replica.output.pass_input(close_if_detached=False)
 
     def _open_snapshot(self, opening: Opening) -> None:
         replica, start = self._replica, time.monotonic()

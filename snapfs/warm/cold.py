@@ -73,6 +73,7 @@ class FingerprintStep(Step):
             self._mark_damage(self._ref._replace(id=self._found.damaged))
 
     def describe(self, dump: Dump) -> None:
+        """Add the fingerprint, and the list of the code that was loaded, to the snapshot."""
         if self._replica.signalled:  # Every replica would get that signal, or be shutting down.
             raise SnapfsError("the workload was sent a signal before its snapshot.")
         found, began = self._found, time.time_ns()
@@ -89,6 +90,7 @@ class FingerprintStep(Step):
         )
 
     def stored(self, dump: Dump) -> None:
+        """Before the ref moves, tag the snapshot that it names if that is for another key."""
         if not self._found.rootfs:
             with Repository.open(self._settings, writable=True) as repository:
                 names.make_room(repository.refs, self._ref, self._found.key)
@@ -109,6 +111,11 @@ class FingerprintStep(Step):
                 )
 
     def _move_other_ref(self) -> None:
+        """Point the second of the snapshot's two refs at it.
+
+        A container's snapshot is stored under its key's tag, so the user's ref moves here. A
+        process's snapshot is stored under the user's ref, so its key's tag moves here, if any.
+        """
         with Repository.open(self._settings, writable=True) as repository:
             if self._found.rootfs:
                 names.promote(repository.refs, self._ref, self._found.key, self._found.rootfs)

@@ -25,7 +25,7 @@ from snapfs.warm.recipe import Recipe
 
 
 class Found(NamedTuple):
-    key: str
+    key: str  # From `Recipe.key`: a hash of the kind of worker, the command and its settings.
     store: str  # The store that holds `snapshot` and `rootfs`.
     rootfs: str | None  # The id of the snapshot from which a container starts cold.
     origin: str | None  # A value that changes whenever --rootfs does, from `oci.identify`.

@@ -38,7 +38,7 @@ _READY_CALL = re.compile(rb"\bapp\.ready\b|\bsnapfs\.app import[^\n]*\bready\b")
 def start(
     settings: Settings,
     recipe: Recipe,
-    timeline: str | None,
+    trace_path: str | None,
     on_ready: Callable[[Running], None] | None,
 ) -> Running:
     require_root("starting a replica")
@@ -59,7 +59,7 @@ def start(
         ready=None if recipe.ready == APP else recipe.ready,
         ready_timeout=recipe.ready_timeout,
         is_served=recipe.served,
-        trace=timeline,
+        trace=trace_path,
     )
     launched = None
     if found.snapshot:
@@ -102,8 +102,8 @@ def _start_cold(settings: Settings, plan: Plan, recipe: Recipe, found: Found) ->
             plan = replace(plan, ref=source)
 
     is_required = bool(recipe.ready or recipe.served)
-    is_expected = is_required or _calls_ready(recipe, found)
-    if recipe.env and not is_expected:
+    is_awaited = is_required or _calls_ready(recipe, found)
+    if recipe.env and not is_awaited:
         # No hook will pass these values on later, so the workload gets them now. A snapshot would
         # then hold them, so none is taken.
         log.info("with --env, only --ready makes a snapshot of this command.")
@@ -113,7 +113,7 @@ def _start_cold(settings: Settings, plan: Plan, recipe: Recipe, found: Found) ->
     from snapfs.warm import cold  # It is slow to load, and a restore doesn't need it.
 
     ref = names.for_key(recipe.ref, found.key) if found.rootfs else recipe.ref
-    first = FirstSnapshot(ref=str(ref), is_required=is_required, is_awaited=is_expected)
+    first = FirstSnapshot(ref=str(ref), is_required=is_required, is_awaited=is_awaited)
     plan = replace(plan, first_snapshot=first, start_env=_start_env(plan, recipe, found))
     request = cold.ColdLaunch(settings=settings, plan=plan, ref=recipe.ref, found=found)
     return launch_with(cold.supervise, request)

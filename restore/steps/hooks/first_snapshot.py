@@ -68,7 +68,7 @@ class FirstSnapshotHookStep(HookStep):
 
     @contextmanager
     def _ending_on_failure(self) -> Iterator[None]:
-        """End the replica while it is still paused, so that no request can reach it."""
+        """End the replica as soon as a hook fails, so that a paused one never gets a request."""
         try:
             yield
         except HookError as error:
