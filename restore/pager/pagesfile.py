@@ -7,7 +7,8 @@ Everything here is addressed by offset in the file. Unlike an address, an offset
 process moves its memory while the bytes are being fetched.
 
 A page that the pager places in a fork is a private copy, whereas an ordinary child would share it
-with its parent. To save memory, a fork therefore gets only the pages that it touches.
+with its parent. To save memory, the background fill therefore leaves forks out, until a checkpoint
+needs all of their pages.
 """
 
 import threading

@@ -47,6 +47,7 @@ class FirstSnapshotHookStep(HookStep):
             super().stored(dump)
 
     def carry_on(self, hooks: Hooks) -> None:
+        """Run the `after_restore` hooks. `HookStep.resume` calls this after the dump."""
         self._has_carried_on = True
         if self._failure is None:
             with self._ending_on_failure():
