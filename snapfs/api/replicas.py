@@ -112,11 +112,11 @@ class ReplicaVerbs(Verbs):
             netns=None if netns is None else os.fsdecode(netns),
             env=dict(env or {}),
             ready=ready,
-            ready_timeout=float(ready_timeout) if ready else READY_TIMEOUT,
+            ready_timeout=seconds("ready_timeout", ready_timeout if ready else None, READY_TIMEOUT),
             recording="on" if record else "off",
             trace=None if trace is None else os.fsdecode(trace),
             volumes=parse_volumes(volumes),
-            gpus=gpus,
+            gpus=gpus or None,
         )
         with launch(self._settings, plan) as launched:
             if on_ready:
@@ -147,8 +147,19 @@ class ReplicaVerbs(Verbs):
         from snapfs.replicas.failures import explained
         from snapfs.replicas.stop import stop
 
+        grace = seconds("grace", grace, STOP_GRACE)
         with explained():
             return _status(stop(self._settings, lookup.by_name(self._settings, replica), grace))
+
+
+def seconds(name: str, value: float | None, default: float) -> float:
+    """Return the value of the argument `name`, which is a number of seconds."""
+    try:
+        return default if value is None else float(value)
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"{name} is a number of seconds, such as 30, not {value!r:.100}."
+        ) from None
 
 
 def parse_volumes(volumes: Sequence[str]) -> "list[Volume]":

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from snapfs.api.base import StrPath, Verbs
-from snapfs.api.replicas import parse_volumes
+from snapfs.api.replicas import parse_volumes, seconds
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
 from snapfs.restore.defaults import READY_TIMEOUT
 from snapfs.results import Running
@@ -71,7 +71,7 @@ class WarmVerbs(Verbs):
             name,
             words,
             ready=ready,
-            ready_timeout=float(ready_timeout),
+            ready_timeout=seconds("ready_timeout", ready_timeout, READY_TIMEOUT),
             env=_variables(env),
             setup_env=_variables(setup_env),
             rootfs=_path(rootfs),
@@ -127,7 +127,7 @@ class WarmVerbs(Verbs):
         recipe = Recipe(
             name,
             [sys.executable, "-P", "-m", "snapfs.serving", os.path.abspath(path), attribute],
-            ready_timeout=float(ready_timeout),
+            ready_timeout=seconds("ready_timeout", ready_timeout, READY_TIMEOUT),
             env=_variables(env) | address,
             setup_env=_variables(setup_env),
             default_env=address,

@@ -5,8 +5,8 @@
         +--------------------------------------------+
 
 Only a cold start that takes a first snapshot warms up, and any state can lead to ENDING. One thread
-walks through the states, in `run`. Other threads never change the state. They call `signal`, `stop`,
-`fail` and `handle`, and `ExitWatcher` kills what is left once the workload has exited.
+walks through the states, in `run`. Other threads never change the state. They call `signal`,
+`stop`, `fail` and `handle`, and `ExitWatcher` kills what is left once the workload has exited.
 """
 
 import logging

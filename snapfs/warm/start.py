@@ -54,7 +54,7 @@ def start(
         detach=recipe.detach,
         netns=recipe.netns,
         volumes=list(recipe.volumes),
-        gpus=recipe.gpus,
+        gpus=recipe.gpus or None,
         env=dict(recipe.env),
         ready=None if recipe.ready == APP else recipe.ready,
         ready_timeout=recipe.ready_timeout,

@@ -30,6 +30,7 @@ def test_arguments_need_not_have_their_exact_types(client, stored, tmp_path):
         Text("heap"),
         detach=1,
         eager=None,
+        gpus=False,
         env={Text("A"): Text("b")},
         ready_timeout=None,
         trace=os.fsencode(trace),
@@ -37,6 +38,13 @@ def test_arguments_need_not_have_their_exact_types(client, stored, tmp_path):
     assert stored.get("/ping") == ""
     until(trace.exists)
     assert client.stop("heap", grace=Number(5))["status"] == 128 + signal.SIGTERM
+
+
+def test_none_stands_for_the_default_number_of_seconds(client):
+    started = client.run("idle", ["sleep", "60"], detach=True, ready_timeout=None, gpus=False)
+    with pytest.raises(UsageError, match="grace is a number of seconds"):
+        client.stop(started["replica"], grace="1s")
+    assert client.stop(started["replica"], grace=None)["status"] == 128 + signal.SIGTERM
 
 
 def test_an_argument_of_a_useless_type_is_named(client, stored):
