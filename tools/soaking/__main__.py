@@ -105,7 +105,7 @@ def main():
         server = stack.enter_context(servers.minio(folder / "minio"))
         link = stack.enter_context(Link(server.port))
         os.environ.update(server.environment(link.endpoint))
-        rig = Rig(folder, server.bucket())
+        rig = Rig(folder, server)
         for fault, chance in FAULTS.items():
             link.inject(fault, None, chance=chance)
 

@@ -83,7 +83,8 @@ class StoreKills:
             for row in Client(store).ls():
                 Client(store).rm(row["ref"])
             time.sleep(1)  # The resolution of S3's clock.
-            self._rig.snapfs("gc", "--store", store, "--grace", "0")
+            # If the link garbled an object's entry in a listing, `gc` would rightly keep it.
+            self._rig.snapfs("gc", "--store", store, "--grace", "0", faults=False)
             with closing(open_store(store)) as opened:
                 left = [listed.key for listed in opened.list("")]
             require(not left, f"{store} still holds {left}")

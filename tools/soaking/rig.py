@@ -32,8 +32,9 @@ def require(condition, message):
 
 
 class Rig:
-    def __init__(self, folder, bucket):
-        self.folder, self.bucket = folder, bucket
+    def __init__(self, folder, server):
+        self.folder, self.bucket = folder, server.bucket()
+        self._server = server
         self.counts = Counter()
         self.failures = []
         self._lock = threading.Lock()
@@ -51,9 +52,11 @@ class Rig:
             self.failures.append(f"{what}: {type(error).__name__}: {error}")
             print(self.failures[-1], file=sys.stderr)
 
-    def snapfs(self, *arguments):
+    def snapfs(self, *arguments, faults=True):
+        """Run a command. Without `faults`, it reaches the store directly and not by the link."""
         done = subprocess.run(
             [*SNAPFS, "--json", *map(str, arguments)],
+            env=None if faults else os.environ | self._server.environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
