@@ -11,6 +11,10 @@ from snapfs import settings
 StrPath = str | os.PathLike[str]
 
 
+def optional_path(path: StrPath | None) -> str | None:
+    return None if path is None else os.fsdecode(path)
+
+
 class Verbs:
     """The base of the mixins that make up `Client`. It holds the settings."""
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypedDict
 
-from snapfs.api.base import StrPath, Verbs
+from snapfs.api.base import StrPath, Verbs, optional_path
 from snapfs.errors import UsageError
 from snapfs.restore.defaults import READY_TIMEOUT, STOP_GRACE
 from snapfs.results import Progress, Published, Started
@@ -109,12 +109,12 @@ class ReplicaVerbs(Verbs):
             source=name,
             detach=bool(detach),
             eager=bool(eager),
-            netns=None if netns is None else os.fsdecode(netns),
+            netns=optional_path(netns),
             env=dict(env or {}),
             ready=ready,
             ready_timeout=seconds("ready_timeout", ready_timeout if ready else None, READY_TIMEOUT),
             recording="on" if record else "off",
-            trace=None if trace is None else os.fsdecode(trace),
+            trace=optional_path(trace),
             volumes=parse_volumes(volumes),
             gpus=gpus or None,
         )

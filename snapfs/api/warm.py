@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
-from snapfs.api.base import StrPath, Verbs
+from snapfs.api.base import StrPath, Verbs, optional_path
 from snapfs.api.replicas import parse_volumes, seconds
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
 from snapfs.restore.defaults import READY_TIMEOUT
@@ -74,16 +74,16 @@ class WarmVerbs(Verbs):
             ready_timeout=seconds("ready_timeout", ready_timeout, READY_TIMEOUT),
             env=_variables(env),
             setup_env=_variables(setup_env),
-            rootfs=_path(rootfs),
+            rootfs=optional_path(rootfs),
             runtime=runtime,
             volumes=parse_volumes(volumes),
             gpus=gpus,
-            netns=_path(netns),
+            netns=optional_path(netns),
             detach=bool(detach),
             clean_env=clean_env,
             restore_only=restore_only,
         )
-        return start(self._settings, recipe, _path(trace), on_ready)
+        return start(self._settings, recipe, optional_path(trace), on_ready)
 
     def serve(
         self,
@@ -131,17 +131,13 @@ class WarmVerbs(Verbs):
             env=_variables(env) | address,
             setup_env=_variables(setup_env),
             default_env=address,
-            netns=_path(netns),
+            netns=optional_path(netns),
             detach=bool(detach),
             clean_env=clean_env,
             restore_only=restore_only,
             served=True,
         )
-        return start(self._settings, recipe, _path(trace), on_ready)
-
-
-def _path(path: StrPath | None) -> str | None:
-    return None if path is None else os.fsdecode(path)
+        return start(self._settings, recipe, optional_path(trace), on_ready)
 
 
 def _variables(values: Mapping[str, str] | None) -> dict[str, str]:

@@ -21,7 +21,7 @@ ANSWER_TIMEOUT = 5.0
 def stop(settings: Settings, entry: RegistryEntry, grace: float) -> RegistryEntry:
     """End a replica, remove all that is left of it, and return its last entry."""
     try:
-        control.ask(entry, "stop", grace=float(grace), timeout=ANSWER_TIMEOUT)
+        control.ask(entry, "stop", grace=grace, timeout=ANSWER_TIMEOUT)
         timeout = grace + CLEAN_UP_TIMEOUT + settings.hook_deadline
     except UnsupportedError:  # It is alive, so killing it would take away the workload's grace.
         raise
