@@ -25,6 +25,9 @@ STATUS = {
     "post-stop": "stopped",
 }
 SHOWN_OUTPUT = 4096  # An error shows this much of the end of a hook's output: a whole traceback.
+# A killed hook holds its locks and ports until it has exited, and the next hook may need them. The
+# wait for that exit has a limit, because a process that is stuck in the kernel outlasts SIGKILL.
+KILL_SECONDS = 5.0
 
 
 class HostHooks(NamedTuple):
@@ -80,5 +83,8 @@ def _wait(process: "subprocess.Popen[bytes]", deadline: float) -> int | None:
         if not finished:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            deadlines.abandon(process)
+            try:
+                process.wait(KILL_SECONDS)
+            except subprocess.TimeoutExpired:
+                deadlines.abandon(process)
     return process.wait() if finished else None

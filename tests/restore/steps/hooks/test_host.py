@@ -1,10 +1,14 @@
 import json
+import os
+import sys
 
+import psutil
 import pytest
 
 from snapfs.restore.linux import processes
-from snapfs.restore.steps.hooks import HookError
+from snapfs.restore.steps.hooks import HookError, host
 from snapfs.restore.steps.hooks.host import HostHooks
+from tests.e2e.process.workloads import until
 
 
 def run(*commands, deadline=60):
@@ -30,6 +34,19 @@ def test_a_missing_program_is_named():
 
 
 def test_an_overdue_hook_is_ended():
+    # A process with much memory takes a while to exit after SIGKILL.
+    large = [sys.executable, "-Sc", "import time; held = b'x' * 2**28; time.sleep(99)"]
     with pytest.raises(HookError, match="didn't finish in 1 s") as failure:
-        run(["sh", "-c", "echo $$; exec sleep 99"], deadline=1)
+        run(["sh", "-c", 'echo $$; exec "$@"', "-", *large], deadline=1)
     assert processes.started(int(str(failure.value).split()[-1])) is None
+
+
+def test_a_hook_that_outlasts_sigkill_does_not_hold_up_its_failure(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(host, "KILL_SECONDS", 0.05)
+        patch.setattr(os, "killpg", lambda *_: None)
+        with pytest.raises(HookError, match="didn't finish in 1 s") as failure:
+            run(["sh", "-c", "echo $$; exec sleep 99"], deadline=1)
+    hook = psutil.Process(int(str(failure.value).split()[-1]))
+    hook.kill()
+    until(lambda: not hook.is_running())  # It is still reaped, and leaves no zombie.
