@@ -65,6 +65,12 @@ def tree(pid: int, depth: int = 0) -> list[Process]:
     return found
 
 
+def group(leader: int) -> list[int]:
+    """Return the living members of a process group."""
+    every = (int(name) for name in listing("/proc") if name.isdigit())
+    return [pid for pid in every if (found := origin(pid)) and found.group == leader]
+
+
 def started(pid: int) -> int | None:
     """Return when a process started, in clock ticks since boot, or None if it has ended."""
     if not (fields := _stat(pid)):

@@ -8,11 +8,12 @@ import os
 import select
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from snapfs.restore.linux import deadlines, syscalls
+from snapfs.restore.linux import deadlines, processes, syscalls
 from snapfs.restore.steps.hooks import HookError
 
 OCI_VERSION = "1.0.2"
@@ -81,10 +82,15 @@ def _wait(process: "subprocess.Popen[bytes]", deadline: float) -> int | None:
     finally:
         os.close(pidfd)
         if not finished:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            try:
-                process.wait(KILL_SECONDS)
-            except subprocess.TimeoutExpired:
-                deadlines.abandon(process)
+            _kill_group(process.pid)
+            deadlines.abandon(process)
     return process.wait() if finished else None
+
+
+def _kill_group(leader: int) -> None:
+    """Kill a process group, and wait for its members to exit."""
+    with suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+    deadline = time.monotonic() + KILL_SECONDS
+    while processes.group(leader) and time.monotonic() < deadline:
+        time.sleep(0.01)

@@ -33,11 +33,12 @@ def test_a_missing_program_is_named():
         run(["/no/such"])
 
 
-def test_an_overdue_hook_is_ended():
+@pytest.mark.parametrize("script", ['echo $$; exec "$@"', '"$@" & echo $!; wait'])
+def test_an_overdue_hook_is_ended(script):
     # A process with much memory takes a while to exit after SIGKILL.
     large = [sys.executable, "-Sc", "import time; held = b'x' * 2**28; time.sleep(99)"]
     with pytest.raises(HookError, match="didn't finish in 1 s") as failure:
-        run(["sh", "-c", 'echo $$; exec "$@"', "-", *large], deadline=1)
+        run(["sh", "-c", script, "-", *large], deadline=1)
     assert processes.started(int(str(failure.value).split()[-1])) is None
 
 
