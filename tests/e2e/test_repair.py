@@ -7,7 +7,8 @@ import sys
 import pytest
 
 import snapfs
-from tests.e2e.process.workloads import HEAP, free_port, get, until
+from tests.e2e.process.workloads import HEAP, get, until
+from tests.ports import free_port
 from tests.snapshots import MIB, flip
 
 HEAP_MIB = 16

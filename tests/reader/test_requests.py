@@ -25,6 +25,12 @@ def stored(link):
     return published
 
 
+@pytest.fixture
+def no_hedging(monkeypatch):
+    """Keep a pause of a busy machine from adding a hedged request to an exact count."""
+    monkeypatch.setattr("snapfs.reader.stragglers.FLOOR", 3600)
+
+
 def touch(snapshot, offsets):
     file = snapshot.open(b"file")
     for at in offsets:
@@ -42,14 +48,14 @@ def kinds(link):
     return [request.path.split("/")[-2] for request in link.requests()]
 
 
-def test_the_first_byte_is_four_round_trips_away_and_nothing_is_listed(link, stored):
+def test_the_first_byte_is_four_round_trips_away_and_nothing_is_listed(link, stored, no_hedging):
     with snapshots.reader() as reader:
         touch(reader.open(Ref("big"), hot=False), [40 * MIB])
     assert kinds(link) == ["big", "snapshots", "packs", "packs"]
     assert link.counters().fetched_bytes < 1.1 * MIB
 
 
-def test_one_small_file_among_60000(link):
+def test_one_small_file_among_60000(link, no_hedging):
     files = {f"d{n % 300}/f{n}": b"%d" % n for n in range(60_000)}
     snapshots.write("many", files)
     link.reset()

@@ -259,6 +259,7 @@ def has_ended(pid):
 def test_a_hung_program_is_killed_with_its_children(own, bucket, home, monkeypatch):
     monkeypatch.setattr("snapfs.store.program.LEAST_SECONDS", 0)
     monkeypatch.setattr("snapfs.store.program._terminal", lambda: nullcontext(False))
+    monkeypatch.setattr("snapfs.store.program.SHARED_FAILURE_SECONDS", 60)
     program = f"sh -c 'sleep 60 & echo $$ $! >> {home}/pids; wait'"
     (home / "aws-config").write_text(f"[profile own]\n{own}credential_process = {program}\n")
     with closing(open_writable(bucket, 0.5, "own")) as store, ThreadPoolExecutor() as pool:

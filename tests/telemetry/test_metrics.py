@@ -7,6 +7,7 @@ import snapfs
 from snapfs import settings
 from snapfs.telemetry import metrics, trace
 from tests.mount.waiting import until
+from tests.ports import free_port
 
 
 def samples(text):
@@ -22,8 +23,8 @@ def test_a_mount_serves_its_figures(cli, tmp_path):
     (source := tmp_path / "file").write_bytes(b"data")
     (point := tmp_path / "point").mkdir()
     snapfs.Client().publish("tree", source)
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
+    port = free_port()
+    with socket.create_server(("127.0.0.1", port)):
         assert "its own port" in cli.fails("mount", "tree", point, "--detach", "--metrics", port)
     cli("mount", "tree", point, "--detach", "--metrics", port)
     try:

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 import snapfs
-from tests.e2e.process.workloads import HEAP, Server, free_port, get, until
+from tests.e2e.process.workloads import HEAP, Server, get, until
+from tests.ports import free_port
 
 
 @pytest.fixture

@@ -75,6 +75,7 @@ def test_a_replica_is_refused_until_its_later_daemon_has_ended(client, replica):
     assert f"would lack process {daemon}" in str(client.doctor(pid=replica["pid"]))
     assert not gone(daemon) and not gone(replica["pid"])
     os.kill(daemon, signal.SIGKILL)
+    until(lambda: gone(daemon))
     client.checkpoint("second", container=replica["replica"])
     assert not gone(client.restore("second")["pid"])
 
@@ -181,4 +182,5 @@ def test_a_checkpoint_warns_that_a_stopped_replica_comes_back_stopped(client, re
     until(lambda: psutil.Process(replica["pid"]).status() == psutil.STATUS_STOPPED)
     client.checkpoint("second", container=replica["replica"])
     assert "only after a SIGCONT" in caplog.text
-    assert psutil.Process(client.restore("second")["pid"]).status() == psutil.STATUS_STOPPED
+    restored = psutil.Process(client.restore("second")["pid"])
+    until(lambda: restored.status() == psutil.STATUS_STOPPED)

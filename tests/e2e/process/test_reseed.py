@@ -20,7 +20,8 @@ from snapfs.replicas.external import checkpoint
 from snapfs.restore.description import Generators
 from snapfs.restore.step import Step
 from snapfs.restore.steps.reseed.step import ReseedStep
-from tests.e2e.process.workloads import TIMEOUT, free_port, get, until
+from tests.e2e.process.workloads import TIMEOUT, get, until
+from tests.ports import free_port
 from tests.restore.runtimes.rootfs import make_rootfs
 
 DRAWER, BUSY = map(Path(__file__).with_name, ("drawer.py", "busy.c"))

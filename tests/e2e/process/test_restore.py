@@ -244,6 +244,7 @@ def test_a_replica_that_is_still_filling_is_checkpointed_whole(client, serve):
 def test_a_stock_dump_is_published_and_restored(client, serve, tmp_path):
     server = serve(HEAP, 4)
     answer = server.get("/check")
+    server.await_idle()
     dump = [criu.find(), "dump", "-t", str(server.pid), "-D", tmp_path, "-o", "dump.log"]
     subprocess.run(dump, check=True, capture_output=True)
     client.publish("stock", memory=tmp_path)
@@ -254,6 +255,7 @@ def test_a_stock_dump_is_published_and_restored(client, serve, tmp_path):
 def test_stock_criu_restores_from_a_mount(client, serve, spawn, tmp_path):
     server = serve(HEAP, 4)
     answer = server.get("/check")
+    server.await_idle()
     client.checkpoint("heap", pid=server.pid)
     server.child.wait()
     (mountpoint := tmp_path / "mount").mkdir()

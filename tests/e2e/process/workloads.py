@@ -1,7 +1,6 @@
 """The programs that these tests checkpoint, and the functions that talk to them."""
 
 import http.client
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -34,6 +33,10 @@ class Server(NamedTuple):
     def get(self, path):
         return get(self.port, path)
 
+    def await_idle(self):
+        """Wait until the request threads have ended, since stock CRIU refuses their connections."""
+        until(lambda: psutil.Process(self.pid).num_threads() == 1)
+
 
 def get(port, path):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT)
@@ -45,11 +48,6 @@ def get(port, path):
         connection.close()
     assert response.status == 200, text
     return text
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def until(condition, *tolerated):

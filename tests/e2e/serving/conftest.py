@@ -1,6 +1,5 @@
 import json
 import os
-import socket
 import subprocess
 import textwrap
 import time
@@ -10,11 +9,7 @@ import urllib.request
 import pytest
 
 import snapfs
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from tests.ports import free_port
 
 
 class Served(dict):

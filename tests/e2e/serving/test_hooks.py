@@ -82,7 +82,8 @@ def test_checkpoint_and_restore_run_all_hooks_in_order(
     null = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     with subprocess.Popen([sys.executable, "model.py"], start_new_session=True, **null) as program:
         try:
-            until(events)
+            until((tmp_path / "events").read_text)
+            assert events() == ["up"]
             write("fail-before_snapshot", "")
             failed = command("checkpoint", "model", "--pid", program.pid, status=1)
             assert "in close" in failed.stderr and "ValueError: no database" in failed.stderr

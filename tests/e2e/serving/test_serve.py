@@ -61,7 +61,7 @@ def test_replicas_share_their_set_up_and_nothing_else(serve, bucket, cli, until,
     assert one["born"].encode() in stored and b"secret-one" not in stored
 
 
-def test_wrong_calls_name_their_cause(serve, client):
+def test_wrong_calls_name_their_cause(serve, client, until):
     served = serve("model.py:Model", "--max-body", "1K")
     assert served.request("healthz") == (200, {"status": "ok"})
     for path, body, status, cause in [
@@ -78,7 +78,7 @@ def test_wrong_calls_name_their_cause(serve, client):
         answer = served.request(path, body)
         assert answer[0] == status and cause in answer[1]["error"], answer
     assert served.request("add", b'\xef\xbb\xbf{"a": 1}') == (200, 2)
-    assert b"1 // a" in b"".join(client.logs(served["replica"]))
+    until(lambda: b"1 // a" in b"".join(client.logs(served["replica"])))
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.2", served.port))
 

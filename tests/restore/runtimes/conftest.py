@@ -2,7 +2,6 @@
 
 import glob
 import os
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -19,11 +18,6 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return value
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def redis(port, *words, netns=None):

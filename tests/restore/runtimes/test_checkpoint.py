@@ -10,7 +10,8 @@ from snapfs import settings
 from snapfs.format.ref import Ref
 from snapfs.reader import Reader
 from tests.cgroups import limited
-from tests.restore.runtimes.conftest import free_port, redis, wait_for
+from tests.ports import free_port
+from tests.restore.runtimes.conftest import redis, wait_for
 
 RUNTIMES = pytest.mark.parametrize("runtime", ["runc", "runsc"])
 CHANGES = """

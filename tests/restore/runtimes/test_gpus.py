@@ -12,7 +12,8 @@ import pytest
 
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.runtimes.container import gpus
-from tests.restore.runtimes.conftest import free_port, redis, wait_for
+from tests.ports import free_port
+from tests.restore.runtimes.conftest import redis, wait_for
 
 CDI = """\ufeffkind: nvidia.com/gpu
 devices:

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.oci.archives import Layout, file, tar
-from tests.restore.runtimes.conftest import free_port, redis, wait_for
+from tests.ports import free_port
+from tests.restore.runtimes.conftest import redis, wait_for
 
 RUNTIMES = pytest.mark.parametrize("runtime", ["runc", "runsc"])
 
