@@ -21,6 +21,7 @@ from snapfs.errors import StoreError, UnavailableError, UsageError
 from snapfs.store import open_writable
 from snapfs.store.aws import Access
 from snapfs.store.connection import split
+from snapfs.store.program import SHARED_FAILURE_SECONDS
 from tests.e2e.process.workloads import until
 from tools.servers import KEY, SECRET
 
@@ -259,7 +260,8 @@ def has_ended(pid):
 def test_a_hung_program_is_killed_with_its_children(own, bucket, home, monkeypatch):
     monkeypatch.setattr("snapfs.store.program.LEAST_SECONDS", 0)
     monkeypatch.setattr("snapfs.store.program._terminal", lambda: nullcontext(False))
-    monkeypatch.setattr("snapfs.store.program.SHARED_FAILURE_SECONDS", 60)
+    # On a busy machine, a queued request can be late. A period of zero must still fail the test.
+    monkeypatch.setattr("snapfs.store.program.SHARED_FAILURE_SECONDS", 60 * SHARED_FAILURE_SECONDS)
     program = f"sh -c 'sleep 60 & echo $$ $! >> {home}/pids; wait'"
     (home / "aws-config").write_text(f"[profile own]\n{own}credential_process = {program}\n")
     with closing(open_writable(bucket, 0.5, "own")) as store, ThreadPoolExecutor() as pool:
