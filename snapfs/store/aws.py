@@ -16,10 +16,12 @@ import time
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from snapfs.errors import UsageError
+from snapfs.errors import StoreError, UsageError
 from snapfs.store import profile as profiles
-from snapfs.store.connection import HttpOrigin, split
-from snapfs.store.signature import Keys, sign
+from snapfs.store.address import Address, Request
+from snapfs.store.connection import split
+from snapfs.store.loan import Loan
+from snapfs.store.signature import Keys
 
 if TYPE_CHECKING:
     from snapfs.store.boto import Boto
@@ -41,6 +43,9 @@ _OTHER_ADDRESS = (
 )
 # The settings of a profile that this module understands. A profile with others is left to boto3.
 _PLAIN_PROFILE = {*profiles.KEYS, "region", "endpoint_url", "ca_bundle", "output"}
+# The same keys are lent for this long. botocore fetches keys anew at each use in their last quarter
+# of an hour, which for short-lived keys would be once for every job.
+LOAN_SECONDS = 1.0
 
 
 class Access:
@@ -62,14 +67,16 @@ class Access:
         self._retry_deadline = retry_deadline
         self._program: CredentialProcess | None = None
         self._boto: Boto | None = None
-        # The origin, the bucket's path on it, and the region to sign for.
-        self._address: tuple[HttpOrigin, str, str] | None = None
+        self._address: Address | None = None
+        self._needs_boto = False  # Whether only boto3 can sign this bucket's requests.
+        self._loan: Loan | None = None
+        self._loan_until = 0.0
         self._keys = _profile_keys(own) if profile else _environment_keys(self.region)
         endpoint = own.get("endpoint_url")
         if self._keys and (url := _plain_url(bucket, self.region, endpoint)):
             what = f"endpoint_url in the AWS profile {profile}" if endpoint else "AWS_ENDPOINT_URL"
             origin, parts = split(url, what)
-            self._address = origin, parts.path, self.region or "us-east-1"
+            self._address = Address(origin, parts.path, self.region or "us-east-1")
         else:
             self._keys = None
 
@@ -91,20 +98,29 @@ class Access:
         """Return the certificate file that a profile names, if there is one."""
         return self._ca_bundle if self._keys else self.boto.ca_bundle
 
-    def request(self, key: str) -> tuple[HttpOrigin, str, dict[str, str]]:
-        """Return the origin, target and headers of an authorized GET."""
-        escaped = "/" + quote(key)
+    def request(self, key: str) -> Request:
         if self._address is None:
             url, headers = self.boto.prepare_get(self.bucket, key)
             origin, parts = split(url, "the S3 endpoint")
             scope = re.search(r"/\d{8}/([^/]+)/s3/aws4_request", headers.get("Authorization", ""))
             # boto3 signed in a way that we can't repeat, as it does for a directory bucket.
             if scope is None:
+                self._needs_boto = True
                 return origin, parts.path, headers
-            self._address = origin, parts.path.removesuffix(escaped), scope[1]
-        origin, path, region = self._address
-        path += escaped
-        return origin, path, sign(self.keys(), region, str(origin), path, time.time())
+            self._address = Address(origin, parts.path.removesuffix(f"/{quote(key)}"), scope[1])
+        return self._address.request(key, self.keys())
+
+    def lend(self) -> Loan:
+        """Return what another process needs to sign requests, after resolving it if need be."""
+        if self._loan and time.monotonic() < self._loan_until:
+            return self._loan
+        if self._address is None and not self._needs_boto:
+            self.request("key")
+        if self._address is None:
+            raise StoreError(f"only boto3 can sign requests to the bucket {self.bucket}.")
+        self._loan = Loan(self._address, self.ca_bundle(), self.keys())
+        self._loan_until = time.monotonic() + LOAN_SECONDS
+        return self._loan
 
     def close(self) -> None:
         if self._boto:

@@ -10,7 +10,7 @@ import io
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -50,13 +50,24 @@ class _Prepared(Exception):
 
 
 class Boto:
-    def __init__(self, profile: str, region: str | None, program: CredentialProcess) -> None:
+    def __init__(
+        self,
+        profile: str,
+        region: str | None,
+        program: CredentialProcess,
+        keys: Callable[[], Keys] | None = None,
+    ) -> None:
+        """If `keys` is given, it supplies the keys of each request, and no source is asked."""
         self._lock = threading.Lock()
+        self._endpoint: str | None = None
+        self._addressing = Config()
         self._clients: dict[float, Any] = {}
         self._pooled_since = time.monotonic()
         with _credential_errors("their source"):
             self._session = Session(profile, region, program)
         self.ca_bundle = self._session.ca_bundle
+        if keys:
+            self._session.sign_with(keys)
         with _credential_errors("their source", self.ca_bundle):
             credentials: Any = self._session.get_credentials()
         if credentials is None:
@@ -68,6 +79,21 @@ class Boto:
         )
         credentials.get_frozen_credentials = translate(credentials.get_frozen_credentials)
         self._credentials = credentials
+
+    def send_to(self, endpoint: str, style: Any, ca_bundle: str | None) -> None:
+        """Before the first request, replace the address and the CA bundle of the AWS settings."""
+        self._endpoint = endpoint
+        self.ca_bundle = self._session.ca_bundle = ca_bundle
+        # botocore refuses these variants beside an endpoint, which already reflects them.
+        self._addressing = Config(
+            use_fips_endpoint=False,
+            use_dualstack_endpoint=False,
+            s3={
+                "addressing_style": style,
+                "use_accelerate_endpoint": False,
+                "payload_signing_enabled": False,
+            },
+        )
 
     def keys(self) -> Keys:
         """Return the current keys. Those that expire are renewed ahead of time."""
@@ -128,7 +154,9 @@ class Boto:
                     response_checksum_validation="when_required",
                     s3={"payload_signing_enabled": False},
                 )
-                client = self._session.create_client("s3", config=config)
+                client = self._session.create_client(
+                    "s3", endpoint_url=self._endpoint, config=config.merge(self._addressing)
+                )
                 client.meta.events.register("before-send.s3.GetObject", _capture_request)
                 client.meta.events.register("before-sign.s3.PutObject", _skip_expect_header)
                 self._clients[rounded] = client

@@ -76,6 +76,14 @@ class RemoteStore(ReadableStore):
 
         return self._policy.run(attempt)
 
+    def grant(self) -> object:
+        return self._policy.answered
+
+    def adopt(self, grant: object) -> None:
+        # A store that has answered the lender is no typo, so its outages get the full deadline.
+        if grant:
+            self._policy.answered = True
+
     def close(self) -> None:
         self._policy.closed.set()
         self._pool.close()

@@ -8,12 +8,13 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from snapfs.errors import NotFoundError, StoreError, UsageError
 from snapfs.store.aws import Access
 from snapfs.store.base import Listed, Store
 from snapfs.store.credentials import CredentialsRefused, CredentialsUnavailable
+from snapfs.store.loan import LentAccess, Loan
 from snapfs.store.refusal import EXPIRED, REJECTED, Refusal
 from snapfs.store.remote import FOUND, MAX_ERROR_BODY, RemoteStore, retry_after
 from snapfs.store.response import Response
@@ -49,7 +50,7 @@ class S3Store(RemoteStore, Store):
         super().__init__("/".join([f"s3://{bucket}", *folders]), retry_deadline)
         self._bucket, self._prefix = bucket, "".join(f"{folder}/" for folder in folders)
         self._profile = profile
-        self._access = Access(bucket, None, profile, retry_deadline)
+        self._access: Access | LentAccess = Access(bucket, None, profile, retry_deadline)
         self._renewing = threading.Lock()
         self._accepted = False  # Whether any credentials have worked yet.
         self._checks_crc32 = True
@@ -148,6 +149,24 @@ class S3Store(RemoteStore, Store):
         """Do nothing: each object is one PUT, and S3 keeps nothing of an interrupted PUT."""
         return 0
 
+    def grant(self) -> object:
+        try:
+            return super().grant(), self._access.lend()
+        except (Transient, Refusal) as failure:
+            # The caller then makes the request itself, which retries and reports this in full.
+            raise StoreError(f"can't get access to the store {self.url}: {failure}.") from None
+
+    def adopt(self, grant: object) -> None:
+        answered, loan = cast("tuple[object, Loan]", grant)
+        super().adopt(answered)
+        with self._renewing:
+            access = self._access
+            if isinstance(access, LentAccess) and access.loan.address == loan.address:
+                access.loan = loan
+            else:
+                self._access = LentAccess(self._bucket, self._profile, loan)
+                access.close()
+
     def close(self) -> None:
         super().close()
         self._access.close()
@@ -170,7 +189,7 @@ class S3Store(RemoteStore, Store):
         return self._policy.run(attempt)
 
     @contextmanager
-    def _handle_refusals(self, method: str, key: str) -> Iterator[Access]:
+    def _handle_refusals(self, method: str, key: str) -> Iterator[Access | LentAccess]:
         """Yield the current `Access` for one try, and translate a refusal into our errors.
 
         If the region or the credentials caused the refusal, later tries get a new `Access`.
@@ -180,6 +199,8 @@ class S3Store(RemoteStore, Store):
             yield access
         except Refusal as refusal:
             self._policy.answered = True
+            if isinstance(access, LentAccess):  # Only the lender can renew it.
+                raise refusal.meaning(self.url, method, key) from None
             if refusal.status in (301, 307, 400) and refusal.region not in (None, access.region):
                 self._renew(access, refusal.region)
                 raise Transient(f"the bucket is in {refusal.region}") from None
@@ -199,12 +220,13 @@ class S3Store(RemoteStore, Store):
         try:
             yield
         except CredentialsRefused as error:
-            if not (error.stale and self._accepted):
+            access = self._access
+            if not (error.stale and self._accepted and isinstance(access, Access)):
                 raise StoreError(str(error)) from None
-            self._renew(self._access, self._access.region)
+            self._renew(access, access.region)
             raise CredentialsUnavailable(error.stale) from None
 
-    def _renew(self, stale: Access, region: str | None) -> Access:
+    def _renew(self, stale: Access, region: str | None) -> Access | LentAccess:
         with self._renewing:
             if self._access is stale:
                 deadline = self._policy.chosen_deadline

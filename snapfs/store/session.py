@@ -1,5 +1,6 @@
 """A botocore session in which all clients, including STS's, use snapfs's profile and CA bundle."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -7,10 +8,11 @@ import botocore.loaders
 import botocore.session
 from botocore.config import Config
 from botocore.configprovider import ConfiguredEndpointProvider
-from botocore.credentials import ProcessProvider
+from botocore.credentials import Credentials, ProcessProvider, ReadOnlyCredentials
 
 from snapfs.store import tls
 from snapfs.store.program import CredentialProcess
+from snapfs.store.signature import Keys
 
 if TYPE_CHECKING:
     import ssl
@@ -60,6 +62,12 @@ class Session(botocore.session.Session):
         # defaults. Give its connections our own TLS context instead.
         client._endpoint.http_session._setup_ssl_cert = self._set_tls_context
         return client
+
+    def sign_with(self, keys: Callable[[], Keys]) -> None:
+        """Take the keys of each request from `keys`, in place of botocore's sources."""
+        supplied: Any = Credentials("", "")
+        supplied.get_frozen_credentials = lambda: ReadOnlyCredentials(*keys())
+        self._credentials = supplied
 
     def _run_with(self, program: CredentialProcess) -> None:
         """Let `program` run the credential_process of the profile, and of a role's source."""
