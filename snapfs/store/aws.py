@@ -20,7 +20,7 @@ from snapfs.errors import StoreError, UsageError
 from snapfs.store import profile as profiles
 from snapfs.store.address import Address, Request
 from snapfs.store.connection import split
-from snapfs.store.loan import Loan
+from snapfs.store.loan import BucketLoan
 from snapfs.store.signature import Keys
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Access:
         self._boto: Boto | None = None
         self._address: Address | None = None
         self._needs_boto = False  # Whether only boto3 can sign this bucket's requests.
-        self._loan: Loan | None = None
+        self._loan: BucketLoan | None = None
         self._loan_until = 0.0
         self._keys = _profile_keys(own) if profile else _environment_keys(self.region)
         endpoint = own.get("endpoint_url")
@@ -110,7 +110,7 @@ class Access:
             self._address = Address(origin, parts.path.removesuffix(f"/{quote(key)}"), scope[1])
         return self._address.request(key, self.keys())
 
-    def lend(self) -> Loan:
+    def lend(self) -> BucketLoan:
         """Return what another process needs to sign requests, after resolving it if need be."""
         if self._loan and time.monotonic() < self._loan_until:
             return self._loan
@@ -118,7 +118,7 @@ class Access:
             self.request("key")
         if self._address is None:
             raise StoreError(f"only boto3 can sign requests to the bucket {self.bucket}.")
-        self._loan = Loan(self._address, self.ca_bundle(), self.keys())
+        self._loan = BucketLoan(self._address, self.ca_bundle(), self.keys())
         self._loan_until = time.monotonic() + LOAN_SECONDS
         return self._loan
 

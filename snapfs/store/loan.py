@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from snapfs.store.boto import Boto
 
 
-class Loan(NamedTuple):
+class BucketLoan(NamedTuple):
     address: Address
     ca_bundle: str | None
     keys: Keys  # Their repr hides them.
@@ -23,7 +23,7 @@ class Loan(NamedTuple):
 class LentAccess:
     """Stands in for `Access` in a worker. `loan` may be replaced by one with newer keys."""
 
-    def __init__(self, bucket: str, profile: str, loan: Loan) -> None:
+    def __init__(self, bucket: str, profile: str, loan: BucketLoan) -> None:
         self.loan = loan
         self._bucket, self._profile = bucket, profile
         self._lock = threading.Lock()
@@ -51,7 +51,7 @@ class LentAccess:
     def request(self, key: str) -> Request:
         return self.loan.address.request(key, self.keys())
 
-    def lend(self) -> Loan:
+    def lend(self) -> BucketLoan:
         return self.loan
 
     def close(self) -> None:

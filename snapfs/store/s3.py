@@ -14,7 +14,7 @@ from snapfs.errors import NotFoundError, StoreError, UsageError
 from snapfs.store.aws import Access
 from snapfs.store.base import Listed, Store
 from snapfs.store.credentials import CredentialsRefused, CredentialsUnavailable
-from snapfs.store.loan import LentAccess, Loan
+from snapfs.store.loan import LentAccess, BucketLoan
 from snapfs.store.refusal import EXPIRED, REJECTED, Refusal
 from snapfs.store.remote import FOUND, MAX_ERROR_BODY, RemoteStore, retry_after
 from snapfs.store.response import Response
@@ -157,7 +157,7 @@ class S3Store(RemoteStore, Store):
             raise StoreError(f"can't get access to the store {self.url}: {failure}.") from None
 
     def adopt(self, grant: object) -> None:
-        answered, loan = cast("tuple[object, Loan]", grant)
+        answered, loan = cast("tuple[object, BucketLoan]", grant)
         super().adopt(answered)
         with self._renewing:
             access = self._access
