@@ -40,7 +40,8 @@ class Settings(NamedTuple):
     # The deadline of one call that copies video memory. A checkpoint copies about 1 GB/s, and the
     # largest GPUs hold 288 GB.
     gpu_deadline: float = 300.0
-    gpu_fillers: int = 0  # Processes that fetch GPU state. With 0, one for every two cores.
+    workers: int | None = None  # Processes that move bulk bytes. None chooses by the cores.
+    gpu_fillers: int = 0  # Unless it is 0, this replaces `workers` in a restore with GPU state.
     memory_check: bool = True  # Refuse a snapshot that is larger than the available memory.
     # The profile that snapfs itself uses. AWS keys in the environment are then left to the
     # workload.
@@ -112,6 +113,12 @@ def _processes(text: str) -> int:
     return int(text[:9])
 
 
+def _workers(text: str) -> int | None:
+    words = {"auto": None, "off": 0}
+    word = text.strip().lower()
+    return words[word] if word in words else _processes(text)
+
+
 def _switch(text: str) -> bool:
     yes, no = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
     return _known(text, yes + no, "value") in yes
@@ -145,6 +152,7 @@ KEYS: dict[str, Callable[[str], object]] = {
     "retry_deadline": parse_duration,
     "hook_deadline": _positive(parse_duration),
     "gpu_deadline": _positive(parse_duration),
+    "workers": _workers,
     "gpu_fillers": _processes,
     "memory_check": _switch,
     "aws_profile": _profile,

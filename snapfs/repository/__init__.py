@@ -72,6 +72,13 @@ class Repository:
         """The hosts that reads have gone to without TLS so far."""
         return self._store.plain_hosts
 
+    def grant(self) -> object:
+        """Return the credentials that a worker process passes to `adopt`. They can be pickled."""
+        return self._store.grant()
+
+    def adopt(self, grant: object) -> None:
+        self._store.adopt(grant)
+
     def own_secrets(self) -> dict[str, str]:
         """Map each of snapfs's own secrets to a printable name of where it comes from."""
         from snapfs.store.secrets import own_secrets  # Only a checkpoint needs this module.

@@ -53,6 +53,13 @@ class ReadableStore(ABC):
     def close(self) -> None:
         """Drop idle connections, and make calls that are waiting to retry give up."""
 
+    def grant(self) -> object:
+        """Return what a worker process needs to use this store without credentials of its own."""
+        return None
+
+    def adopt(self, grant: object) -> None:  # noqa: B027 - a directory needs no grant
+        """In a worker process, use the `grant` of the deciding process from now on."""
+
 
 class Store(ReadableStore):
     """A store that can also be written and listed. GET and LIST see every finished write."""

@@ -14,7 +14,7 @@ from snapfs.errors import NotFoundError, StoreError, UsageError
 from snapfs.store.aws import Access
 from snapfs.store.base import Listed, Store
 from snapfs.store.credentials import CredentialsRefused, CredentialsUnavailable
-from snapfs.store.loan import LentAccess, BucketLoan
+from snapfs.store.loan import BucketLoan, LentAccess
 from snapfs.store.refusal import EXPIRED, REJECTED, Refusal
 from snapfs.store.remote import FOUND, MAX_ERROR_BODY, RemoteStore, retry_after
 from snapfs.store.response import Response

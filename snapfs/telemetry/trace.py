@@ -45,6 +45,14 @@ def counters() -> Counter[str]:
         return _counters.copy()
 
 
+def take_counters() -> dict[str, int]:
+    """Return the totals and reset them, in a worker process that passes them on."""
+    with _counting:
+        taken = dict(_counters)
+        _counters.clear()
+        return taken
+
+
 @contextmanager
 def span(category: str, name: str, **details: object) -> Iterator[None]:
     start = time.monotonic()
