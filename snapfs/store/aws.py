@@ -2,8 +2,8 @@
 
 boto3 knows every source of these settings, but importing it takes several times longer than all the
 round trips of a restore. So reads do without it when the environment or snapfs's own profile gives
-the keys and the address directly. In any other case, such as a role, a setting in a file or an
-unusual bucket name, boto3 decides.
+the address directly, and either the keys or one of the common roles. In any other case, such as a
+program that gives the keys or an unusual bucket name, boto3 decides.
 
 When `aws_profile` is set, the keys in the environment belong to the workload and are never used.
 The environment's region and endpoint then apply only if the profile names none.
@@ -18,8 +18,9 @@ from urllib.parse import quote
 
 from snapfs.errors import StoreError, UsageError
 from snapfs.store import profile as profiles
+from snapfs.store import role as roles
 from snapfs.store.address import Address, Request
-from snapfs.store.connection import split
+from snapfs.store.connection import Pool, split
 from snapfs.store.loan import BucketLoan
 from snapfs.store.signature import Keys
 
@@ -57,7 +58,9 @@ class Access:
         region: str | None = None,
         profile: str = "",
         retry_deadline: float | None = None,
+        pool: Pool | None = None,
     ) -> None:
+        """A role's keys are fetched through `pool`, so that the CA bundle is loaded only once."""
         own = profiles.read(profile) if profile else {}
         self.bucket, self._profile, self._ca_bundle = bucket, profile, own.get("ca_bundle")
         self.region = (
@@ -72,13 +75,20 @@ class Access:
         self._loan: BucketLoan | None = None
         self._loan_until = 0.0
         self._keys = _profile_keys(own) if profile else _environment_keys(self.region)
+        self._role: roles.Role | None = None
+        if not self._keys and (settings := roles.plain_settings(profile, os.environ)) is not None:
+            self.region = self.region or settings.get("region")
+            if issuer := roles.choose(profile, settings, self.region, os.environ):
+                pool = pool or Pool()
+                pool.ca_bundle = self._ca_bundle
+                self._role = roles.Role(issuer, pool)
         endpoint = own.get("endpoint_url")
-        if self._keys and (url := _plain_url(bucket, self.region, endpoint)):
+        if (self._keys or self._role) and (url := _plain_url(bucket, self.region, endpoint)):
             what = f"endpoint_url in the AWS profile {profile}" if endpoint else "AWS_ENDPOINT_URL"
             origin, parts = split(url, what)
             self._address = Address(origin, parts.path, self.region or "us-east-1")
         else:
-            self._keys = None
+            self._keys = self._role = None
 
     @property
     def boto(self) -> "Boto":
@@ -88,15 +98,20 @@ class Access:
                 from snapfs.store.program import CredentialProcess
 
                 self._program = self._program or CredentialProcess(self._retry_deadline)
-                self._boto = Boto(self._profile, self.region, self._program)
+                keys = self.keys if self._role else None
+                self._boto = Boto(self._profile, self.region, self._program, keys)
             return self._boto
 
     def keys(self) -> Keys:
+        if role := self._role:
+            if keys := role.keys():
+                return keys
+            self._leave_role_to_boto()
         return self._keys or self.boto.keys()
 
     def ca_bundle(self) -> str | None:
         """Return the certificate file that a profile names, if there is one."""
-        return self._ca_bundle if self._keys else self.boto.ca_bundle
+        return self._ca_bundle if self._keys or self._role else self.boto.ca_bundle
 
     def request(self, key: str) -> Request:
         if self._address is None:
@@ -123,8 +138,15 @@ class Access:
         return self._loan
 
     def close(self) -> None:
-        if self._boto:
-            self._boto.close()
+        if boto := self._boto:
+            boto.close()
+
+    def _leave_role_to_boto(self) -> None:
+        with self._lock:
+            if self._role:
+                self.close()
+                # The present `Boto` takes its keys from the role. The next one finds its own.
+                self._role = self._boto = None
 
 
 def _profile_keys(own: dict[str, str]) -> Keys | None:
@@ -159,7 +181,7 @@ def _plain_url(bucket: str, region: str | None, endpoint: str | None) -> str | N
         return None
     if region in (None, "us-east-1"):
         return f"https://{bucket}.s3.amazonaws.com"
-    if re.fullmatch(r"(af|ap|ca|eu|il|me|mx|sa|us)-[a-z]+-\d", region or ""):
+    if re.fullmatch(roles.PLAIN_REGION, region or ""):
         return f"https://{bucket}.s3.{region}.amazonaws.com"
     return None
 

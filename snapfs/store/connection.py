@@ -78,10 +78,19 @@ class Pool:
         self.ca_bundle: str | None = None  # The CA bundle that the AWS profile names, if any.
 
     @contextmanager
-    def get(
-        self, origin: HttpOrigin, target: str, headers: dict[str, str], timeout: float
+    def request(
+        self,
+        origin: HttpOrigin,
+        target: str,
+        headers: dict[str, str],
+        timeout: float,
+        method: str = "GET",
+        body: bytes = b"",
     ) -> Iterator[Response]:
-        """Send a GET. Its connection returns to the pool if the block reads the whole body."""
+        """Send a request that is safe to repeat.
+
+        Its connection returns to the pool if the block reads the whole body of the response.
+        """
         response = None
         while response is None:
             connection = self._take(origin)
@@ -90,7 +99,7 @@ class Pool:
                 if not reused:
                     tls = self._context() if origin.tls else None
                     connection.open(tls, self.ca_bundle, timeout)
-                response = connection.get(target, headers, timeout)
+                response = connection.send(method, target, headers, body, timeout)
             except Transient as failure:
                 # A server may close an idle connection at any time. That doesn't count as a
                 # failure: the loop goes on with another connection.
@@ -168,7 +177,7 @@ class _Connection:
         self._receiver: _Receiver | None = None
 
     def open(self, tls: "ssl.SSLContext | None", ca_bundle: str | None, timeout: float) -> None:
-        proxy, proxy_headers = _proxy(self.origin)
+        proxy, proxy_headers = proxy_for(self.origin)
         peer = proxy or self.origin
         try:
             # The host is passed as bytes, because a string would import the idna codec.
@@ -192,9 +201,11 @@ class _Connection:
         self._receiver = _Receiver(self.socket, 0 if tls else socket.MSG_WAITALL)
         self._source = io.BufferedReader(self._receiver, BUFFER)
 
-    def get(self, target: str, headers: dict[str, str], timeout: float) -> Response:
+    def send(
+        self, method: str, target: str, headers: dict[str, str], body: bytes, timeout: float
+    ) -> Response:
         assert self.socket is not None
-        request = _request(f"GET {self._prefix}{target}", self._headers | headers)
+        request = _request(f"{method} {self._prefix}{target}", self._headers | headers) + body
         try:
             if timeout != self._timeout:
                 self._timeout = timeout
@@ -255,7 +266,8 @@ def _request(line: str, headers: dict[str, str]) -> bytes:
     return "\r\n".join([*lines, "", ""]).encode()
 
 
-def _proxy(origin: HttpOrigin) -> tuple[HttpOrigin | None, dict[str, str]]:
+def proxy_for(origin: HttpOrigin) -> tuple[HttpOrigin | None, dict[str, str]]:
+    """Return the proxy that the environment names for `origin`, and the headers that it needs."""
     name = "https_proxy" if origin.tls else "http_proxy"
     if url := os.environ.get(name, os.environ.get(name.upper())):
         from urllib.request import proxy_bypass

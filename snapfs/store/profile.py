@@ -20,6 +20,11 @@ def read(name: str) -> dict[str, str]:
 
     boto3 reports both of these errors later, when a request needs the profile.
     """
+    return parse(name) or {}
+
+
+def parse(name: str) -> dict[str, str] | None:
+    """Return a profile's settings, which are empty if it is missing. None means a broken file."""
     import configparser
     import shlex
 
@@ -35,4 +40,4 @@ def read(name: str) -> dict[str, str]:
         if credentials.has_option(name, KEYS[0]):
             settings = {key: value for key, value in settings.items() if key not in KEYS}
         return settings | dict(credentials[name] if credentials.has_section(name) else {})
-    return {}
+    return None

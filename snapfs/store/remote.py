@@ -97,7 +97,7 @@ class RemoteStore(ReadableStore):
             self.plain_hosts |= {origin.host}
         with (
             trace.span("request", "GET", key=key, range=headers.get("Range")),
-            self._pool.get(
+            self._pool.request(
                 origin, target, headers | {"Accept-Encoding": "identity"}, timeout
             ) as reply,
         ):

@@ -50,7 +50,9 @@ class S3Store(RemoteStore, Store):
         super().__init__("/".join([f"s3://{bucket}", *folders]), retry_deadline)
         self._bucket, self._prefix = bucket, "".join(f"{folder}/" for folder in folders)
         self._profile = profile
-        self._access: Access | LentAccess = Access(bucket, None, profile, retry_deadline)
+        self._access: Access | LentAccess = Access(
+            bucket, None, profile, retry_deadline, self._pool
+        )
         self._renewing = threading.Lock()
         self._accepted = False  # Whether any credentials have worked yet.
         self._checks_crc32 = True
@@ -230,6 +232,6 @@ class S3Store(RemoteStore, Store):
         with self._renewing:
             if self._access is stale:
                 deadline = self._policy.chosen_deadline
-                self._access = Access(self._bucket, region, self._profile, deadline)
+                self._access = Access(self._bucket, region, self._profile, deadline, self._pool)
                 stale.close()
             return self._access
