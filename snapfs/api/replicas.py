@@ -76,7 +76,7 @@ class ReplicaVerbs(Verbs):
         env: Mapping[str, str] | None = None,
         volumes: Sequence[str] = (),
         gpus: str | None = None,
-        record: bool = False,
+        record: bool | None = None,
         ready: str | None = None,
         ready_timeout: float = READY_TIMEOUT,
         trace: StrPath | None = None,
@@ -87,7 +87,9 @@ class ReplicaVerbs(Verbs):
         With `detach`, this returns once the replica runs and the check `ready` has passed. Without
         it, this calls `on_ready` at that point, forwards this process's standard streams and
         signals to the workload, and returns when the workload has ended. With `record`, the data
-        that was touched until `ready` passed becomes the working set.
+        that was touched until `ready` passed becomes the working set. If `record` is None, that
+        happens only where the snapshot has none, the store can be written, and `ready` is an `http`
+        or `exec` check.
         """
         from snapfs.format.ref import Ref
         from snapfs.replicas.launch import launch, working_directory
@@ -102,6 +104,9 @@ class ReplicaVerbs(Verbs):
             from snapfs.repository import Repository
 
             Repository.open(self._settings, writable=True).close()
+        # A `tcp` check passes before the workload has touched what a request needs.
+        does_work = bool(ready and not ready.strip().lower().startswith("tcp:"))
+        is_default = record is None and does_work and not eager
         plan = Plan(
             ref=name,
             cwd=working_directory(),
@@ -113,7 +118,7 @@ class ReplicaVerbs(Verbs):
             env=dict(env or {}),
             ready=ready,
             ready_timeout=seconds("ready_timeout", ready_timeout if ready else None, READY_TIMEOUT),
-            recording="on" if record else "off",
+            recording="on" if record else "by default" if is_default else "off",
             trace=optional_path(trace),
             volumes=parse_volumes(volumes),
             gpus=gpus or None,

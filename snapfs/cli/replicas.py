@@ -51,7 +51,9 @@ def register(commands: Commands) -> None:
         "--ready", metavar="CHECK", help="wait for http://..., tcp:PORT or exec:COMMAND to pass"
     )
     parser.add_argument(
-        "--record", action="store_true", help="store what --ready touched as the working set"
+        "--record",
+        action=argparse.BooleanOptionalAction,
+        help="store what --ready touched as the working set (default: if there is none)",
     )
     parser.add_argument(
         "--volume",

@@ -30,7 +30,8 @@ class Opening:
                 f"{self._ref} can't be restored: it holds files, but no process. {way_out}, "
                 "and `snapfs checkpoint` makes a snapshot that can be restored."
             )
-        if self._plan.recording == "if missing" and snapshot.workset is None:
+        is_wanted = self._plan.recording in ("if missing", "by default")
+        if is_wanted and snapshot.workset is None and self._reader.repository.is_writable:
             snapshot = Snapshot(self._reader, snapshot.head, recording=True)
         if self._restores_gpu(snapshot.head):
             snapshot.read_memory_directly()

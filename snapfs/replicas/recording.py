@@ -34,7 +34,7 @@ class Recorder:
         self._snapshot: Snapshot | None = None
         self._storing = threading.Lock()
         # The user didn't ask for this recording, so it must not fail the start.
-        self._is_automatic = replica.plan.recording == "if missing"
+        self._is_automatic = replica.plan.recording != "on"
         # A server that has answered nothing has touched none of what a request needs.
         self._is_worth_storing = not replica.plan.is_served
 
@@ -52,7 +52,9 @@ class Recorder:
             threading.Thread(target=self._prefetch, args=[self._snapshot], daemon=True).start()
 
     def store_after_check(self) -> None:
-        if self._is_automatic:
+        if self._replica.plan.recording == "by default":
+            threading.Thread(target=self.store_or_warn, daemon=True).start()
+        elif self._is_automatic:
             self.finish()
         else:
             self.store()

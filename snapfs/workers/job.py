@@ -1,7 +1,7 @@
 """A job is a top-level function that takes a `Context`, and then arguments that can be pickled.
 
 A job must be safe to repeat from its start: if its worker dies or it raises, the deciding process
-runs it again. Both ends are the same release, which `Greeting` shows, so their messages are pickles.
+runs it again. `Greeting` shows that both ends are the same release, so their messages are pickles.
 """
 
 from collections.abc import Callable, Sequence
