@@ -1,4 +1,4 @@
-"""The shipped nginx cache on 127.0.0.1, for tests and benchmarks. Only its EDIT lines change."""
+"""nginx on 127.0.0.1, for tests and benchmarks: the shipped cache, or any other site."""
 
 import json
 import os
@@ -21,10 +21,9 @@ pid nginx.pid;
 worker_processes auto;
 events {{ worker_connections 1024; }}
 http {{
-    access_log access.log;
     sendfile on;
     {folders}
-    include cache.conf;
+    include site.conf;
 }}
 """
 
@@ -41,14 +40,27 @@ def allow_anonymous_reads(server: Server, store: str) -> None:
 
 @contextmanager
 def cache(folder: Path, store_port: int) -> Iterator[str]:
-    """Run an empty cache in front of a port on this machine, and yield its URL."""
-    if not (program := shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")):
-        raise FileNotFoundError("nginx is missing: tools/setup installs it")
+    """Run the shipped cache, empty, in front of a port on this machine, and yield its URL.
+
+    Only the EDIT lines of its configuration change.
+    """
     (port,) = free_ports(1)
-    folder.mkdir()
     text = SHIPPED.read_text().replace("/var/cache/nginx-snapfs", str(folder / "cache"))
     text = text.replace(":9000;", f":{store_port};").replace(":8080;", f":{port};")
-    (folder / "cache.conf").write_text(text)
+    with running(folder, f"access_log access.log;\n{text}", port):
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def running(folder: Path, site: str, port: int) -> Iterator[None]:
+    """Run nginx in a new folder. `site` is the inside of its http block.
+
+    It must listen on `port`, and name its `access_log`.
+    """
+    if not (program := shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")):
+        raise FileNotFoundError("nginx is missing: tools/setup installs it")
+    folder.mkdir()
+    (folder / "site.conf").write_text(site)
     kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
     folders = " ".join(f"{kind}_temp_path {kind};" for kind in kinds)
     (folder / "nginx.conf").write_text(_MAIN.format(folders=folders))
@@ -60,7 +72,7 @@ def cache(folder: Path, store_port: int) -> Iterator[str]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"nginx did not start: {(folder / 'error.log').read_text()}")
                 time.sleep(0.02)
-            yield f"http://127.0.0.1:{port}"
+            yield
         finally:
             process.terminate()
 

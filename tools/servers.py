@@ -40,13 +40,7 @@ class Server:
 
     def environment(self, endpoint: str | None = None) -> dict[str, str]:
         """Return the AWS settings that reach this server, directly or through `endpoint`."""
-        return {
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_DEFAULT_REGION": REGION,
-            "AWS_ENDPOINT_URL": endpoint or self.endpoint,
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
+        return environment(endpoint or self.endpoint)
 
     def bucket(self) -> str:
         """Create a new bucket, and return the URL of a store in it."""
@@ -61,6 +55,17 @@ class Server:
             if objects := [{"Key": item["Key"]} for item in listing.get("Contents", ())]:
                 self.client.delete_objects(Bucket=name, Delete={"Objects": objects})
         self.client.delete_bucket(Bucket=name)
+
+
+def environment(endpoint: str) -> dict[str, str]:
+    """Return the AWS settings that reach an endpoint with the keys that these servers take."""
+    return {
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": REGION,
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
 
 
 def find(program: str) -> str | None:
@@ -136,13 +141,13 @@ def _require(program: str) -> str:
 def _running(command: list[str], folder: Path, port: int, **settings: str) -> Iterator[Server]:
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "server.log"
-    environment = {"PATH": os.environ["PATH"], "HOME": str(folder), **settings}
+    variables = {"PATH": os.environ["PATH"], "HOME": str(folder), **settings}
     with log.open("wb") as output:
         # The parent-death signal ends the server even if this process is killed.
         process = subprocess.Popen(
             ["setpriv", "--pdeathsig", "KILL", *command],
             cwd=folder,
-            env=environment | {"AWS_EC2_METADATA_DISABLED": "true"},
+            env=variables | {"AWS_EC2_METADATA_DISABLED": "true"},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

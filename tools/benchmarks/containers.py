@@ -10,7 +10,7 @@ from pathlib import Path
 from snapfs.restore.criu import program as criu
 from snapfs.restore.runtimes.container import spec
 from tools.benchmarks import peers
-from tools.benchmarks.lab import WORKLOADS, Comparison, Lab, Result, Target, Trial, expect
+from tools.benchmarks.lab import WORKLOADS, Comparison, LinkLab, Result, Target, Trial, expect
 from tools.benchmarks.restores import RECORDED
 from tools.benchmarks.workload import Workload
 
@@ -72,7 +72,7 @@ class StockRunc:
 
         return contender
 
-    def _unpack(self, where: Lab | Trial) -> list[Path]:
+    def _unpack(self, where: LinkLab | Trial) -> list[Path]:
         def unpack(layer: Path) -> Path:
             (folder := where.folder / layer.name[:12]).mkdir()
             remote = f":s3:{self._lab.bucket}/layers/{layer.name}"
@@ -113,7 +113,7 @@ class StockRunc:
             raise RuntimeError(log.read_text())
 
 
-def container(lab: Lab):
+def container(lab: LinkLab):
     image, server = BuiltImage(), Workload(lab, "gpt2_server.py")
     command = [*image.settings["Entrypoint"], str(server.port)]
     flags = "--rootfs", image.spec, "--ready", f"tcp:{server.port}", "--detach"
@@ -140,7 +140,7 @@ def container(lab: Lab):
     yield Comparison("GPT-2 in a Debian container, on runc", results, targets, chart=True)
 
 
-def rebuild(lab: Lab):
+def rebuild(lab: LinkLab):
     before, after = BuiltImage(), BuiltImage("--change", CHANGE)
     first = lab.snapfs("publish", "image", "--rootfs", before.spec)
     second = lab.snapfs("publish", "image", "--rootfs", after.spec)

@@ -14,7 +14,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from tools.benchmarks import peers
-from tools.benchmarks.lab import Comparison, Lab, Target, Trial, expect
+from tools.benchmarks.lab import Comparison, LinkLab, Target, Trial, expect
 from tools.link import PROFILES
 
 GIB = 1 << 30
@@ -30,6 +30,7 @@ def mount(where: Trial, ref: str, *flags: object, name: str = "snapfs") -> Path:
     point.mkdir()
     mounted = where.snapfs("mount", ref, point, "--detach", *flags, *where.tracing())
     where.cleanup.callback(lambda: os.path.ismount(point) and where.snapfs("unmount", point))
+    where.watch(mounted["pid"])
     where.watch(mounted["server_pid"])
     return point
 
@@ -39,7 +40,7 @@ def load_torch(trial: Trial, folder: Path) -> None:
     expect(trial.run(*command, watch=False), "7.0\n")
 
 
-def import_torch(lab: Lab):
+def import_torch(lab: LinkLab):
     packages = torch_packages(lab)
     for ref in ("recorded", "plain"):
         # A working set belongs to a snapshot id, so the two snapshots must differ in content.
@@ -88,7 +89,7 @@ def import_torch(lab: Lab):
     yield Comparison("Mount, then `import torch`", results, targets, chart=True)
 
 
-def torch_packages(lab: Lab) -> Path:
+def torch_packages(lab: LinkLab) -> Path:
     """Copy the whole packages that `import torch` uses, with bytecode that needs no file times."""
     site, copy = Path(sysconfig.get_path("purelib")), lab.folder / "packages"
     loaded = [Path(name) for name in json.loads(lab.run(sys.executable, "-c", _LOADED)) if name]
@@ -128,7 +129,7 @@ def read_through(path: Path) -> str:
     return hasher.hexdigest()
 
 
-def large_file(lab: Lab):
+def large_file(lab: LinkLab):
     source, index = lab.folder / "large" / "data", lab.folder / "data.caibx"
     right = random_file(source, GIB)
     lab.snapfs("publish", "large", source.parent)
@@ -182,7 +183,7 @@ def large_file(lab: Lab):
     yield Comparison(f"A cold random 4 KiB read, median of {RANDOM_READS}", results, [target], "ms")
 
 
-def large_tree(lab: Lab):
+def large_tree(lab: LinkLab):
     root, chance = lab.folder / "tree", random.Random(0)
     for number in range(FILES):
         folder = (

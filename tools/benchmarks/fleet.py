@@ -5,12 +5,12 @@ from functools import partial
 
 from tools import nginx
 from tools.benchmarks import files
-from tools.benchmarks.lab import Comparison, Lab, Target, Trial
+from tools.benchmarks.lab import Comparison, LinkLab, Target, Trial
 
 WORKERS = 8
 
 
-def fleet(lab: Lab):
+def fleet(lab: LinkLab):
     packages = files.torch_packages(lab)
     lab.snapfs("publish", "torch", packages)
     with lab.trial() as trial:

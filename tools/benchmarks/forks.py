@@ -2,7 +2,7 @@
 
 import psutil
 
-from tools.benchmarks.lab import Comparison, Lab, Result, Target, Trial, expect, wait_until
+from tools.benchmarks.lab import Comparison, LinkLab, Result, Target, Trial, expect, wait_until
 from tools.benchmarks.workload import Workload
 
 WAYS = {"snapfs": (), "snapfs `--eager`": ("--eager",)}
@@ -13,7 +13,7 @@ CASES = {
 }
 
 
-def forks(lab: Lab):
+def forks(lab: LinkLab):
     server = Workload(lab, "prefork_server.py")
     with server.running("/ping") as pid:
         server.checkpoint(pid, "after")
@@ -40,10 +40,10 @@ def _contender(server: Workload, arguments: list[str], routes: list[str], size: 
         with trial.timed():
             started = trial.snapfs("restore", *arguments, "--detach")
             trial.cleanup.callback(trial.snapfs, "stop", started["replica"], "--grace=0")
+            trial.watch(started["supervisor_pid"])
             for route in routes:
                 expect(server.ask(route), server.right[route])
         wait_until(lambda: is_filled(trial), "the fill")
-        trial.note_memory(started["supervisor_pid"])
         first = psutil.Process(started["pid"])
         family = [first, *first.children()]
         size.values.append(sum(each.memory_full_info().pss for each in family) / 2**20)

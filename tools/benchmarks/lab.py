@@ -7,18 +7,21 @@ A contender is a function of a `Trial`. It prepares, does the measured work insi
 import json
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tools import servers
+from tools.benchmarks.meter import CpuSeconds, Meter
 from tools.link import PROFILES, Link
 
 SNAPFS = (sys.executable, "-m", "snapfs")
@@ -29,6 +32,8 @@ WORKLOADS = Path(__file__).resolve().parent.parent / "workloads"
 SLOW = 15.0
 # No single step of any contender takes this long unless it has hung.
 TIMEOUT = 900
+# The caller's own settings are ignored, apart from these.
+KEPT_SETTINGS = "SNAPFS_CRIU", "SNAPFS_WORKERS"
 
 
 @dataclass
@@ -37,8 +42,10 @@ class Result:
     values: list[float] = field(default_factory=list)
     requests: list[int] = field(default_factory=list)
     moved_bytes: list[int] = field(default_factory=list)
+    cpu: list[CpuSeconds] = field(default_factory=list)
     peak_memory: int = 0
     elapsed: float = 0  # Seconds that the last trial took, whatever `values` measure.
+    failure: str = ""
 
     @property
     def median(self) -> float:
@@ -62,6 +69,8 @@ class Comparison:
     targets: list[Target] = field(default_factory=list)
     unit: str = "s"
     chart: bool = False
+    size: int = 0  # The bytes that each contender handles. With it, the table shows rates.
+    note: str = ""
 
 
 class Trial:
@@ -69,16 +78,14 @@ class Trial:
         self.lab, self.result, self.cleanup = lab, result, cleanup
         self.folder = Path(tempfile.mkdtemp(dir=lab.folder))
         cleanup.callback(shutil.rmtree, self.folder)
-        self.env = lab.env | lab.server.environment(lab.link.endpoint)
-        self.env["SNAPFS_CACHE"] = str(self.folder / "cache")
-        self._watched: list[int] = []
+        self.env = lab.env | lab.measured_env | {"SNAPFS_CACHE": str(self.folder / "cache")}
+        self._meter = Meter(excluded=lab.folder)
+        self._waiters: list[threading.Thread] = []
 
     @contextmanager
     def timed(self) -> Iterator[None]:
-        stop = threading.Event()
-        sampler = threading.Thread(target=self._sample, args=(stop,))
-        sampler.start()
         self.lab.link.reset()
+        self._meter.start()
         start = time.perf_counter()
         try:
             yield
@@ -87,23 +94,40 @@ class Trial:
             counters = self.lab.link.counters()
             self.result.requests.append(counters.requests)
             self.result.moved_bytes.append(counters.fetched_bytes + counters.uploaded_bytes)
+            for waiter in self._waiters:
+                waiter.join()
         finally:
-            stop.set()
-            sampler.join()
+            self.result.cpu.append(self._meter.stop())
+            self.result.peak_memory = max(self.result.peak_memory, self._meter.peak_memory)
 
     def watch(self, pid: int) -> None:
-        """Count a process's peak resident memory as the contender's own."""
-        self._watched.append(pid)
+        """Count the CPU time and memory of a process and its helpers as the contender's own.
 
-    def note_memory(self, pid: int) -> None:
-        with suppress(OSError, IndexError):
-            status = Path(f"/proc/{pid}/status").read_text()
-            peak = int(status.split("VmHWM:")[1].split()[0]) << 10
-            self.result.peak_memory = max(self.result.peak_memory, peak)
+        The process that is named last is taken for the deciding one.
+        """
+        self._meter.watch(pid)
 
     def run(self, *command: object, watch: bool = True) -> str:
         """Run a command to its end, and return what it printed."""
-        return _run(command, self.env, self.watch if watch else None)
+        return _run(command, self.env, self._meter if watch else None)
+
+    def start_replica(self, *arguments: object) -> subprocess.Popen:
+        """Start a snapfs command that leaves a replica, which is stopped when the trial ends."""
+        process = self.start(*SNAPFS, *arguments, "--detach", "--json", *self.tracing())
+
+        def watch_supervisor() -> None:
+            if process.wait() == 0:
+                self.watch(self.result_of(process)["supervisor_pid"])
+
+        def stop() -> None:
+            process.terminate()  # If it is still starting the replica, it takes that with it.
+            if process.wait() == 0:
+                self.snapfs("stop", self.result_of(process)["replica"], "--grace=0")
+
+        self.cleanup.callback(stop)
+        self._waiters.append(threading.Thread(target=watch_supervisor))
+        self._waiters[-1].start()
+        return process
 
     def start(self, *command: object, watch: bool = True) -> subprocess.Popen:
         """Start a command that is killed when the trial ends."""
@@ -129,32 +153,26 @@ class Trial:
         name = "-".join("".join(c if c.isalnum() else " " for c in self.result.name).split())
         return ["--trace", str(self.lab.traces.resolve() / f"{name}.json")]
 
-    def _sample(self, stop: threading.Event) -> None:
-        while True:
-            last = stop.wait(0.05)
-            for pid in tuple(self._watched):
-                self.note_memory(pid)
-            if last:
-                return
-
 
 class Lab:
-    """One scenario's MinIO, link and folder.
+    """A folder, a store and the settings that reach it. A subclass provides the store.
 
-    Commands that run through the lab itself are preparation, so they bypass the link.
+    Commands that run through the lab itself are preparation, and are not measured.
     """
+
+    link: Link  # Or anything else that can `reset` and read its `counters`.
+    deadline = 4 * TIMEOUT  # Seconds for one whole trial.
 
     def __init__(self, folder: Path, stack: ExitStack, runs: int, only, traces) -> None:
         self.folder, self.cleanup = folder, stack
         self._runs, self._only, self.traces = runs, only, traces
-        self.server = stack.enter_context(servers.minio(folder / "minio"))
-        self.link = stack.enter_context(Link(self.server.port))
-        self.store = self.server.bucket()
-        self.bucket = self.store.split("/")[2]
-        kept = {k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "SNAPFS_"))}
-        self.env = kept | self.server.environment()
+        self.measured_env: dict[str, str] = {}  # What a trial's settings have in place of `env`'s.
+        self.env = {
+            name: value
+            for name, value in os.environ.items()
+            if name in KEPT_SETTINGS or not name.startswith(("AWS_", "SNAPFS_"))
+        }
         self.env |= {
-            "SNAPFS_STORE": self.store,
             "SNAPFS_CACHE": str(folder / "cache"),
             "SNAPFS_STATE": str(folder / "state"),
             "SNAPFS_CONFIG": os.devnull,
@@ -174,30 +192,70 @@ class Lab:
         with ExitStack() as cleanup:
             yield Trial(self, result or Result("preparation"), cleanup)
 
+    def take_turns(
+        self, contenders: dict[str, Callable[[Trial], None]], runs: int = 0
+    ) -> dict[str, Result]:
+        """Run the contenders in turns. One that fails loses its figures, and the others go on."""
+        results = {name: Result(name) for name in contenders}
+        for _ in range(runs or self._runs):
+            for name, contender in contenders.items():
+                result = results[name]
+                if (self._only or "") not in name or result.elapsed > SLOW or result.failure:
+                    continue
+                os.sync()  # Flush now, so that one contender's writes don't slow the next.
+                try:
+                    with self.trial(result) as trial, time_limit(self.deadline):
+                        contender(trial)
+                except Exception as error:
+                    traceback.print_exc()
+                    results[name] = Result(name, failure=repr(error)[:200])
+                else:
+                    print(f"  {name}: {result.values[-1]:.3f}", file=sys.stderr, flush=True)
+        return results
+
+
+class LinkLab(Lab):
+    """One scenario's MinIO, behind a link that preparation bypasses."""
+
+    def __init__(self, folder: Path, stack: ExitStack, runs: int, only, traces) -> None:
+        super().__init__(folder, stack, runs, only, traces)
+        self.server = stack.enter_context(servers.minio(folder / "minio"))
+        self.link = stack.enter_context(Link(self.server.port))
+        self.store = self.server.bucket()
+        self.bucket = self.store.split("/")[2]
+        self.env |= self.server.environment() | {"SNAPFS_STORE": self.store}
+        self.measured_env = self.server.environment(self.link.endpoint)
+
     def race(
         self, profile: str | None, contenders: dict[str, Callable[[Trial], None]], runs: int = 0
     ) -> dict[str, Result]:
         """Run the contenders in turns, on a link shaped by `profile`. None leaves it unshaped."""
         self.link.shape(**PROFILES[profile] if profile else {})
-        results = {name: Result(name) for name in contenders}
-        for _ in range(runs or self._runs):
-            for name, contender in contenders.items():
-                result = results[name]
-                if (self._only or "") not in name or result.elapsed > SLOW:
-                    continue
-                os.sync()  # Flush now, so that one contender's writes don't slow the next.
-                with self.trial(result) as trial:
-                    contender(trial)
-                print(f"  {name}: {result.values[-1]:.3f}", file=sys.stderr, flush=True)
-        return results
+        return self.take_turns(contenders, runs)
 
 
 @contextmanager
-def open_lab(runs: int, only: str | None = None, traces: Path | None = None) -> Iterator[Lab]:
+def open_lab(runs: int, only: str | None = None, traces: Path | None = None) -> Iterator[LinkLab]:
     with ExitStack() as stack:
         # /tmp is often too small, and is often in memory.
         folder = tempfile.TemporaryDirectory(prefix="snapfs-bench-", dir="/var/tmp")
-        yield Lab(Path(stack.enter_context(folder)), stack, runs, only, traces)
+        yield LinkLab(Path(stack.enter_context(folder)), stack, runs, only, traces)
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raise an error in the main thread if the block takes longer. It suspends any outer limit."""
+
+    def expire(*_: object) -> None:
+        raise RuntimeError(f"gave up after {seconds:.0f} s")
+
+    handler = signal.signal(signal.SIGALRM, expire)
+    outer, _ = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, outer)
+        signal.signal(signal.SIGALRM, handler)
 
 
 @contextmanager
@@ -238,7 +296,7 @@ def expect(answer: object, right: object) -> None:
         raise AssertionError(f"wrong answer: {answer!r}, not {right!r}")
 
 
-def _run(command, env: dict[str, str], on_start: Callable[[int], None] | None) -> str:
+def _run(command, env: dict[str, str], meter: Meter | None) -> str:
     # The output goes to files, because a daemon that the command leaves behind would hold a pipe
     # open.
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
@@ -250,8 +308,10 @@ def _run(command, env: dict[str, str], on_start: Callable[[int], None] | None) -
         timer = threading.Timer(TIMEOUT, process.kill)
         timer.start()
         try:
-            if on_start:
-                on_start(process.pid)
+            if meter:
+                meter.watch(process.pid)
+                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+                meter.note_end(process.pid)
             status = process.wait()
         finally:
             timer.cancel()

@@ -12,7 +12,7 @@ _FOLDERS = f"{Path(__file__).resolve().parents[2]}/.tools/peers/bin:/usr/local/l
 
 # Download sixteen ranges at once, straight into the target file, without checksums or unnecessary
 # requests.
-_DOWNLOAD = shlex.split(
+DOWNLOAD = shlex.split(
     "--transfers=16 --checkers=16 --multi-thread-streams=16 --multi-thread-cutoff=8M "
     "--multi-thread-chunk-size=8M --ignore-checksum --inplace --no-check-dest --use-server-modtime "
     "--s3-no-head-object --local-no-preallocate --fast-list"
@@ -29,6 +29,23 @@ CACHING = ["--vfs-cache-mode=full", "--vfs-read-chunk-size=1M", "--buffer-size=4
 CACHED_STREAMING = ["--vfs-cache-mode=full", "--vfs-read-ahead=256M", *STREAMING]
 SEEKING = ["--vfs-read-chunk-size=64k", "--buffer-size=0", "--vfs-read-wait=0"]
 
+# On the fast profile, the best backend and settings depend on the machine, so several are raced.
+# Direct I/O lets the kernel pass on large reads whole. The HTTP backend takes less CPU in a mount.
+_DIRECT = ["--direct-io", "--buffer-size=64M"]
+FAST_MOUNTS = {
+    "16 streams": ("http", STREAMING),
+    "8 streams, direct I/O": (
+        "http",
+        ["--vfs-read-chunk-streams=8", "--vfs-read-chunk-size=8M", *_DIRECT],
+    ),
+    "1 stream, direct I/O": ("http", ["--vfs-read-chunk-size=0", *_DIRECT]),
+}
+_LARGE = [*DOWNLOAD, "--multi-thread-chunk-size=32M", "--multi-thread-write-buffer-size=1M"]
+FAST_DOWNLOADS = {
+    "S3, 16 streams": ("s3", _LARGE),
+    "HTTP, 4 streams": ("http", [*_LARGE, "--multi-thread-streams=4"]),
+}
+
 
 def program(name: str) -> str:
     found = shutil.which(name, path=_FOLDERS) or shutil.which(name)
@@ -39,8 +56,11 @@ def program(name: str) -> str:
 
 def rclone(where: Lab | Trial, *arguments: object) -> list[object]:
     remote = "--s3-provider=Minio", "--s3-env-auth", "--s3-no-check-bucket"
-    endpoint = f"--s3-endpoint={where.env['AWS_ENDPOINT_URL']}"
-    return [program("rclone"), f"--config={os.devnull}", *remote, endpoint, *arguments]
+    url = where.env["AWS_ENDPOINT_URL"]
+    remote += f"--s3-endpoint={url}", f"--http-url={url}"
+    if authority := where.env.get("SSL_CERT_FILE"):
+        remote += (f"--ca-cert={authority}",)
+    return [program("rclone"), f"--config={os.devnull}", *remote, *arguments]
 
 
 def upload(lab: Lab, source: Path, name: str) -> None:
@@ -49,16 +69,16 @@ def upload(lab: Lab, source: Path, name: str) -> None:
     lab.run(*rclone(lab, "copy", *flags, source, f":s3:{lab.bucket}/{name}"))
 
 
-def download(trial: Trial, name: str) -> Path:
+def download(trial: Trial, name: str, settings: list[str] = DOWNLOAD, backend: str = "s3") -> Path:
     target = trial.folder / name
-    trial.run(*rclone(trial, "copy", *_DOWNLOAD, f":s3:{trial.lab.bucket}/{name}", target))
+    trial.run(*rclone(trial, "copy", *settings, f":{backend}:{trial.lab.bucket}/{name}/", target))
     return target
 
 
-def rclone_mount(trial: Trial, name: str, settings: list[str]) -> Path:
+def rclone_mount(trial: Trial, name: str, settings: list[str], backend: str = "s3") -> Path:
     point = trial.folder / "rclone"
     cache = f"--cache-dir={trial.folder / 'rclone-cache'}"
-    remote = f":s3:{trial.lab.bucket}/{name}"
+    remote = f":{backend}:{trial.lab.bucket}/{name}/"
     return _mount(trial, point, rclone(trial, "mount", *_MOUNT, *settings, cache, remote, point))
 
 

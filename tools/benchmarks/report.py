@@ -1,5 +1,6 @@
 """Results as tables, as JSON and as a chart."""
 
+import importlib.util
 import json
 import math
 import os
@@ -25,6 +26,7 @@ def summary(comparison: Comparison) -> dict:
             "requests": middle(result.requests),
             "moved_bytes": middle(result.moved_bytes),
             "peak_memory": result.peak_memory or None,
+            "cpu": [statistics.median(part) for part in zip(*result.cpu, strict=True)],
         }
         for result in comparison.results.values()
         if result.values
@@ -35,7 +37,8 @@ def summary(comparison: Comparison) -> dict:
         for target in comparison.targets
         if not math.isnan(target.measured)
     ]
-    return asdict(comparison) | {"results": results, "targets": targets}
+    failures = {each.name: each.failure for each in comparison.results.values() if each.failure}
+    return asdict(comparison) | {"results": results, "targets": targets, "failures": failures}
 
 
 def tables(comparisons: list[dict]) -> str:
@@ -45,33 +48,51 @@ def tables(comparisons: list[dict]) -> str:
 def save(folder: Path, scenario: str, comparisons: list[dict], order: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "results.json"
-    scenarios = json.loads(path.read_text())["scenarios"] if path.exists() else {}
-    scenarios[scenario] = comparisons
+    scenarios = _scenarios(folder) | {scenario: comparisons}
     scenarios = {name: scenarios[name] for name in order if name in scenarios}
     path.write_text(json.dumps({"machine": _machine(), "scenarios": scenarios}, indent=1) + "\n")
-    everything = [comparison for found in scenarios.values() for comparison in found]
-    (folder / "results.md").write_text(tables(everything))
+    (folder / "results.md").write_text(tables(_saved(folder)))
+
+
+def draw(folder: Path) -> None:
+    """Draw the chart of the results that are saved in a folder, if matplotlib is installed."""
+    everything = _saved(folder)
     charted = [comparison for comparison in everything if comparison["chart"]]
-    _chart(charted or everything, folder / "chart.svg")
+    if importlib.util.find_spec("matplotlib"):
+        _chart(charted or everything, folder / "chart.svg")
+
+
+def _scenarios(folder: Path) -> dict[str, list[dict]]:
+    path = folder / "results.json"
+    return json.loads(path.read_text())["scenarios"] if path.exists() else {}
+
+
+def _saved(folder: Path) -> list[dict]:
+    return [comparison for found in _scenarios(folder).values() for comparison in found]
 
 
 def _table(comparison: dict) -> str:
     def mib(count: int | None) -> str:
         return f"{count / 2**20:,.{1 if count < 10 << 20 else 0}f}" if count else ""
 
-    header = ["", f"Median, {comparison['unit']}", "Range", "Requests", "MiB moved", "Peak MiB"]
+    size = comparison.get("size")
+    header = ["", f"Median, {comparison['unit']}", "Range"]
+    header += ["GB/s", "Deciding, user", "Deciding, system", "All processes"] if size else []
+    header += ["Requests", "MiB moved", "Peak MiB"]
     rows = []
     for result in comparison["results"]:
         low, high = min(result["values"]), max(result["values"])
         spread = f"{_number(low)} to {_number(high)}" if len(result["values"]) > 1 else ""
+        rates = _rates(result, size) if size else []
         requests = f"{result['requests']:,}" if result["requests"] else ""
         costs = requests, mib(result["moved_bytes"]), mib(result["peak_memory"])
-        rows.append([result["name"], _number(result["median"]), spread, *costs])
+        rows.append([result["name"], _number(result["median"]), spread, *rates, *costs])
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     lines = [f"| {' | '.join(row)} |" for row in zip(*padded, strict=True)]
-    lines.insert(1, "|" + "|".join("-" * (len(column[0]) + 2) for column in padded) + "|")
-    notes = []
+    if lines:
+        lines.insert(1, "|" + "|".join("-" * (len(column[0]) + 2) for column in padded) + "|")
+    notes = [f"- {name} **failed**: {why}" for name, why in comparison.get("failures", {}).items()]
     for target in comparison["targets"]:
         bound = "at least" if target["at_least"] else "at most"
         limit, unit = target["at_least"] or target["at_most"], target["unit"]
@@ -80,8 +101,14 @@ def _table(comparison: dict) -> str:
             f"- {target['what']}: **{_number(target['measured'])}{unit}** "
             f"(target: {bound} {limit:g}{unit}{verdict})"
         )
-    parts = [f"### {comparison['title']}", "\n".join(lines), "\n".join(notes)]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    parts = [f"### {comparison['title']}", comparison.get("note")]
+    return "\n\n".join(filter(None, [*parts, "\n".join(lines), "\n".join(notes)])) + "\n"
+
+
+def _rates(result: dict, size: int) -> list[str]:
+    """Return the cells for GB/s, and for the CPU seconds that each GiB took."""
+    cpu = [_number(seconds / size * 2**30) for seconds in result["cpu"]]
+    return [_number(size / result["median"] / 1e9), *(cpu if any(result["cpu"]) else [""] * 3)]
 
 
 def _number(value: float) -> str:
@@ -102,7 +129,7 @@ def _machine() -> dict:
 
 
 def _chart(comparisons: list[dict], path: Path) -> None:
-    # Imported here because tools/bench-gpu draws no chart, and runs on hosts without matplotlib.
+    # Imported here because a host that runs from a bundle may have no matplotlib.
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -1,14 +1,14 @@
 """Time to a process's first correct answer."""
 
 from tools.benchmarks import peers
-from tools.benchmarks.lab import Comparison, Lab, Target
+from tools.benchmarks.lab import Comparison, LinkLab, Target
 from tools.benchmarks.workload import Workload
 
 RECORDED, DOWNLOAD = "snapfs, recorded", "download, then `criu restore`"
 GENERATIONS = 30
 
 
-def heap(lab: Lab):
+def heap(lab: LinkLab):
     server = Workload(lab, "heap_server.py", 1024)
     results, warm = _restores(server, peers.CACHING, "1 GiB heap")
     sooner = results[DOWNLOAD].median / results[RECORDED].median
@@ -17,7 +17,7 @@ def heap(lab: Lab):
     yield warm
 
 
-def gpt2(lab: Lab):
+def gpt2(lab: LinkLab):
     server = Workload(lab, "gpt2_server.py")
     results, warm = _restores(server, peers.CACHED_STREAMING, "GPT-2")
     ours = results[RECORDED].median
@@ -29,7 +29,7 @@ def gpt2(lab: Lab):
     yield warm
 
 
-def large_heap(lab: Lab):
+def large_heap(lab: LinkLab):
     contenders = {}
     for gib in (1, 10):
         server, ref = Workload(lab, "heap_server.py", gib << 10), f"heap{gib}"
@@ -43,7 +43,7 @@ def large_heap(lab: Lab):
     yield Comparison("Ten times the heap, the same working set", results, [target])
 
 
-def generations(lab: Lab):
+def generations(lab: LinkLab):
     server = Workload(lab, "heap_server.py", 1024)
     first_answer, every_page = {}, {}
     with server.running("/ping") as pid:

@@ -7,7 +7,16 @@ import urllib.request
 from pathlib import Path
 
 from tools import servers
-from tools.benchmarks.lab import SNAPFS, TIMEOUT, Comparison, Lab, Target, Trial, expect, wait_until
+from tools.benchmarks.lab import (
+    SNAPFS,
+    TIMEOUT,
+    Comparison,
+    LinkLab,
+    Target,
+    Trial,
+    expect,
+    wait_until,
+)
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "embedder.py"
 QUESTION = {"first": "A cat sleeps.", "second": "A kitten naps."}
@@ -22,7 +31,7 @@ os._exit(0)
 COLD, WARM = "cold start, from local disk", "snapfs serve, warm cache"
 
 
-def serve(lab: Lab):
+def serve(lab: LinkLab):
     alone = sys.executable, "-c", _ALONE, EXAMPLE, json.dumps(QUESTION)
     # This also downloads the model, so that no contender's time includes the download.
     right = float(lab.run(*alone))
@@ -35,14 +44,11 @@ def serve(lab: Lab):
             return [json.load(reply)]
 
     def first_answer(trial: Trial, restored: bool) -> None:
-        words = "serve", "embedder", f"{EXAMPLE}:Embedder", "--port", port, "--detach", "--json"
+        words = "serve", "embedder", f"{EXAMPLE}:Embedder", "--port", port
         with trial.timed():
-            process = trial.start(*SNAPFS, *words, *trial.tracing())
+            process = trial.start_replica(*words)
             expect(wait_until(lambda: process.poll() or ask(), "an answer"), [right])
-        started = trial.result_of(process)
-        trial.cleanup.callback(trial.snapfs, "stop", started["replica"], "--grace=0")
-        trial.note_memory(started["supervisor_pid"])
-        expect(started["restored"], restored)
+        expect(trial.result_of(process)["restored"], restored)
 
     # The first start takes the snapshot, and the second records its working set.
     for restored in (False, True):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tools.benchmarks import peers
 from tools.benchmarks.files import GIB, mount, random_file, read_through, torch_packages
-from tools.benchmarks.lab import Comparison, Lab, Result, Target, Trial, expect
+from tools.benchmarks.lab import Comparison, LinkLab, Result, Target, Trial, expect
 from tools.benchmarks.workload import Workload
 
 _TO_BF16 = """
@@ -15,7 +15,7 @@ model.to(torch.bfloat16).save_pretrained(sys.argv[1])
 """
 
 
-def publish(lab: Lab):
+def publish(lab: LinkLab):
     noise = lab.folder / "large"
     random_file(noise / "data", GIB)
     # restic is fastest without compression on noise, and with its default on real files.
@@ -28,7 +28,7 @@ def publish(lab: Lab):
         yield Comparison(title, results, [Target("speed over restic", ratio, at_least=3)])
 
 
-def _publishers(lab: Lab, source: Path, compression: str):
+def _publishers(lab: LinkLab, source: Path, compression: str):
     def snapfs(trial: Trial) -> None:
         trial.env["SNAPFS_STORE"] = store = lab.server.bucket()
         trial.cleanup.callback(lab.server.remove, store)
@@ -50,7 +50,7 @@ def _publishers(lab: Lab, source: Path, compression: str):
     return {"snapfs": snapfs, "restic": restic}
 
 
-def memory(lab: Lab):
+def memory(lab: LinkLab):
     source = lab.folder / "large" / "data"
     right = random_file(source, 10 * GIB)
 
@@ -76,7 +76,7 @@ def memory(lab: Lab):
     yield Comparison("A 10 GiB file, with a 2 GiB cache, *wide*", results, [target])
 
 
-def stored(lab: Lab):
+def stored(lab: LinkLab):
     server = Workload(lab, "gpt2_server.py")
     with server.running("/answer") as pid:
         dumps = [server.dump(pid, "start")]
@@ -97,7 +97,7 @@ def stored(lab: Lab):
     yield Comparison("Bytes stored for GPT-2's weights in bf16", results, [target], "MiB")
 
 
-def _sizes(lab: Lab, folders: list[Path]) -> dict[str, Result]:
+def _sizes(lab: LinkLab, folders: list[Path]) -> dict[str, Result]:
     """Store the folders with each tool, the peers tuned for size, and measure each store."""
     with lab.trial() as trial:
         stores = {name: trial.folder / name for name in ("snapfs", "restic", "desync")}

@@ -3,6 +3,7 @@
 import http.client
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -47,8 +48,12 @@ class Workload:
         self._command = *_SILENT, sys.executable, WORKLOADS / script, self.port, *arguments
         self.right: dict[str, str] = {}  # What each route has to answer.
 
-    def ask(self, route: str) -> str:
+    def ask(self, route: str, starter: subprocess.Popen | None = None) -> str:
+        """Return the answer to a route. Wait for a listener, unless `starter` has failed."""
+
         def attempt() -> list[str]:
+            if starter and starter.poll():
+                raise RuntimeError(f"the start failed with status {starter.returncode}")
             connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)
             try:
                 connection.request("GET", route)
@@ -74,22 +79,31 @@ class Workload:
                 with suppress(ProcessLookupError):  # It may have forked workers.
                     os.killpg(process.pid, signal.SIGKILL)
 
-    def dump(self, pid: int, name: str) -> Path:
+    def dump(self, pid: int, name: str | Path) -> Path:
         """Dump it with stock CRIU, and let it run on."""
         images = self.lab.folder / name
+        self.await_idle(pid)
+        self.lab.run(*self.dump_command(pid, images))
+        return images
+
+    def dump_command(self, pid: int, images: Path) -> list[object]:
         images.mkdir()
         flags = "--leave-running", "--skip-in-flight", "-W", self.lab.folder
+        return [criu.find(), "dump", "--tree", pid, "-D", images, *flags]
+
+    def await_idle(self, pid: int) -> None:
         process = psutil.Process(pid)
         wait_until(lambda: len(process.net_connections()) == 1, "all but the listener to close")
-        self.lab.run(criu.find(), "dump", "--tree", pid, "-D", images, *flags)
-        return images
 
     def checkpoint(self, pid: int, ref: str) -> dict:
         return self.lab.snapfs("checkpoint", ref, "--pid", pid, "--leave-running")
 
-    def record(self, ref: str) -> None:
-        check = f"http://127.0.0.1:{self.port}/answer"
-        started = self.lab.snapfs("restore", ref, "--detach", "--record", "--ready", check)
+    def url(self, route: str) -> str:
+        return f"http://127.0.0.1:{self.port}{route}"
+
+    def record(self, ref: str, route: str = "/answer", *flags: object) -> None:
+        recording = "--record", "--ready", self.url(route)
+        started = self.lab.snapfs("restore", ref, "--detach", *recording, *flags)
         self.lab.snapfs("stop", started["replica"], "--grace=0")
 
     def floor(self, ref: str) -> Result:
@@ -100,7 +114,7 @@ class Workload:
         seconds = needed / link["total_rate"] + ROUND_TRIPS * link["delay"]
         return Result("floor", [seconds], moved_bytes=[needed])
 
-    def restore(self, ref: str, route: str = "/answer", warm: bool = False):
+    def restore(self, ref: str, route: str = "/answer", *flags: object, warm: bool = False):
         right = self.right[route]
 
         def contender(trial: Trial) -> None:
@@ -108,13 +122,9 @@ class Workload:
                 self.lab.run("env", f"SNAPFS_CACHE={trial.folder}/cache", *SNAPFS, "prefetch", ref)
                 os.sync()
             with trial.timed():
-                process = trial.start(
-                    *SNAPFS, "restore", ref, "--detach", "--json", *trial.tracing()
-                )
-                expect(self.ask(route), right)
-            started = trial.result_of(process)
-            trial.cleanup.callback(trial.snapfs, "stop", started["replica"], "--grace=0")
-            trial.note_memory(started["supervisor_pid"])
+                process = trial.start_replica("restore", ref, *flags)
+                expect(self.ask(route, process), right)
+            trial.result_of(process)
 
         return contender
 
@@ -123,7 +133,7 @@ class Workload:
             trial.start(*self._command, watch=False)
             expect(self.ask("/answer"), self.right["/answer"])
 
-    def stock(self, find_images, lazy: bool = False):
+    def stock(self, find_images, lazy: bool = False, route: str = "/answer"):
         """Restore with CRIU alone, from the folder that `find_images(trial)` provides."""
 
         def contender(trial: Trial) -> None:
@@ -132,8 +142,8 @@ class Workload:
                 eager = program, "restore", "-D", images, "-W", trial.folder
                 command = ("sh", "-c", _LAZILY, program, images, trial.folder) if lazy else eager
                 trial.cleanup.callback(wait_until, self._port_is_free, "the port to be free")
-                trial.start(*_OWN_PIDS, *command, watch=False)
-                expect(self.ask("/answer"), self.right["/answer"])
+                process = trial.start(*_OWN_PIDS, *command, watch=False)
+                expect(self.ask(route, process), self.right[route])
 
         return contender
 

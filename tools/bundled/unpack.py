@@ -18,9 +18,10 @@ HERE = Path(__file__).resolve().parent
 
 def unpack(draft: Path, version: str) -> None:
     venv.create(draft, symlinks=True)
-    with tarfile.open(HERE / "payload.tar.gz") as archive:
-        archive.extraction_filter = lambda member, _: member
-        archive.extractall(draft)
+    for path in (HERE / "payload.tar.gz", *HERE.glob("bench.tar.xz")):
+        with tarfile.open(path) as archive:
+            archive.extraction_filter = lambda member, _: member
+            archive.extractall(draft)
     # The host's folders are added as plain paths, because running the host's own .pth files can add
     # 60 ms to every restore.
     paths = "\n".join(["../../../site", *sys.path[1:], "../../../fallback", ""])

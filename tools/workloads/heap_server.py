@@ -3,8 +3,10 @@
     python heap_server.py PORT MIB
 
     GET /answer   checks the same 64 MiB at any size, as scattered 1 MiB regions; gives a digest
+    GET /other    the same, with 64 MiB that /answer doesn't touch
     GET /check    checks every page; gives a digest
     GET /churn    rewrites 0.2% of the pages, scattered; gives the generation
+    GET /pause    gives the seconds for which it was frozen at most, since the last such request
     GET /ping     touches no heap
 
 If a region doesn't hold what was written, the reply has status 500. All random data is seeded, so
@@ -14,12 +16,15 @@ the answers depend only on the size and on the number of churns. It prints "read
 import mmap
 import random
 import sys
+import threading
+import time
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 PAGE, REGION = 4096, 1 << 20
 ANSWER_REGIONS = 64
 CHURN = 0.002  # About one chunk in eight then holds a changed page.
+BEAT = 0.005
 
 
 class Heap:
@@ -30,10 +35,15 @@ class Heap:
             self._region(index)[:] = self._random.randbytes(REGION)
         self._sums = [zlib.crc32(self._region(index)) for index in range(regions)]
         self._hot = self._random.sample(range(regions), min(ANSWER_REGIONS, regions))
+        rest = sorted(set(range(regions)) - set(self._hot))
+        self._other = random.Random(0).sample(rest, min(ANSWER_REGIONS, len(rest)))
         self._generation = 0
 
     def answer(self):
         return self._digest(self._hot)
+
+    def other(self):
+        return self._digest(self._other)
 
     def check(self):
         return self._digest(range(len(self._sums)))
@@ -60,9 +70,32 @@ class Heap:
         return f"{digest:08x}"
 
 
+class Heartbeat:
+    """A thread that notes the longest gap between its wake-ups. The first request starts it."""
+
+    def __init__(self):
+        self._thread = threading.Thread(target=self._beat, daemon=True)
+        self._longest = 0
+
+    def pause(self):
+        if not self._thread.is_alive():
+            self._thread.start()
+        time.sleep(4 * BEAT)  # This lets the thread note a pause that has only just ended.
+        longest, self._longest = self._longest, 0
+        return str(longest)
+
+    def _beat(self):
+        last = time.monotonic()
+        while True:
+            time.sleep(BEAT)
+            now = time.monotonic()
+            self._longest, last = max(self._longest, now - last), now
+
+
 def main(port, mebibytes):
     heap = Heap(mebibytes)
     routes = {"/answer": heap.answer, "/check": heap.check, "/churn": heap.churn, "/ping": str}
+    routes |= {"/other": heap.other, "/pause": Heartbeat().pause}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
