@@ -5,11 +5,21 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+SYSTEM_AUTHORITIES = Path("/etc/ssl/certs/ca-certificates.crt")
+
 
 class Certificates(NamedTuple):
-    authority: Path  # What a client has to trust.
+    # The system's authorities and the throwaway one. A real client has to load the system's too,
+    # and that takes longer than its handshake.
+    authorities: Path
     certificate: Path
     key: Path
+
+    def trust(self, env: dict[str, str]) -> None:
+        """Change an environment so that its programs trust `authorities` and nothing else."""
+        for name in ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR"):
+            env.pop(name, None)
+        env["SSL_CERT_FILE"] = str(self.authorities)
 
 
 def issue(folder: Path) -> Certificates:
@@ -29,4 +39,6 @@ def issue(folder: Path) -> Certificates:
     request("authority", "basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign")
     issuer = "-CA", "authority.pem", "-CAkey", "authority.key"
     request("server", "subjectAltName=IP:127.0.0.1", issuer=issuer)
-    return Certificates(folder / "authority.pem", folder / "server.pem", folder / "server.key")
+    system = SYSTEM_AUTHORITIES.read_bytes() if SYSTEM_AUTHORITIES.exists() else b""
+    (folder / "trusted.pem").write_bytes((folder / "authority.pem").read_bytes() + system)
+    return Certificates(folder / "trusted.pem", folder / "server.pem", folder / "server.key")

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tools.certificates import Certificates
 from tools.servers import START_SECONDS, Server, free_ports
 
 SHIPPED = Path(__file__).with_name("deploy") / "nginx.conf"
@@ -49,6 +50,14 @@ def cache(folder: Path, store_port: int) -> Iterator[str]:
     text = text.replace(":9000;", f":{store_port};").replace(":8080;", f":{port};")
     with running(folder, f"access_log access.log;\n{text}", port):
         yield f"http://127.0.0.1:{port}"
+
+
+def tls_directives(tls: Certificates) -> str:
+    """Return a server block's settings for TLS, with the cipher that S3 prefers."""
+    return (
+        f"ssl_certificate {tls.certificate}; ssl_certificate_key {tls.key}; "
+        "ssl_protocols TLSv1.3; ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256;"
+    )
 
 
 @contextmanager

@@ -2,6 +2,9 @@
 
 The scenarios of the fast profile, which `fast` runs together, use nginx on a RAM disk over TLS. The
 others use MinIO behind a shaped link, and are those that run by default.
+
+SNAPFS_* variables reach snapfs, apart from those that name a store, a cache, a state folder, a
+settings file or an AWS profile.
 """
 
 import argparse
@@ -65,7 +68,10 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--gib", type=float, default=4, help="the size of the fast profile's data (4)"
     )
-    parser.add_argument("--only", metavar="TEXT", help="run only contenders with this in the name")
+    parser.add_argument(
+        "--only", action="append", default=[], metavar="TEXT",
+        help="run only contenders with this in the name; give it again to add others",
+    )  # fmt: skip
     parser.add_argument("--traces", type=Path, metavar="DIR", help="keep snapfs's timelines here")
     parser.add_argument(
         "--out", type=Path, default=Path("bench-results"), metavar="DIR",

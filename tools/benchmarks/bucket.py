@@ -13,16 +13,13 @@ from tools.link import Counters
 
 NAME = "bucket"
 
-# S3 prefers the same cipher. With `reuseport`, connections are spread evenly over nginx's workers.
+# With `reuseport`, connections are spread evenly over nginx's workers.
 _SITE = """
 log_format sizes $body_bytes_sent;
 access_log sizes.log sizes;
 server {{
     listen 127.0.0.1:{port} ssl reuseport backlog=1024;
-    ssl_certificate {tls.certificate};
-    ssl_certificate_key {tls.key};
-    ssl_protocols TLSv1.3;
-    ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256;
+    {tls}
     keepalive_requests 1000000;
     output_buffers 1 256k;
     client_max_body_size 0;
@@ -43,10 +40,10 @@ _LISTING = "<ListBucketResult><IsTruncated>false</IsTruncated>{}</ListBucketResu
 class Bucket:
     """The running server. It counts requests and bytes with the same methods as a `Link`."""
 
-    def __init__(self, folder: Path, port: int, authority: Path) -> None:
+    def __init__(self, folder: Path, port: int, tls: certificates.Certificates) -> None:
         self.objects = folder / NAME
         self.endpoint = f"https://127.0.0.1:{port}"
-        self.authority = authority
+        self.tls = tls
         self._listings, self._log = folder / "listings", folder / "nginx" / "sizes.log"
         self.objects.mkdir()
         self._listings.mkdir()
@@ -73,6 +70,6 @@ def serving(folder: Path) -> Iterator[Bucket]:
     folder.mkdir()
     (port,) = servers.free_ports(1)
     tls = certificates.issue(folder / "tls")
-    site = _SITE.format(port=port, tls=tls, folder=folder, name=NAME)
+    site = _SITE.format(port=port, tls=nginx.tls_directives(tls), folder=folder, name=NAME)
     with nginx.running(folder / "nginx", site, port):
-        yield Bucket(folder, port, tls.authority)
+        yield Bucket(folder, port, tls)

@@ -10,7 +10,7 @@ from pathlib import Path
 from tools.benchmarks import files, peers
 from tools.benchmarks.fastlab import WEIGHTS, FastLab
 from tools.benchmarks.lab import Comparison, Result, Target, Trial, expect
-from tools.benchmarks.restores import DOWNLOAD
+from tools.benchmarks.restores import DOWNLOAD, RECORDED, UNRECORDED
 from tools.benchmarks.workload import Workload
 
 MIB_A_CORE = 128
@@ -68,7 +68,7 @@ def extract(lab: FastLab):
     theirs = {f"rclone copy, {name}": rclone(*way) for name, way in peers.FAST_DOWNLOADS.items()}
     results = lab.take_turns({"snapfs extract": snapfs} | theirs)
     times = {name: results[f"rclone copy, {name}"].median for name in peers.FAST_DOWNLOADS}
-    lab.best_download = min(times, key=times.get)
+    lab.best_download = min(times, key=lambda name: (math.isnan(times[name]), times[name]))
     target = _rate(lab, "`extract`", results["snapfs extract"], 2.5)
     yield _comparison(lab, "Extract {} of bf16", results, [target])
 
@@ -123,18 +123,26 @@ def restore(lab: FastLab):
         backend, settings = peers.FAST_DOWNLOADS[lab.best_download]
         return peers.download(trial, images.name, settings, backend)
 
+    def dump() -> None:
+        server.dump(pid, images)
+        lab.link.list_once(images.name)
+
+    def save() -> None:
+        lab.snapfs("checkpoint", "heap", "--pid", pid, "--store", plain)
+
+    def record() -> None:
+        # A working set belongs to a snapshot id, so it is recorded in a second store.
+        shutil.copytree(plain, recorded, copy_function=os.link)
+        server.record("heap", "/check", "--store", recorded)
+
     with ExitStack() as stack:
         for folder in (images, plain, recorded):
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
         with server.running("/check") as pid:
-            server.dump(pid, images)
-            lab.snapfs("checkpoint", "heap", "--pid", pid, "--store", plain)
-        lab.link.list_once(images.name)
-        # A working set belongs to a snapshot id, so it is recorded in a second store.
-        shutil.copytree(plain, recorded, copy_function=os.link)
-        server.record("heap", "/check", "--store", recorded)
-        ours = {"snapfs, recorded": snapfs(recorded), "snapfs, not recorded": snapfs(plain)}
-        results = lab.take_turns(ours | {DOWNLOAD: server.stock(download, route="/check")})
+            failed = lab.prepare(dump, DOWNLOAD) | lab.prepare(save, RECORDED, UNRECORDED)
+        failed = lab.prepare(record, RECORDED) | failed
+        ours = {RECORDED: snapfs(recorded), UNRECORDED: snapfs(plain)}
+        results = lab.take_turns(ours | {DOWNLOAD: server.stock(download, route="/check")} | failed)
     theirs = results[DOWNLOAD].median
     targets = [
         Target(

@@ -27,13 +27,10 @@ class FastLab(Lab):
         self.best_download = next(iter(peers.FAST_DOWNLOADS))
         self.link = stack.enter_context(bucket.serving(folder / "server"))
         self.bucket, self.objects = bucket.NAME, self.link.objects
-        for name in ("REQUESTS_CA_BUNDLE", "SSL_CERT_DIR"):
-            self.env.pop(name, None)
-        self.env |= servers.environment(self.link.endpoint) | {
-            "SSL_CERT_FILE": str(self.link.authority),
-            "SNAPFS_STORE": str(self.objects / "snapfs"),
-            "SNAPFS_CACHE_SIZE": str(max(20 << 30, 2 * self.size)),
-        }
+        self.link.tls.trust(self.env)
+        self.env |= servers.environment(self.link.endpoint)
+        self.env["SNAPFS_STORE"] = str(self.objects / "snapfs")
+        self.env.setdefault("SNAPFS_CACHE_SIZE", str(max(20 << 30, 2 * self.size)))
         self.measured_env = {"SNAPFS_STORE": f"s3://{self.bucket}/snapfs"}
 
     @cached_property
@@ -49,7 +46,7 @@ class FastLab(Lab):
 
 
 @contextmanager
-def open_fast_lab(gib: float, runs: int, only=None, traces=None) -> Iterator[FastLab]:
+def open_fast_lab(gib: float, runs: int, only=(), traces=None) -> Iterator[FastLab]:
     with ExitStack() as stack:
         # /dev/shm would not do, because a replica has its own.
         folder = Path(tempfile.mkdtemp(prefix="snapfs-bench-", dir="/var/tmp"))

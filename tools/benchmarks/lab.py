@@ -15,9 +15,10 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from tools import servers
@@ -32,8 +33,8 @@ WORKLOADS = Path(__file__).resolve().parent.parent / "workloads"
 SLOW = 15.0
 # No single step of any contender takes this long unless it has hung.
 TIMEOUT = 900
-# The caller's own settings are ignored, apart from these.
-KEPT_SETTINGS = "SNAPFS_CRIU", "SNAPFS_WORKERS"
+# The caller's SNAPFS_* variables apply, apart from these, which would lead out of the lab.
+_OWN_SETTINGS = "STORE", "CACHE", "STATE", "CONFIG", "AWS_PROFILE"
 
 
 @dataclass
@@ -167,12 +168,11 @@ class Lab:
         self.folder, self.cleanup = folder, stack
         self._runs, self._only, self.traces = runs, only, traces
         self.measured_env: dict[str, str] = {}  # What a trial's settings have in place of `env`'s.
+        ignored = "AWS_", "SNAPFS_"
         self.env = {
-            name: value
-            for name, value in os.environ.items()
-            if name in KEPT_SETTINGS or not name.startswith(("AWS_", "SNAPFS_"))
+            name: value for name, value in os.environ.items() if not name.startswith(ignored)
         }
-        self.env |= {
+        self.env |= callers_settings() | {
             "SNAPFS_CACHE": str(folder / "cache"),
             "SNAPFS_STATE": str(folder / "state"),
             "SNAPFS_CONFIG": os.devnull,
@@ -192,6 +192,28 @@ class Lab:
         with ExitStack() as cleanup:
             yield Trial(self, result or Result("preparation"), cleanup)
 
+    def wants(self, contender: str) -> bool:
+        """Tell whether `--only` lets the contender with this name run."""
+        return not self._only or any(text in contender for text in self._only)
+
+    def prepare(self, step: Callable[[], object], *contenders: str) -> dict[str, Callable]:
+        """Run a step that only these contenders need, unless none of them is wanted.
+
+        If it fails, return replacements for them that report the failure. Otherwise return none.
+        """
+
+        def fail(error: Exception, _: Trial) -> None:
+            raise RuntimeError(f"its preparation failed: {error}")
+
+        try:
+            if any(map(self.wants, contenders)):
+                with time_limit(self.deadline):
+                    step()
+        except Exception as error:
+            traceback.print_exc()
+            return dict.fromkeys(contenders, partial(fail, error))
+        return {}
+
     def take_turns(
         self, contenders: dict[str, Callable[[Trial], None]], runs: int = 0
     ) -> dict[str, Result]:
@@ -200,7 +222,7 @@ class Lab:
         for _ in range(runs or self._runs):
             for name, contender in contenders.items():
                 result = results[name]
-                if (self._only or "") not in name or result.elapsed > SLOW or result.failure:
+                if not self.wants(name) or result.elapsed > SLOW or result.failure:
                     continue
                 os.sync()  # Flush now, so that one contender's writes don't slow the next.
                 try:
@@ -235,11 +257,20 @@ class LinkLab(Lab):
 
 
 @contextmanager
-def open_lab(runs: int, only: str | None = None, traces: Path | None = None) -> Iterator[LinkLab]:
+def open_lab(runs: int, only: Sequence[str] = (), traces: Path | None = None) -> Iterator[LinkLab]:
     with ExitStack() as stack:
         # /tmp is often too small, and is often in memory.
         folder = tempfile.TemporaryDirectory(prefix="snapfs-bench-", dir="/var/tmp")
         yield LinkLab(Path(stack.enter_context(folder)), stack, runs, only, traces)
+
+
+def callers_settings() -> dict[str, str]:
+    """Return the settings in the environment that every snapfs command of a lab gets."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("SNAPFS_") and name.removeprefix("SNAPFS_") not in _OWN_SETTINGS
+    }
 
 
 @contextmanager

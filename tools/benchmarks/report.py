@@ -9,7 +9,7 @@ import statistics
 from dataclasses import asdict
 from pathlib import Path
 
-from tools.benchmarks.lab import Comparison
+from tools.benchmarks.lab import Comparison, callers_settings
 
 OURS, THEIRS, FLOOR = "#1f6feb", "#9aa4b2", "#d8dee4"
 
@@ -125,6 +125,7 @@ def _machine() -> dict:
         "cores": len(os.sched_getaffinity(0)),
         "memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         "python": platform.python_version(),
+        "settings": callers_settings(),
     }
 
 

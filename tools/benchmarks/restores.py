@@ -4,7 +4,8 @@ from tools.benchmarks import peers
 from tools.benchmarks.lab import Comparison, LinkLab, Target
 from tools.benchmarks.workload import Workload
 
-RECORDED, DOWNLOAD = "snapfs, recorded", "download, then `criu restore`"
+RECORDED, UNRECORDED = "snapfs, recorded", "snapfs, not recorded"
+DOWNLOAD = "download, then `criu restore`"
 GENERATIONS = 30
 
 

@@ -1,0 +1,39 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def bench(out, *words, **settings):
+    """Run the fast profile at its smallest, and return the process and the first tables."""
+    command = [sys.executable, "-m", "tools.benchmarks", "--gib=0.016", "--runs=1", f"--out={out}"]
+    done = subprocess.run(
+        [*command, *words],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
+    assert (out / "results.json").exists(), done.stderr
+    scenarios = json.loads((out / "results.json").read_text())["scenarios"]
+    return done, {name: tables[0] for name, tables in scenarios.items()}
+
+
+def test_the_fast_profile_measures_the_chosen_rows(tmp_path):
+    only = "--only=snapfs extract", "--only=not recorded"
+    done, tables = bench(tmp_path, "fast-extract", "fast-restore", *only)
+    assert done.returncode == 0, done.stderr
+    rows = [row for table in tables.values() for row in table["results"]]
+    assert [row["name"] for row in rows] == ["snapfs extract", "snapfs, not recorded"]
+    for row in rows:
+        assert row["moved_bytes"] > 8 << 20 and row["peak_memory"] > 8 << 20 and row["cpu"][0] > 0
+
+
+def test_a_failure_costs_only_its_own_rows(tmp_path):
+    done, tables = bench(
+        tmp_path, "fast-restore", "fast-publish", "--only=snapfs", SNAPFS_CRIU="/bin/false"
+    )
+    assert done.returncode == 1
+    assert list(tables["fast-restore"]["failures"]) == ["snapfs, recorded", "snapfs, not recorded"]
+    assert [row["name"] for row in tables["fast-publish"]["results"]] == ["snapfs publish"]
