@@ -19,6 +19,7 @@ from urllib.parse import quote
 from snapfs.errors import StoreError, UsageError
 from snapfs.store import profile as profiles
 from snapfs.store import role as roles
+from snapfs.store import tls
 from snapfs.store.address import Address, Request
 from snapfs.store.connection import Pool, split
 from snapfs.store.loan import BucketLoan
@@ -89,6 +90,8 @@ class Access:
             self._address = Address(origin, parts.path, self.region or "us-east-1")
         else:
             self._keys = self._role = None
+        if self._address is None or self._address.origin.tls:
+            tls.preload()
 
     @property
     def boto(self) -> "Boto":

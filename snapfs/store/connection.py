@@ -20,7 +20,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from snapfs.errors import StoreError, UsageError
 from snapfs.store.response import Response
 from snapfs.store.retry import Transient
-from snapfs.store.tls import context, untrusted
+from snapfs.store.tls import Trust, untrusted
 from snapfs.version import __version__
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Pool:
         self._busy: set[_Connection] = set()
         self._closed = False
         self._pid = os.getpid()
-        self._tls: ssl.SSLContext | None = None
+        self.trust = Trust()
         self.ca_bundle: str | None = None  # The CA bundle that the AWS profile names, if any.
 
     @contextmanager
@@ -97,8 +97,7 @@ class Pool:
             reused = connection.socket is not None
             try:
                 if not reused:
-                    tls = self._context() if origin.tls else None
-                    connection.open(tls, self.ca_bundle, timeout)
+                    self._connect(connection, timeout)
                 response = connection.send(method, target, headers, body, timeout)
             except Transient as failure:
                 # A server may close an idle connection at any time. That doesn't count as a
@@ -159,11 +158,20 @@ class Pool:
             while idle:
                 idle.pop().close()
 
-    def _context(self) -> "ssl.SSLContext":
-        with self._lock:
-            if self._tls is None:
-                self._tls = context(self.ca_bundle)
-            return self._tls
+    def _connect(self, connection: "_Connection", timeout: float) -> None:
+        tls = self.trust.context(self.ca_bundle) if connection.origin.tls else None
+        try:
+            connection.open(tls, timeout)
+        except _Untrusted as refusal:
+            if not self.trust.widen(tls, self.ca_bundle):
+                raise untrusted(connection.origin, self.ca_bundle, str(refusal)) from None
+            self._connect(connection, timeout)
+        if tls:
+            self.trust.note(connection.socket)
+
+
+class _Untrusted(Exception):
+    """The handshake has refused the server's certificate, for the reason given."""
 
 
 class _Connection:
@@ -176,11 +184,11 @@ class _Connection:
         self._timeout = 0.0
         self._receiver: _Receiver | None = None
 
-    def open(self, tls: "ssl.SSLContext | None", ca_bundle: str | None, timeout: float) -> None:
+    def open(self, tls: "ssl.SSLContext | None", timeout: float) -> None:
         proxy, proxy_headers = proxy_for(self.origin)
         peer = proxy or self.origin
         try:
-            # The host is passed as bytes, because a string would import the idna codec.
+            # Hosts are passed as bytes, because a string would import the idna codec.
             self.socket = socket.create_connection((peer.host.encode(), peer.port), timeout)  # type: ignore[arg-type]
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if proxy and tls:
@@ -189,12 +197,13 @@ class _Connection:
                 self._prefix = f"http://{self.origin}"
                 self._headers |= proxy_headers
             if tls:
-                self.socket = tls.wrap_socket(self.socket, server_hostname=self.origin.host)
+                name = self.origin.host.encode()
+                self.socket = tls.wrap_socket(self.socket, server_hostname=name)
             else:
                 self.socket.settimeout(None)
         except (OSError, UnicodeError) as error:
             if reason := getattr(error, "verify_message", None):
-                raise untrusted(self.origin, ca_bundle, reason) from None
+                raise _Untrusted(reason) from None
             raise _transient(
                 f"can't connect to {'the proxy ' if proxy else ''}{peer}", error
             ) from None

@@ -8,6 +8,7 @@ it return the wrong bytes.
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import cast
 
 from snapfs.errors import StoreError
 from snapfs.store.base import ReadableStore, Stream, ends_early, too_large
@@ -77,11 +78,12 @@ class RemoteStore(ReadableStore):
         return self._policy.run(attempt)
 
     def grant(self) -> object:
-        return self._policy.answered
+        return self._policy.answered, self._pool.trust.used
 
     def adopt(self, grant: object) -> None:
+        answered, self._pool.trust.lent = cast("tuple[bool, frozenset[str]]", grant)
         # A store that has answered the lender is no typo, so its outages get the full deadline.
-        if grant:
+        if answered:
             self._policy.answered = True
 
     def close(self) -> None:

@@ -159,8 +159,8 @@ class S3Store(RemoteStore, Store):
             raise StoreError(f"can't get access to the store {self.url}: {failure}.") from None
 
     def adopt(self, grant: object) -> None:
-        answered, loan = cast("tuple[object, BucketLoan]", grant)
-        super().adopt(answered)
+        remote, loan = cast("tuple[object, BucketLoan]", grant)
+        super().adopt(remote)
         with self._renewing:
             access = self._access
             if isinstance(access, LentAccess) and access.loan.address == loan.address:

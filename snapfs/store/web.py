@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from urllib.parse import SplitResult, quote, urljoin
 
 from snapfs.errors import NotFoundError, StoreError, UsageError
+from snapfs.store import tls
 from snapfs.store.connection import HttpOrigin, basic_authorization, split
 from snapfs.store.remote import FOUND, MAX_ERROR_BODY, RemoteStore, retry_after
 from snapfs.store.response import Response
@@ -25,6 +26,8 @@ class WebStore(RemoteStore):
         self._query = _query(parts)
         self._secret = {"Authorization": basic_authorization(parts)} if parts.username else {}
         super().__init__(_url(self._origin, self._path), retry_deadline)
+        if self._origin.tls:
+            tls.preload()
 
     @contextmanager
     def _open(self, key: str, headers: dict[str, str], timeout: float) -> Iterator[Response]:

@@ -1,13 +1,18 @@
 """Reads, writes and STS trust the same certificate authorities, however those are configured."""
 
 import os
+import pickle
 import subprocess
+import sys
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 from snapfs.errors import StoreError, UsageError
-from snapfs.store import open_writable
+from snapfs.store import issuers, open_store, open_writable
+from snapfs.store.connection import Pool
+from snapfs.store.retry import Transient
 from tools.servers import KEY, SECRET
 
 KEYS = f"aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
@@ -106,3 +111,49 @@ def test_the_error_names_the_bundle_in_force(
         for call in CALLS:
             with pytest.raises(StoreError, match=f"checked against {trusted}"):
                 call(store)
+
+
+def test_a_worker_needs_only_the_authority_that_its_lender_used(authority, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(authority / "cert.pem"))
+    with closing(open_writable(bucket)) as lender:
+        assert [call(lender) for call in CALLS] == [None, b"a"]
+        grant = pickle.dumps(lender.grant())
+    (authority / "cert.pem").unlink()
+    # The fork server only opens the store, so that has to import all that a read needs.
+    program = (
+        "import pickle, sys; from snapfs.store import open_store; store = open_store(sys.argv[1])\n"
+        "loaded = {*sys.modules}; store.adopt(pickle.load(sys.stdin.buffer))\n"
+        "print(store.get('a', limit=1), *sys.modules.keys() - loaded)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program, bucket], input=grant)
+    assert output == b"b'a'\n"
+
+
+def test_a_worker_loads_the_bundle_for_another_authority(authority, bucket, tmp_path, monkeypatch):
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=other"
+    other = subprocess.check_output([*make.split(), "-keyout", tmp_path / "other.pem"], text=True)
+
+    def read():
+        with closing(open_store(bucket)) as worker:
+            worker.adopt(((True, frozenset([other])), worker.grant()[1]))
+            return worker.get("a", limit=1)
+
+    with pytest.raises(StoreError, match="checked against the system's authorities"):
+        read()
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(authority / "cert.pem"))
+    with closing(open_writable(bucket)) as store:
+        store.put("a", [b"a"])
+    assert read() == b"a"
+
+
+@pytest.mark.minio
+def test_a_web_identity_is_exchanged_only_with_a_trusted_server(authority, home, monkeypatch):
+    """The server refuses the token, so its answer shows that the handshake has succeeded."""
+    (home / "token").write_text("token")
+    url, token = os.environ["AWS_ENDPOINT_URL"], str(home / "token")
+    ask = partial(issuers.web_identity, url=url, role="r", session="s", token_file=token)
+    with closing(Pool()) as pool, pytest.raises(StoreError, match="is not trusted"):
+        ask(pool)
+    with closing(Pool()) as pool, pytest.raises(Transient, match="HTTP 4"):
+        pool.ca_bundle = str(authority / "cert.pem")
+        ask(pool)
