@@ -22,6 +22,9 @@ MAX_CHUNK = 1 << 20
 # end, which isn't worthwhile for shorter runs, since they compress to almost nothing anyway.
 MIN_HOLE = 32 << 10
 
+# This many bytes after a chunk's start settle where it ends, since a hole may begin at its end.
+LOOK_AHEAD = MAX_CHUNK + MIN_HOLE
+
 # A probe is half as long as the shortest hole, so every hole contains a whole aligned probe.
 # Comparing the data with the probe at those positions alone therefore finds every hole.
 _PROBE = bytes(MIN_HOLE // 2)
@@ -50,6 +53,32 @@ def cut(blocks: Iterable[bytes | int]) -> Iterator[Bytes | int]:
             yield from whole
             waiting, size = [last], len(last)
     yield from _chunks(waiting)
+
+
+def cut_range(
+    blocks: Iterable[bytes | int], at: int, start: int, stop: int
+) -> Iterator[tuple[int, Bytes | int]]:
+    """Cut a stream from the offset `at`, and yield the pieces that start in a range, with offsets.
+
+    A hole is clipped to the range, but the last chunk may end beyond it. `blocks` must go on for
+    `LOOK_AHEAD` bytes after `stop`, or to the stream's end. It is always read to its own end.
+
+    What follows a boundary depends only on the bytes after it. So if `at` is a boundary of the
+    whole stream, the pieces are those of `cut`. If it is any offset at least `MIN_HOLE` before
+    `start`, the holes are right, and so are all chunks from the first that starts at a boundary.
+    """
+    for piece in cut(blocks):
+        if isinstance(piece, int) and at and piece < MIN_HOLE:
+            piece = bytes(piece)  # So few zeros are a hole only if they are the whole stream.
+        if isinstance(piece, int):
+            first, end = max(at, start), min(at + piece, stop)
+            if first < end:
+                yield first, end - first
+            at += piece
+        else:
+            if start <= at < stop:
+                yield at, piece
+            at += len(piece)
 
 
 def _chunks(pieces: list[Bytes]) -> list[Bytes]:

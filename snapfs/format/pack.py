@@ -50,8 +50,8 @@ class _Contents(msgspec.Struct):
 class PackBuilder:
     """Collects a pack's parts without copying them. A chunk's place is known once it is added."""
 
-    def __init__(self) -> None:
-        self.id = keys.fresh_name()
+    def __init__(self, id: str | None = None) -> None:
+        self.id = id or keys.fresh_name()
         self.chunks: list[Chunk] = []
         self.size = len(HEADER)
         self._parts = [HEADER]

@@ -11,23 +11,18 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 
-from snapfs.errors import NotFoundError, SnapfsError
-from snapfs.format import limits
+from snapfs.errors import SnapfsError
 from snapfs.format.entry import Entry
 from snapfs.publish import links
+from snapfs.publish.files import DiskFile, changed, reading, unreadable, version
 from snapfs.publish.writer import Content, Writer
 from snapfs.text import printable
 
 log = logging.getLogger(__name__)
 
 Load = Callable[[Writer], Content]
-
-# Files are read in blocks of this size. That is large enough for few system calls and few chunks
-# that span two blocks, and small enough for the allocator to reuse the same memory.
-BLOCK = 4 << 20
 
 
 class Scan:
@@ -45,7 +40,7 @@ class Scan:
         self._given = given = os.fsencode(path)
         self._dereference = dereference
         self._single: bytes | None = None
-        with _reading(given, changing=False):
+        with reading(given, changing=False):
             self._root = os.path.realpath(given)
             mode = os.stat(given).st_mode
         if stat.S_ISREG(mode):
@@ -80,7 +75,7 @@ class Scan:
         """Don't call this for a root filesystem, whose links all resolve inside the container."""
         targets = {}
         for path in self._links:
-            with _reading(full := os.path.join(self._root, path)):
+            with reading(full := os.path.join(self._root, path)):
                 targets[path] = os.readlink(full)
         links.warn_of_outward(self._given, targets)
 
@@ -92,19 +87,19 @@ class Scan:
             inode = found.st_dev, found.st_ino
             nlink = 1 if is_copy or stat.S_ISDIR(found.st_mode) else self._names[inode] or 1
             if inode in first and not is_copy:
-                entry, version = first[inode]
-                if _version(found) != version:  # Or a new file has reused the inode number.
-                    raise _changed(full)
+                entry, earlier = first[inode]
+                if version(found) != earlier:  # Or a new file has reused the inode number.
+                    raise changed(full)
                 entry = entry._replace(path=path, link=entry.path)
             else:
                 entry = _describe(path, full, found, nlink)
                 if nlink > 1:
-                    first[inode] = entry, _version(found)
+                    first[inode] = entry, version(found)
             yield entry, partial(_load, full, found) if stat.S_ISREG(found.st_mode) else None
 
     def _walk(self) -> Iterator[tuple[bytes, bytes, os.stat_result, bool]]:
         """Yield each path in the tree, its real path, its status, and whether a link led to it."""
-        with _reading(self._root):
+        with reading(self._root):
             found = os.lstat(self._root)
         yield self._single or b"", self._root, found, False
         follower = links.Follower(self._own) if self._dereference else None
@@ -114,7 +109,7 @@ class Scan:
         while directories:
             parent, folder, trail = heapq.heappop(directories)
             folder = os.path.join(folder, b"")
-            with _reading(folder):
+            with reading(folder):
                 names = sorted(os.listdir(folder))
             for name in names:
                 path, full = parent + b"/" + name if parent else name, folder + name
@@ -125,7 +120,7 @@ class Scan:
                         followed = (*trail, full)
                         full, found = follower.follow(full, trail)
                 except OSError as error:
-                    raise _unreadable(full, error) from error
+                    raise unreadable(full, error) from error
                 if full in self._own:
                     self._left_out.add(full)
                     continue
@@ -137,7 +132,7 @@ class Scan:
 def _describe(path: bytes, full: bytes, found: os.stat_result, nlink: int) -> Entry:
     mode = found.st_mode
     is_device = stat.S_ISCHR(mode) or stat.S_ISBLK(mode)
-    with _reading(full):
+    with reading(full):
         return Entry(
             path,
             mode,
@@ -163,76 +158,4 @@ def _xattrs(full: bytes) -> tuple[tuple[bytes, bytes], ...]:
 
 
 def _load(full: bytes, seen: os.stat_result, writer: Writer) -> Content:
-    return writer.write(_blocks(full, seen))
-
-
-def _blocks(full: bytes, seen: os.stat_result) -> Iterator[bytes | int]:
-    with _reading(full):
-        # Without O_NONBLOCK, a FIFO that took the file's place would hang the open.
-        fd = os.open(full, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            at, sparse = 0, seen.st_blocks * 512 < seen.st_size
-            while at < seen.st_size:
-                start, end = _next_data(fd, at, seen.st_size) if sparse else (at, seen.st_size)
-                if start > at:
-                    yield start - at
-                for offset in range(start, end, BLOCK):
-                    size = min(BLOCK, end - offset)
-                    block = os.pread(fd, size, offset)
-                    if len(block) < size:
-                        raise _changed(full)
-                    yield block
-                at = end
-            has_unread_data = not seen.st_size and os.read(fd, 1)
-            if _version(os.fstat(fd)) != _version(seen):
-                raise _changed(full)
-            if has_unread_data:
-                raise SnapfsError(
-                    f"{printable(full)} has data although its size is 0, as files in /proc do, so "
-                    "nothing was published. Put a copy that `cp` has made in its place."
-                )
-        finally:
-            os.close(fd)
-
-
-def _next_data(fd: int, at: int, size: int) -> tuple[int, int]:
-    try:
-        start = os.lseek(fd, at, os.SEEK_DATA)
-        return min(start, size), min(os.lseek(fd, start, os.SEEK_HOLE), size)
-    except OSError as error:
-        if error.errno == errno.EINVAL:  # The filesystem can't tell.
-            return at, size
-        if error.errno == errno.ENXIO:
-            return size, size
-        raise
-
-
-def _version(found: os.stat_result) -> tuple[int, ...]:
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
-@contextmanager
-def _reading(path: bytes, changing: bool = True) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if not changing and error.errno in (errno.ENOENT, errno.ENOTDIR):
-            raise NotFoundError(f"there is no {printable(path)}. Check the path.") from error
-        raise _unreadable(path, error) from error
-
-
-def _unreadable(path: bytes, error: OSError) -> SnapfsError:
-    if error.errno == errno.ENOENT:
-        return _changed(path)
-    if error.errno == errno.ENAMETOOLONG:
-        why, way = f"its path is over the limit of {limits.PATH} bytes", "Shorten it"
-    else:
-        why, way = str(error.strerror), "Publish as a user who can read it, or move it away"
-    return SnapfsError(f"can't read {printable(path[:300])}: {why}. {way}.")
-
-
-def _changed(path: bytes) -> SnapfsError:
-    return SnapfsError(
-        f"{printable(path)} changed while it was being read, so nothing was published. "
-        "Stop what writes to it, or publish a copy."
-    )
+    return writer.write_file(DiskFile.of(full, seen))

@@ -7,6 +7,7 @@ from snapfs.chunker import codec
 from snapfs.format import keys
 from snapfs.format.pack import Chunk
 from snapfs.format.workset import WorkingSet
+from snapfs.publish.offload import Offload
 from snapfs.publish.packer import UPLOADS, Packer
 from snapfs.publish.pipeline import in_order
 from snapfs.reader.queue import AHEAD, HOT, REQUEST_BYTES, neighbours
@@ -43,10 +44,12 @@ def save(settings: Settings, snapshot: Snapshot) -> WorkingSet:
         ThreadPoolExecutor(UPLOADS + 2, "recording") as pool,
         Repository.open(settings, writable=True) as repository,
     ):
-        packer = Packer(repository, pool)
+        packer = Packer(pool, Offload(repository, ()))
         batches = (scattered[at : at + _BATCH] for at in range(0, len(scattered), _BATCH))
         stored = chain.from_iterable(in_order(pool, encode, batches, 3))
-        moved = {c.id: packer.add(c.id, c.size, s) for c, s in zip(scattered, stored, strict=True)}
+        moved = {
+            c.id: packer.add(c.id, c.size, s, "hot") for c, s in zip(scattered, stored, strict=True)
+        }
         packer.finish()
         chunks = [moved.get(chunk.id, chunk) for group in groups for chunk in group]
         workset = WorkingSet(chunks, _ranges([touched[chunk.id] for chunk in chunks]))

@@ -15,7 +15,10 @@ from snapfs.format.head import Head
 from snapfs.format.pack import Chunk
 from snapfs.format.ref import Ref
 from snapfs.format.table import EntryTable, ItemTable
-from snapfs.publish.chunks import ChunkSink, PendingChunk
+from snapfs.publish import sections
+from snapfs.publish.chunks import ChunkSink
+from snapfs.publish.content import Content, PendingChunk
+from snapfs.publish.files import DiskFile
 from snapfs.reader.snapshot import File
 from snapfs.repository import Repository
 from snapfs.results import Progress, Published
@@ -23,20 +26,14 @@ from snapfs.settings import Settings
 from snapfs.telemetry import trace
 from snapfs.text import printable
 
+__all__ = ["Content", "Writer"]
+
 # An entry waits in memory until all of its chunks have a place. When more than this many wait, the
 # pipeline is emptied so that they can go on.
 MAX_WAITING = 20_000
 
-
-class Content:
-    """A file's chunks and holes. It may be given to any number of entries, or to none."""
-
-    __slots__ = ("pieces", "placed", "size")
-
-    def __init__(self) -> None:
-        self.pieces: list[PendingChunk | int] = []
-        self.size = 0
-        self.placed = 0  # The pieces before this one are known to have their places.
+# This process reads files up to this size itself. A job for a worker would cost about as much.
+SMALL_FILE = 256 << 10
 
 
 class Writer:
@@ -66,6 +63,16 @@ class Writer:
     def write(self, blocks: Iterable[bytes | int]) -> Content:
         """Add a file's content, given as runs of bytes and lengths of holes."""
         return self._take(p if isinstance(p, int) else PendingChunk(p) for p in cut(blocks))
+
+    def write_file(self, file: DiskFile) -> Content:
+        """Add the content of a file on disk. It may be read at any time until `finish` returns."""
+        total = max(self._done + file.size, self.total or 0)
+        if file.size <= SMALL_FILE or not self._sink.offload.expect(total):
+            return self.write(file.blocks(0, file.size))
+        stitcher = sections.Stitcher(file, self._sink.offload, self._advance)
+        for section in stitcher.sections():
+            self._sink.add(section)
+        return stitcher.content
 
     def reuse(self, file: File) -> Content:
         """Add the content of another snapshot's file. Only chunks that must be stored are read."""
@@ -131,10 +138,13 @@ class Writer:
             content.size += size
             if isinstance(piece, PendingChunk):
                 self._sink.add(piece)
-            self._done += size
-            if self._progress:
-                self._progress(self._done, self.total)
+            self._advance(size)
         return content
+
+    def _advance(self, size: int) -> None:
+        self._done += size
+        if self._progress:
+            self._progress(self._done, self.total)
 
     def _enter_placed(self) -> None:
         while self._waiting:
@@ -156,7 +166,7 @@ class Writer:
             if isinstance(piece, PendingChunk) and not self._sink.places.get(piece.id):
                 return False
             content.placed += 1
-        return True
+        return content.is_complete
 
     def _store_block(self, data: bytes) -> Chunk:
         return self._use(self._sink.add_block(data))
