@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tools.benchmarks.lab import Result
+
 
 def bench(out, *words, **settings):
     """Run the fast profile at its smallest, and return the process and the first tables."""
@@ -37,3 +39,12 @@ def test_a_failure_costs_only_its_own_rows(tmp_path):
     assert done.returncode == 1
     assert list(tables["fast-restore"]["failures"]) == ["snapfs, recorded", "snapfs, not recorded"]
     assert [row["name"] for row in tables["fast-publish"]["results"]] == ["snapfs publish"]
+
+
+def test_a_third_run_is_left_out_only_if_it_is_long_and_cannot_move_the_median_far():
+    def is_settled(*values, runs=3):
+        return Result("row", list(values), elapsed=values[-1]).is_settled(runs)
+
+    assert is_settled(9.0, 9.2) and is_settled(20.0)
+    assert not is_settled(9.0) and not is_settled(9.0, 10.0)
+    assert not is_settled(1.0, 1.0) and not is_settled(9.0, 9.2, runs=5)

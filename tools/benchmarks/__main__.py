@@ -22,8 +22,10 @@ from tools.benchmarks import (
     files,
     fleet,
     forks,
+    herd,
     report,
     restores,
+    role,
     serving,
     storage,
 )
@@ -34,6 +36,9 @@ from tools.benchmarks.lab import Lab, open_lab, time_limit
 SHAPED = {
     "heap": restores.heap,
     "gpt2": restores.gpt2,
+    "whole-heap": restores.whole_heap,
+    "herd": herd.herd,
+    "role": role.role,
     "large-heap": restores.large_heap,
     "generations": restores.generations,
     "forks": forks.forks,

@@ -1,6 +1,7 @@
 """Reading files through a mount."""
 
 import json
+import math
 import os
 import py_compile
 import random
@@ -221,7 +222,7 @@ def large_tree(lab: LinkLab):
     )
     ours = results["snapfs"]
     targets = [
-        Target("requests", max(ours.requests), at_most=10, unit=""),
-        Target("fetched", max(ours.moved_bytes) / 2**20, at_most=4, unit=" MiB"),
+        Target("requests", max(ours.requests, default=math.nan), at_most=10, unit=""),
+        Target("fetched", max(ours.moved_bytes, default=math.nan) / 2**20, at_most=4, unit=" MiB"),
     ]
     yield Comparison(f"Mount, and read one small file among {FILES:,}", results, targets)

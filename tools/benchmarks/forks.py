@@ -32,18 +32,14 @@ def forks(lab: LinkLab):
 
 
 def _contender(server: Workload, arguments: list[str], routes: list[str], size: Result):
-    def is_filled(trial: Trial) -> bool:
-        (row,) = trial.snapfs("ps")
-        return row["filled_bytes"] == row["lazy_bytes"]
-
     def contender(trial: Trial) -> None:
         with trial.timed():
-            started = trial.snapfs("restore", *arguments, "--detach")
+            started = trial.snapfs("restore", *arguments, "--detach", "--no-record")
             trial.cleanup.callback(trial.snapfs, "stop", started["replica"], "--grace=0")
             trial.watch(started["supervisor_pid"])
             for route in routes:
                 expect(server.ask(route), server.right[route])
-        wait_until(lambda: is_filled(trial), "the fill")
+        wait_until(trial.is_filled, "the fill")
         first = psutil.Process(started["pid"])
         family = [first, *first.children()]
         size.values.append(sum(each.memory_full_info().pss for each in family) / 2**20)

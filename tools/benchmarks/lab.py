@@ -31,6 +31,9 @@ WORKLOADS = Path(__file__).resolve().parent.parent / "workloads"
 # A contender that takes more than this many seconds runs only once, since repeats would not change
 # the comparison.
 SLOW = 15.0
+# The median of three runs lies between any two of them. So a third run is left out if it would take
+# more than `QUICK` seconds, and the first two differ by less than `AGREEMENT`.
+QUICK, AGREEMENT = 3.0, 0.05
 # No single step of any contender takes this long unless it has hung.
 TIMEOUT = 900
 # The caller's SNAPFS_* variables apply, apart from these, which would lead out of the lab.
@@ -51,6 +54,12 @@ class Result:
     @property
     def median(self) -> float:
         return statistics.median(self.values) if self.values else float("nan")
+
+    def is_settled(self, runs: int) -> bool:
+        """Tell whether the rest of `runs` runs would not be worth their time."""
+        if (runs, len(self.values)) == (3, 2) and self.elapsed > QUICK:
+            return max(self.values) < min(self.values) * (1 + AGREEMENT) or self.elapsed > SLOW
+        return self.elapsed > SLOW
 
 
 @dataclass
@@ -146,6 +155,10 @@ class Trial:
     def snapfs(self, *arguments: object):
         return json.loads(self.run(*SNAPFS, "--json", *arguments))
 
+    def is_filled(self) -> bool:
+        """Tell whether every replica has all of its memory."""
+        return all(row["filled_bytes"] == row["lazy_bytes"] for row in self.snapfs("ps"))
+
     def tracing(self) -> list[str]:
         """Return the flags that make snapfs write its timeline, if that was asked for."""
         if not self.lab.traces:
@@ -219,10 +232,11 @@ class Lab:
     ) -> dict[str, Result]:
         """Run the contenders in turns. One that fails loses its figures, and the others go on."""
         results = {name: Result(name) for name in contenders}
-        for _ in range(runs or self._runs):
+        runs = runs or self._runs
+        for _ in range(runs):
             for name, contender in contenders.items():
                 result = results[name]
-                if not self.wants(name) or result.elapsed > SLOW or result.failure:
+                if not self.wants(name) or result.failure or result.is_settled(runs):
                     continue
                 os.sync()  # Flush now, so that one contender's writes don't slow the next.
                 try:
@@ -247,6 +261,11 @@ class LinkLab(Lab):
         self.bucket = self.store.split("/")[2]
         self.env |= self.server.environment() | {"SNAPFS_STORE": self.store}
         self.measured_env = self.server.environment(self.link.endpoint)
+
+    def objects(self) -> set[str]:
+        """Return the keys of all objects in the bucket."""
+        pages = self.server.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket)
+        return {item["Key"] for page in pages for item in page.get("Contents", ())}
 
     def race(
         self, profile: str | None, contenders: dict[str, Callable[[Trial], None]], runs: int = 0

@@ -15,7 +15,6 @@ from snapfs.restore.criu import program as criu
 from tools import servers
 from tools.benchmarks import peers
 from tools.benchmarks.lab import (
-    SNAPFS,
     TIMEOUT,
     WORKLOADS,
     Lab,
@@ -47,6 +46,7 @@ class Workload:
         (self.port,) = servers.free_ports(1)
         self._command = *_SILENT, sys.executable, WORKLOADS / script, self.port, *arguments
         self.right: dict[str, str] = {}  # What each route has to answer.
+        self._prefetched: set[str] = set()
 
     def ask(self, route: str, starter: subprocess.Popen | None = None) -> str:
         """Return the answer to a route. Wait for a listener, unless `starter` has failed."""
@@ -119,12 +119,33 @@ class Workload:
 
         def contender(trial: Trial) -> None:
             if warm:
-                self.lab.run("env", f"SNAPFS_CACHE={trial.folder}/cache", *SNAPFS, "prefetch", ref)
-                os.sync()
+                trial.env["SNAPFS_CACHE"] = str(self._warm_cache(ref))
             with trial.timed():
-                process = trial.start_replica("restore", ref, *flags)
+                process = trial.start_replica("restore", ref, "--no-record", *flags)
                 expect(self.ask(route, process), right)
             trial.result_of(process)
+
+        return contender
+
+    def recording(self, ref: str, route: str = "/answer"):
+        """Time a restore with `--record` until its command returns, with the working set stored.
+
+        The working set is deleted afterwards, so that the snapshot is unrecorded in every run.
+        """
+        lab, right = self.lab, self.right[route]
+
+        def delete_new(old: set[str]) -> None:
+            for key in lab.objects() - old:
+                lab.server.client.delete_object(Bucket=lab.bucket, Key=key)
+
+        def contender(trial: Trial) -> None:
+            trial.cleanup.callback(delete_new, old := lab.objects())
+            with trial.timed():
+                flags = "--record", "--ready", self.url(route)
+                trial.result_of(trial.start_replica("restore", ref, *flags))
+            expect(self.ask(route), right)
+            if lab.objects() == old:
+                raise AssertionError("no working set was stored")
 
         return contender
 
@@ -156,6 +177,15 @@ class Workload:
             ),
             "cold start, from local disk": self.cold_start,
         }
+
+    def _warm_cache(self, ref: str) -> Path:
+        """Return a cache that holds the whole snapshot. All warm runs share it."""
+        cache = self.lab.folder / "warm-cache"
+        if ref not in self._prefetched:
+            self.lab.snapfs("prefetch", ref, "--cache", cache)
+            os.sync()
+            self._prefetched.add(ref)
+        return cache
 
     def _port_is_free(self) -> bool:
         return f":{self.port:04X} 00000000:0000 0A" not in Path("/proc/net/tcp").read_text()
