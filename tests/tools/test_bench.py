@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from tools.benchmarks.lab import Result
+from tools.benchmarks.meter import Meter
 
 
 def bench(out, *words, **settings):
@@ -48,3 +49,28 @@ def test_a_third_run_is_left_out_only_if_it_is_long_and_cannot_move_the_median_f
     assert is_settled(9.0, 9.2) and is_settled(20.0)
     assert not is_settled(9.0) and not is_settled(9.0, 10.0)
     assert not is_settled(1.0, 1.0) and not is_settled(9.0, 9.2, runs=5)
+
+
+_FAMILY = """
+import mmap, os, sys, time
+cache = mmap.mmap(os.open(sys.argv[1], os.O_RDWR), 0)
+shared = mmap.mmap(-1, 32 << 20)
+os.fork()
+own = b"x" * (16 << 20)
+for memory in (cache, shared):
+    memory[:: mmap.PAGESIZE]
+os.write(1, b"ready\\n")
+sys.stdin.read()
+"""
+
+
+def test_memory_counts_children_and_shared_pages_once_but_not_the_cache(tmp_path):
+    (tmp_path / "cache").write_bytes(bytes(64 << 20))
+    command = [sys.executable, "-S", "-c", _FAMILY, tmp_path / "cache"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        assert [parent.stdout.readline() for _ in range(2)] == [b"ready\n"] * 2
+        meter = Meter(excluded=tmp_path)
+        meter.watch(parent.pid)
+        meter.start()
+        meter.stop()
+    assert 64 << 20 <= meter.peak_memory < 88 << 20
