@@ -6,11 +6,15 @@ from typing import NamedTuple
 from snapfs.errors import CorruptError, NotFoundError
 from snapfs.format.pack import Chunk
 from snapfs.maintenance import walk
+from snapfs.publish.offload import Offload
 from snapfs.reader.queue import neighbours
 from snapfs.repository import Repository
+from snapfs.workers.job import Context
 
 # This exceeds a pack's size, so a whole pack takes one request. It is still read chunk by chunk.
 REQUEST_BYTES = 128 << 20
+# The module of the job, with the one that the codec imports late.
+JOB_MODULES = (__name__, "snapfs.chunker.floats")
 
 MISSING = "it is missing"
 UNLISTED = "it is cut short, or its list of contents is damaged"
@@ -28,6 +32,7 @@ class PackDamage(NamedTuple):
 
 def check(
     repository: Repository,
+    offload: Offload,
     pack: str,
     used: Collection[int],
     read: Callable[[list[Chunk]], list[Chunk]],
@@ -43,19 +48,24 @@ def check(
     except CorruptError:
         return PackDamage(UNLISTED, set())
     chosen = read(contents)
-    bad = set(used).difference(map(hash, contents)) | unreadable(repository, chosen)
+    bad = set(used).difference(map(hash, contents)) | unreadable(offload, chosen)
     if chosen and chosen[0] is contents[0] and not _has_valid_header(repository, pack):
         return PackDamage(BAD_START, bad)
     return PackDamage(f"{len(bad)} of its chunks can't be read", bad) if bad else None
 
 
-def unreadable(repository: Repository, chunks: Iterable[Chunk]) -> set[int]:
+def unreadable(offload: Offload, chunks: Iterable[Chunk]) -> set[int]:
+    """Check every byte of some chunks, and return the `hash` of each that fails."""
+    # The jobs return the chunks themselves, because `hash` differs between processes.
     return {
         hash(chunk)
         for request in neighbours(chunks, REQUEST_BYTES)
-        for chunk, data in walk.read_uncached(repository, request)
-        if data is None
+        for chunk in offload.run(sum(chunk.size for chunk in request), _find_damaged, request)
     }
+
+
+def _find_damaged(context: Context, chunks: list[Chunk]) -> list[Chunk]:
+    return [chunk for chunk, data in walk.read_uncached(context.repository, chunks) if data is None]
 
 
 def _has_valid_header(repository: Repository, pack: str) -> bool:

@@ -9,6 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from contextlib import closing
 from typing import NamedTuple
 
 from snapfs.errors import CorruptError, NotFoundError, StoreError
@@ -20,6 +21,7 @@ from snapfs.maintenance import packs, segments
 from snapfs.maintenance.mark import names_below
 from snapfs.maintenance.usage import Usage
 from snapfs.maintenance.walk import Walk
+from snapfs.publish.offload import Offload
 from snapfs.publish.pipeline import in_order
 from snapfs.repository import Repository
 from snapfs.repository.records import CONNECTIONS
@@ -41,6 +43,7 @@ class Verification:
     def __init__(self, repository: Repository, pool: Executor, ref: Ref | None) -> None:
         self._repository, self._pool, self._only = repository, pool, ref
         self._usage = Usage(repository, pool, strict=True)
+        self._offload = Offload(repository, packs.JOB_MODULES)
         self._targets: dict[str, Target] = {}
         self._refs: defaultdict[str, list[Ref]] = defaultdict(list)
         self._hot: dict[str, dict[str, set[int]]] = {}  # Each working set's chunks, by pack.
@@ -68,9 +71,10 @@ class Verification:
         index = whole.list_own(keys.INDEX) if whole else {}
         # Unused packs are checked too, because the next publish may reuse their chunks.
         listed = names_below(keys.PACKS, whole.list_own(keys.PACKS)) if whole else set()
-        self._check_packs(sorted(listed | self._usage.packs.keys()), quick, progress)
-        if self._damage or self._usage.unreadable:
-            self._find_affected()
+        with closing(self._offload):
+            self._check_packs(sorted(listed | self._usage.packs.keys()), quick, progress)
+            if self._damage or self._usage.unreadable:
+                self._find_affected()
         try:
             self._mark_damaged()
             if whole:
@@ -143,7 +147,7 @@ class Verification:
                     self.bytes += sum(chunk.stored for chunk in chosen)
                 return chosen
 
-            damage = packs.check(self._repository, pack, used, choose)
+            damage = packs.check(self._repository, self._offload, pack, used, choose)
             collected = damage and damage.problem == packs.MISSING and not used
             return None if collected else damage
 
@@ -182,7 +186,7 @@ class Verification:
             elif damage and damage.of_whole_pack:
                 is_affected = True
                 untried[chunk].append(path)
-        bad = packs.unreadable(self._repository, untried)
+        bad = packs.unreadable(self._offload, untried)
         files.update(path for chunk in untried if hash(chunk) in bad for path in untried[chunk])
         if files or is_affected:
             named = sorted(path for path in files if path is not None)

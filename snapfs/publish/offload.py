@@ -72,6 +72,8 @@ class Offload:
         self._is_closed = True
         try:
             with self._changed:
-                self._changed.wait_for(lambda: not self._running, LAST_SECONDS)
+                self._changed.wait_for(
+                    lambda: not (self._is_wanted and self._running), LAST_SECONDS
+                )
         finally:
             self._workers.close()
