@@ -39,8 +39,8 @@ class Dump:
         # This maps each top-level name in the snapshot to its content, which is either the path of
         # a folder or a `Tree` from `snapfs.publish`.
         self.trees: dict[bytes, Any] = {b"memory": self.images}
-        # Whether the workload stays frozen until the upload ends. A runtime must set this if
-        # `trees` refers to files that the running workload could change.
+        # Whether the workload stays frozen until `trees` is uploaded or copied aside. A runtime
+        # must set this if `trees` refers to files that the running workload could change.
         self.hold_for_upload = not leave_running
         self.cleanup = ExitStack()  # Its callbacks run last, after the upload.
         self.snapshot: str | None = None  # The snapshot's id, once it is stored.

@@ -20,12 +20,16 @@ class DiskFile(NamedTuple):
 
     path: bytes  # It is absolute, since a worker has another working directory.
     size: int
-    is_sparse: bool
+    allocated: int  # The bytes that it takes on its disk.
     version: tuple[int, ...]
 
     @classmethod
     def of(cls, path: bytes, seen: os.stat_result) -> "DiskFile":
-        return cls(path, seen.st_size, seen.st_blocks * 512 < seen.st_size, version(seen))
+        return cls(path, seen.st_size, seen.st_blocks * 512, version(seen))
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.allocated < self.size
 
     @contextmanager
     def opened(self) -> Iterator[int]:

@@ -11,7 +11,6 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 
 from snapfs.errors import SnapfsError
 from snapfs.format.entry import Entry
@@ -23,6 +22,16 @@ from snapfs.text import printable
 log = logging.getLogger(__name__)
 
 Load = Callable[[Writer], Content]
+
+
+class DiskLoad:
+    """The `Load` of a file on disk."""
+
+    def __init__(self, file: DiskFile) -> None:
+        self.file = file
+
+    def __call__(self, writer: Writer) -> Content:
+        return writer.write_file(self.file)
 
 
 class Scan:
@@ -95,7 +104,7 @@ class Scan:
                 entry = _describe(path, full, found, nlink)
                 if nlink > 1:
                     first[inode] = entry, version(found)
-            yield entry, partial(_load, full, found) if stat.S_ISREG(found.st_mode) else None
+            yield entry, DiskLoad(DiskFile.of(full, found)) if stat.S_ISREG(found.st_mode) else None
 
     def _walk(self) -> Iterator[tuple[bytes, bytes, os.stat_result, bool]]:
         """Yield each path in the tree, its real path, its status, and whether a link led to it."""
@@ -155,7 +164,3 @@ def _xattrs(full: bytes) -> tuple[tuple[bytes, bytes], ...]:
             raise
         return ()
     return tuple((name, os.getxattr(full, name, follow_symlinks=False)) for name in names)
-
-
-def _load(full: bytes, seen: os.stat_result, writer: Writer) -> Content:
-    return writer.write_file(DiskFile.of(full, seen))

@@ -1,7 +1,8 @@
 """Taking a checkpoint: prepare the workload, dump it, store the dump, and only then let it end.
 
 A workload that is to end stays frozen until its snapshot is uploaded. Whatever fails before the ref
-has moved, this process's own death included, the workload runs on.
+has moved, this process's own death included, the workload runs on. A workload that is to run on
+waits only for the dump, and for a local copy of any of its files that the snapshot needs.
 """
 
 import fcntl
@@ -18,6 +19,7 @@ from snapfs.format import description
 from snapfs.format.ref import Ref
 from snapfs.publish import tree
 from snapfs.publish.exposure import warn_if_exposed
+from snapfs.publish.spool import spool
 from snapfs.publish.writer import Writer
 from snapfs.restore import registry
 from snapfs.restore.dump import Dump
@@ -68,7 +70,7 @@ def take(
                 dumped = [processes.identify(process.host) for process in dump.processes()]
                 for step in steps:
                     step.describe(dump)
-                if dump.hold_for_upload:
+                if dump.hold_for_upload and not (leave_running and _copy_aside(dump)):
                     done = _store(dump, steps, writer, ref)
 
             if leave_running:
@@ -78,6 +80,22 @@ def take(
                 _end_survivors(dumped)
             # If the workload wasn't held for the upload, that happens now, while it runs on.
             return done or _store(dump, steps, writer, ref)
+
+
+def _copy_aside(dump: Dump) -> bool:
+    """Copy the files that the workload could change, and say whether there was room for that."""
+    with trace.span("phase", "copy files"):
+        for name, source in dump.trees.items():
+            if not isinstance(source, str):  # The folders are the dump's own.
+                dump.trees[name], is_copied = spool(source, dump.folder)
+                if not is_copied:
+                    log.warning(
+                        "the workload stays frozen during the upload, because %s has no room for "
+                        "a copy of its files.",
+                        os.path.dirname(dump.folder),
+                    )
+                    return False
+    return True
 
 
 def _end_survivors(dumped: list[processes.Identity]) -> None:

@@ -63,6 +63,24 @@ def test_once_stored_it_is_ended_even_if_criu_is_killed(cli, container, link):
     wait_for(lambda: not processes.started(container["pid"]), seconds=15)
 
 
+def test_left_running_it_serves_and_writes_during_the_upload(cli, container, link, tmp_path):
+    own, note = f"/proc/{container['pid']}/ns/net", tmp_path / "rootfs/note"
+    wait_for(lambda: redis(6379, "ping", netns=own))
+    note.write_text("before")
+    link.shape(total_rate=100_000)
+    command = [*cli.command, "checkpoint", "warm", "--container", container["id"]]
+    with subprocess.Popen([*command, "--leave-running"]) as checkpoint:
+        wait_for(lambda: link.counters().uploaded_bytes > 50_000)
+        answer = redis(6379, "save", netns=own)
+        note.write_text("after")
+        was_uploading = checkpoint.poll() is None
+        link.shape()
+    assert (answer, was_uploading, checkpoint.returncode) == ("OK", True, 0)
+    cli("extract", "warm", tmp_path / "out")
+    assert (tmp_path / "out/rootfs/note").read_text() == "before"
+    assert not (tmp_path / "out/rootfs/dump.rdb").exists()
+
+
 def test_a_process_from_runc_exec_is_not_left_out(cli, container, tmp_path):
     runc = "runc", "--root", os.environ["SNAPFS_RUNC_ROOT"], "exec", "--detach"
     command = [*runc, "--pid-file", tmp_path / "pid", container["id"], "sleep", "600"]
