@@ -42,9 +42,9 @@ BATCH_CHUNKS = 512
 # More threads than this would only wait for the single thread that reads and cuts the files.
 THREADS = min(len(os.sched_getaffinity(0)), 12)
 CONNECTIONS = 24
-# A worker encodes one pack while others wait for the disk or the network. Each takes its size in
+# A worker encodes one pack while another waits for the disk or the network. Each takes its size in
 # memory.
-PACKS_FOR_WORKER = 3
+PACKS_FOR_WORKER = 2
 # The modules of the jobs, with the one that the codec imports late.
 JOB_MODULES = ("snapfs.publish.sections", "snapfs.publish.parts", "snapfs.chunker.floats")
 

@@ -12,7 +12,7 @@ from snapfs.text import printable
 
 # Files are read in blocks of this size. That is large enough for few system calls and few chunks
 # that span two blocks, and small enough for the allocator to reuse the same memory.
-BLOCK = 4 << 20
+BLOCK = 2 << 20
 
 
 class DiskFile(NamedTuple):

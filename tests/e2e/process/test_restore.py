@@ -13,7 +13,10 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+import snapfs
+from snapfs.publish import offload
 from snapfs.restore.criu import program as criu
+from snapfs.telemetry import trace
 from tests.e2e.process.workloads import (
     FAMILY,
     HEAP,
@@ -193,6 +196,17 @@ def test_leave_running_keeps_the_original_and_its_connections(client, serve):
         with connection.makefile() as reply:
             assert reply.read().endswith(answer)
     server.child.kill()
+    server.child.wait()
+    client.restore("heap")
+    assert server.get("/check") == answer
+
+
+def test_a_dump_that_worker_processes_stored_is_restored(client, serve, monkeypatch):
+    monkeypatch.setattr(offload, "WORTH_WORKERS", 1)
+    server = serve(HEAP, 16)
+    answer, jobs = server.get("/check"), trace.counters()["worker_jobs"]
+    snapfs.Client(workers=2).checkpoint("heap", pid=server.pid)
+    assert trace.counters()["worker_jobs"] > jobs
     server.child.wait()
     client.restore("heap")
     assert server.get("/check") == answer
