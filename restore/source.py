@@ -4,7 +4,7 @@ Every method is safe to call from many threads, and returns only bytes whose che
 a read fails permanently, it raises an exception whose text can be shown to users.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
 
 # The urgencies are listed from highest to lowest. "ahead" is read-ahead: data that will probably be
@@ -43,6 +43,9 @@ class SourceFile(Protocol):
     def read(self, offset: int, size: int, urgency: Urgency = "demand") -> bytes | memoryview:
         """Read a range in as few requests as possible. It is short only at the end of the file."""
 
+    def read_parts(self, offset: int, size: int, urgency: Urgency) -> Sequence[bytes | memoryview]:
+        """Like `read`, but without the copy that would join the parts."""
+
     def prefetch(self, offset: int, size: int, urgency: Urgency) -> None:
         """Start fetching a range, and don't wait for it."""
 
@@ -51,9 +54,15 @@ class Source(Protocol):
     @property
     def id(self) -> str: ...
 
-    # This becomes True once a read has found damaged data, either in this process or in one that
-    # reads on its behalf.
-    is_damaged: bool
+    is_damaged: bool  # This becomes True once a read has found damaged data.
+
+    @property
+    def connections(self) -> int:
+        """How many reads of several MiB it takes at once to keep the network and the cores busy."""
+
+    @property
+    def bytes_per_round_trip(self) -> int:
+        """How many bytes a connection moves in the time that a read waits for its first."""
 
     def names(self, path: bytes) -> Sequence[bytes]:
         """List a directory, such as `b"memory"`."""
@@ -78,8 +87,5 @@ class Source(Protocol):
     def usage(self) -> Mapping[str, int]:
         """Return this process's counters, such as the numbers of requests and fetched bytes."""
 
-    def add_usage(self, usage: Mapping[str, int]) -> None:
-        """Add the counts of a process that has read on behalf of this one."""
-
-    def reopener(self) -> Callable[[], "Source"]:
-        """Return a picklable call that opens this snapshot in another process, with no request."""
+    def expect(self, size: int) -> None:
+        """Get ready to read this many bytes in bulk. This downloads nothing."""

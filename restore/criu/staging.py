@@ -14,7 +14,7 @@ from snapfs.restore import parallel
 from snapfs.restore.addresses import Range, blocks, joined
 from snapfs.restore.criu import images, pagemaps, sharing
 from snapfs.restore.criu.images import Memory
-from snapfs.restore.source import Source, SourceFile
+from snapfs.restore.source import Source, SourceFile, Urgency
 
 # A request of this size reaches the network's full rate. Each thread holds one block in memory.
 BLOCK = 8 << 20
@@ -42,7 +42,7 @@ def stage(source: Source, folder: str, *, lazy: bool) -> dict[int, Memory]:
         if file.size > MAX_FILE_SIZE:
             raise images.unusable(name, f"it is over the limit of {MAX_FILE_SIZE >> 40} TiB")
     pages_files = {name: files.pop(name) for name in list(files) if name.startswith("pages-")}
-    _copy_all(folder, files, {})
+    _copy_all(folder, files, {}, THREADS)
     memories = pagemaps.memories(folder, rewrite=True)
     for memory in memories.values():
         if memory.name not in pages_files or pages_files[memory.name].size != memory.size:
@@ -51,7 +51,7 @@ def stage(source: Source, folder: str, *, lazy: bool) -> dict[int, Memory]:
     if lazy:
         memories, inherited = sharing.keep(folder, memories, pages_files)
         wanted = {m.name: _read_by_criu(m, inherited.get(pid, [])) for pid, m in memories.items()}
-    _copy_all(folder, pages_files, wanted)
+    _copy_all(folder, pages_files, wanted, max(THREADS, source.connections // 2))
     return memories
 
 
@@ -76,7 +76,9 @@ def _read_by_criu(memory: Memory, inherited: Sequence[Range]) -> Spans:
     return [(*span, shift) for shift, each in spans.items() for span in joined(each, JOIN_GAP)]
 
 
-def _copy_all(folder: str, files: dict[str, SourceFile], wanted: dict[str, Spans]) -> None:
+def _copy_all(
+    folder: str, files: dict[str, SourceFile], wanted: dict[str, Spans], threads: int
+) -> None:
     jobs = [
         (name, *block, shift)
         for name, file in files.items()
@@ -88,6 +90,7 @@ def _copy_all(folder: str, files: dict[str, SourceFile], wanted: dict[str, Spans
         total += size
         if total <= PREFETCH_LIMIT:
             files[name].prefetch(offset, size, "demand")
+    is_bulk = total > PREFETCH_LIMIT
     for name, file in files.items():
         with open(os.path.join(folder, name), "xb", buffering=0) as target:
             target.truncate(file.size)
@@ -95,17 +98,23 @@ def _copy_all(folder: str, files: dict[str, SourceFile], wanted: dict[str, Spans
     def run(job: tuple[str, int, int, int]) -> None:
         name, offset, size, shift = job
         with open(os.path.join(folder, name), "r+b", buffering=0) as target:
-            _write(files[name], target.fileno(), offset, size, shift)
+            _write(
+                files[name], target.fileno(), offset, size, shift, "ahead" if is_bulk else "demand"
+            )
 
-    parallel.each("stage", min(THREADS, 1 + total // BLOCK), jobs, run)
+    parallel.each("stage", min(threads, 1 + total // BLOCK), jobs, run)
 
 
-def _write(file: SourceFile, fd: int, offset: int, size: int, shift: int = 0) -> None:
+def _write(
+    file: SourceFile, fd: int, offset: int, size: int, shift: int = 0, urgency: Urgency = "demand"
+) -> None:
     stored = [extent for extent in file.extents(offset, size) if not extent.hole]
     if not stored:
         return
     start = max(offset, stored[0].offset)
     end = min(offset + size, stored[-1].offset + stored[-1].size)
-    data = memoryview(file.read(start, end - start))
-    while data:
-        data = data[os.pwrite(fd, data, end - len(data) - shift) :]
+    for part in file.read_parts(start, end - start, urgency):
+        data = memoryview(part)
+        while data:
+            written = os.pwrite(fd, data, start - shift)
+            data, start = data[written:], start + written

@@ -1,10 +1,8 @@
 """Placing pages before they fault: the working set, predicted ranges, and then all the rest."""
 
 import os
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from itertools import groupby
 
 from snapfs.restore import parallel
@@ -15,45 +13,12 @@ from snapfs.restore.pager.pagesfile import PagesFile
 # enough that they seldom hold the GIL, and small enough to keep to the order of first touch.
 HOT_BATCH = 2 << 20
 HOT_THREADS = min(max(os.cpu_count() or 1, 3), 8)
-# Together these keep 32 MiB in flight. That moves about 400 MB/s from a store that is 30 ms away,
-# and it bounds the memory that the fill uses.
+# Each thread of the fill holds one block. A fault may have to wait for the block that is bringing
+# its page, so blocks are small. Nothing but the driver waits for GPU state.
 FILL_BLOCK = 4 << 20
-FILL_THREADS = 8
-# The fill shares the network with faults, so it pauses for this long after each one. That is longer
-# than the gaps between faults while the workload serves a request, and too short to be noticed.
-QUIET = 0.2
+GPU_BLOCK = 8 << 20
 
 Block = tuple[PagesFile, int, int]  # A file, an offset and a size.
-
-
-class Activity:
-    """Tracks the workload's faults, so that the fill can pause during them and shortly after."""
-
-    def __init__(self) -> None:
-        # This is set while a caller waits for the fill, which then doesn't pause.
-        self.urgent = threading.Event()
-        self._lock = threading.Lock()
-        self._faults = 0
-        self._last = 0.0
-
-    def touch(self) -> None:
-        self._last = time.monotonic()
-
-    @contextmanager
-    def fault(self) -> Iterator[None]:
-        with self._lock:
-            self._faults += 1
-        try:
-            yield
-        finally:
-            self.touch()
-            with self._lock:
-                self._faults -= 1
-
-    def wait_for_quiet(self) -> None:
-        while (left := QUIET if self._faults else self._last + QUIET - time.monotonic()) > 0:
-            if self.urgent.wait(left):
-                return
 
 
 def working_set(files: Iterable[PagesFile], ranges: Sequence[tuple[bytes, int, int]]) -> None:
@@ -75,18 +40,25 @@ def predicted(file: PagesFile, spans: Iterable[tuple[int, int]]) -> None:
         working_set([file], [(file.memory.path, *span) for span in spans])
 
 
-def rest(
-    files: Sequence[PagesFile], activity: Activity, failed: Callable[[Exception], None]
-) -> None:
-    """Make one pass over all missing pages. If a block fails, tell `failed` and go on."""
+def gpu_state(files: Iterable[PagesFile], threads: int) -> None:
+    """Place the GPU state from start to end, which is the order in which the driver reads it."""
 
-    def missing() -> Iterator[Block]:
-        for file in files:
-            offset = -FILL_BLOCK
-            while (found := file.next_missing(offset + FILL_BLOCK)) is not None:
-                activity.wait_for_quiet()
-                offset = found
-                yield file, offset, FILL_BLOCK
+    def place(block: Block) -> None:
+        file, *span = block
+        with file.claim(*span):
+            file.load_gpu_state(*span)
+
+    wanted = (
+        (file, *block)
+        for file in files
+        for offset, size in file.gpu
+        for block in blocks(offset, min(size, file.memory.size), GPU_BLOCK)
+    )
+    parallel.each("gpu", threads, wanted, place)
+
+
+def rest(files: Sequence[PagesFile], threads: int, failed: Callable[[Exception], None]) -> None:
+    """Make one pass over all missing pages. If a block fails, tell `failed` and go on."""
 
     def place(block: Block) -> None:
         try:
@@ -94,8 +66,35 @@ def rest(
         except Exception as error:
             failed(error)
 
-    if any(file.missing_bytes for file in files):
-        parallel.each("fill", FILL_THREADS, missing(), place)
+    if missing := sum(file.missing_bytes for file in files):
+        parallel.each(
+            "fill", min(threads, 2 + missing // FILL_BLOCK), _missing_blocks(files), place
+        )
+
+
+def _missing_blocks(files: Sequence[PagesFile]) -> Iterator[Block]:
+    """Yield each block that lacks a page once. Those ahead of a sequential reader come first."""
+    taken: set[tuple[PagesFile, int]] = set()
+
+    def take(file: PagesFile, offset: int) -> int | None:
+        while (found := file.next_missing(offset)) is not None:
+            start = found - found % FILL_BLOCK
+            if (file, start) not in taken:
+                taken.add((file, start))
+                return start
+            offset = start + FILL_BLOCK
+        return None
+
+    for file in files:
+        cursor: int | None = 0
+        while cursor is not None:
+            focused = next((other for other in files if other.focus is not None), None)
+            if focused:
+                focused.focus = start = take(focused, focused.focus or 0)
+            else:
+                cursor = start = take(file, cursor)
+            if start is not None:
+                yield focused or file, start, FILL_BLOCK
 
 
 def _batches(

@@ -23,13 +23,13 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import NamedTuple
 
-from snapfs.restore.addresses import PAGE, AddressMap, Range, joined
+from snapfs.restore.addresses import PAGE, AddressMap, joined
 from snapfs.restore.criu.images import Memory
 from snapfs.restore.errors import LostPagesError, RestoreError
 from snapfs.restore.linux import processes, sockets
@@ -55,19 +55,17 @@ SWEEP_INTERVAL = 0.1
 # the store's own retries already slow the fill down.
 RETRY_INTERVAL = 5.0
 
+# The fill competes with the workload for the CPU. So where a working set covers the first answer,
+# the fill leaves this many seconds for that answer. It starts at once after this many faults that
+# the working set has not foreseen.
+HEAD_START = 0.2
+UNFORESEEN_FAULTS = 16
+
 # CRIU's lazy-pages protocol: the socket's name, and the word that follows the last pid.
 _SOCKET = "lazy-pages.socket"
 _RESTORE_FINISHED = 0x52535446
 _WORD = struct.Struct("=i")
 _SENDER = struct.Struct("=iII")  # The pid, user and group that the kernel adds to a message.
-
-
-class Loan(NamedTuple):
-    """A range of a process's memory whose pages the caller of `Pager.lend` places itself."""
-
-    fd: int  # The process's userfaultfd.
-    path: bytes  # The path of its pages file in the snapshot.
-    ranges: list[Range]  # The parts of the range that are still missing.
 
 
 class _Client(NamedTuple):
@@ -88,17 +86,17 @@ class Pager:
         fail: Callable[[str], None],
         hold_fds: Callable[[Sequence[int]], None],
         guard: int,
-        read_ahead: bool,
+        is_recording: bool,
     ) -> None:
         """Serve the lazy pages of each process in `memories`.
 
         `fail` must kill the workload. `hold_fds` is called with all open userfaultfds whenever that
         set changes. `guard` is the pid of the replica's init, which adopts its orphans.
-        `read_ahead` must be off while a working set is recorded, because a page that has been read
-        ahead doesn't fault when it is touched.
+        With `is_recording`, pages are placed only when they fault, until `start_filling` is called.
+        A page that was placed ahead wouldn't show that it is touched.
         """
         self._source, self._span, self._fail, self._hold_fds = source, span, fail, hold_fds
-        self._read_ahead = read_ahead
+        self._is_recording = is_recording
         if not userfaultfd.counts_calls(release := os.uname().release):
             log.warning(
                 "Linux %s can't tell the pager when all of a workload's memory calls have ended, "
@@ -107,7 +105,7 @@ class Pager:
                 release,
             )
         self._roots = [processes.identify(guard)]
-        self._files = {pid: PagesFile(source.open(m.path), m) for pid, m in memories.items()}
+        self._files = {pid: PagesFile(source, m) for pid, m in memories.items()}
         self._restored: dict[int, Space] = {}  # Keyed by pid. A fork's pid is unknown.
         self._clients: dict[int, _Client] = {}  # Keyed by userfaultfd.
         self._in_round: set[int] = set()  # These userfaultfds aren't polled until their round ends.
@@ -117,9 +115,10 @@ class Pager:
         self._poller = select.epoll()
         self._workers = ThreadPoolExecutor(FAULT_THREADS, "fault")
         self._read_ahead_workers = ThreadPoolExecutor(READ_AHEAD_THREADS, "read-ahead")
-        self._activity = fill.Activity()
         self._criu_finished = threading.Event()
         self._may_fill = threading.Event()
+        self._must_fill = threading.Event()  # This cuts the `HEAD_START` short.
+        self._gpu_state: Future[None] | None = None
         self._closing = self._warned = False
         self._fill_failure: Exception | None = None
         self._next_sweep = 0.0
@@ -127,13 +126,13 @@ class Pager:
         self._ended = threading.Event()  # No userfaultfd is left, or the replica has ended.
         self.done = threading.Event()  # The restored processes lack no page, though forks may.
         self.lazy_bytes = sum(file.lazy_bytes for file in self._files.values())
+        source.expect(self.lazy_bytes)
 
     @property
     def filled_bytes(self) -> int:
         if not self._criu_finished.is_set():
             return 0
-        restored = self._restored.values()
-        return self.lazy_bytes - sum(space.missing_bytes + space.lent_bytes for space in restored)
+        return self.lazy_bytes - sum(space.missing_bytes for space in self._restored.values())
 
     def listen(self, work: str) -> None:
         """Start the pager's threads, which wait for a CRIU whose work folder is `work`."""
@@ -143,45 +142,39 @@ class Pager:
             threading.Thread(target=self._run_or_fail, args=[job], name=name, daemon=True).start()
 
     def start_filling(self) -> None:
-        """Let the background fill begin, as soon as the workload has been quiet for a moment."""
-        self._read_ahead = True
-        self._activity.touch()
+        """Let the background fill begin, if a working set or a recording has held it back."""
+        self._is_recording = False
         self._may_fill.set()
 
     def finish(self) -> None:
         """Fill all processes at full speed, forks included, and return once no page is missing."""
         self._fill_failure = None
         self._fills_forks = True
-        self._activity.urgent.set()
+        self._must_fill.set()
         self.start_filling()
         while not self._ended.wait(SWEEP_INTERVAL):
             if self._fill_failure:
                 self._fills_forks = False
-                self._activity.urgent.clear()
                 raise RestoreError(f"the replica's memory can't be filled: {self._fill_failure}")
 
-    @contextmanager
-    def lend(self, pid: int, start: int, end: int) -> Iterator[Loan]:
-        """Let the caller place the pages of a range itself, with `userfaultfd.copy_all`.
+    def fill_gpu_state(self, ranges: Mapping[bytes, Sequence[tuple[int, int]]]) -> Future[None]:
+        """Place each (offset, size) of these pages files first. Call this before CRIU starts."""
+        files = list(self._files.values())
+        for file in files:
+            file.gpu = sorted(ranges.get(file.memory.path, ()))
 
-        Meanwhile, faults in the range wait for the caller, and the process must not move the range.
-        If the block exits without an exception, the pages count as placed. The caller must close
-        any copies that it makes of the descriptor.
-        """
-        self._criu_finished.wait()
-        if pid not in self._restored:
-            raise RestoreError(f"process {pid} was not restored.")
-        space, placed = self._restored[pid], False
-        ranges, fd = space.lend(start, end - start), space.duplicate_fd()
-        try:
-            yield Loan(fd, self._files[pid].memory.path, ranges)
-            if space.disturbed:
-                raise RestoreError(f"process {pid} moved memory that was still being placed.")
-            placed = True
-        finally:
-            space.take_back(start, end - start, placed=placed)
-            if fd >= 0:
-                os.close(fd)
+        def run() -> None:
+            self._criu_finished.wait()
+            try:
+                with self._span("gpu", "filled"):
+                    fill.gpu_state(files, self._source.connections)
+                placed.set_result(None)
+            except Exception as error:
+                placed.set_exception(error)
+
+        placed = self._gpu_state = Future[None]()
+        threading.Thread(target=run, name="gpu state", daemon=True).start()
+        return placed
 
     def close(self) -> None:
         """Stop serving, and end all waits. The descriptors stay open until this process ends."""
@@ -229,17 +222,20 @@ class Pager:
 
     def _answer(self, client: _Client, address: int) -> None:
         (file, space, fork_runs), predicted = client, []
-        with self._activity.fault(), self._span("fault", "memory", address=hex(address)):
+        with self._span("fault", "memory", address=hex(address)):
             for part in space.at(address, PAGE):
                 if fork_runs and space not in file.spaces:  # A fork that isn't being filled.
                     file.answer_fork(space, part.offset, fork_runs)
                 # After a fork's fault, this places the pages in the restored process as well, so
                 # that the children it forks later share them.
                 if file.spaces:
-                    predicted += file.answer(part.offset, read_ahead=self._read_ahead)
+                    predicted += file.answer(part.offset, place_ahead=not self._is_recording)
             # Placing a page wakes the threads that wait for it. If the page has moved or is a hole,
             # nothing was placed here, so wake the thread to make it fault again.
             space.wake(address)
+        if file.unforeseen_faults >= UNFORESEEN_FAULTS and not self._is_recording:
+            self._must_fill.set()
+            self._may_fill.set()
         if predicted:
             with suppress(RuntimeError):  # The pool shuts down once no page is missing.
                 self._read_ahead_workers.submit(fill.predicted, file, predicted)
@@ -347,8 +343,11 @@ class Pager:
                     fill.working_set(files, hot)
             except Exception as error:
                 self._note_failure(error)
-            self._activity.touch()
-        self._may_fill.wait()
+        if hot or self._is_recording:
+            self._may_fill.wait()
+            self._must_fill.wait(HEAD_START)
+        if self._gpu_state and self._gpu_state.exception():  # This waits for its end.
+            return  # The start fails.
         with self._span("phase", "fill"):
             self._fill_until(self.done, files)
         self._fill_until(self._ended, files)  # This has work only once `finish` has added forks.
@@ -356,7 +355,7 @@ class Pager:
     def _fill_until(self, end: threading.Event, files: list[PagesFile]) -> None:
         while not end.is_set():
             self._fill_failure = None
-            fill.rest(files, self._activity, self._note_failure)
+            fill.rest(files, self._source.connections, self._note_failure)
             end.wait(RETRY_INTERVAL if self._fill_failure else SWEEP_INTERVAL)
 
     def _note_failure(self, error: Exception) -> None:

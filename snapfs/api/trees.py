@@ -118,7 +118,6 @@ class TreeVerbs(Verbs):
         If it exceeds the cache's limit, only a part stays there, and a warning says so. If it stays
         out of the cache for any other reason, that is an error.
         """
-        from snapfs.cache.disk import DiskCache
         from snapfs.format.ref import Ref
         from snapfs.reader import Reader
         from snapfs.reader.whole import fill_cache
@@ -136,7 +135,7 @@ class TreeVerbs(Verbs):
                         f"{name} has no working set. Record one with --record, or leave out --hot."
                     )
                 sizes = fill_cache(snapshot, hot, progress)
-            needed, missing = DiskCache(cache, limit).tally(sizes)
+                needed, missing = reader.disk.tally(sizes)
             if not missing or needed > limit or missing > limit / 2:
                 break
         if missing and needed <= limit:

@@ -1,166 +1,181 @@
-"""The disk cache: one file of plain bytes for each chunk, shared by all processes on a worker.
+"""The disk cache: plain chunks in a few large files, shared by all processes on a worker.
 
-Nothing in it is trusted or needed. Files are written in place, with no rename and no sync,
-because whoever reads one checks it. Any failure here is a miss.
-
-One small file counts the bytes in use, so that the size limit holds across processes. While it
-holds that file's lock, a writer adds what it is about to write and creates its files at their full
-length. So an eviction's scan also counts the writes that are in progress.
+Nothing in it is trusted or needed. Bytes are written in place, with no rename and no sync, because
+whoever reads them checks them. Any failure here is a miss. A read takes no lock, so it never waits
+for a write or an eviction.
 """
 
-import fcntl
 import logging
 import os
-import re
+import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
+from snapfs.cache import index
+from snapfs.cache.claims import Claims
+from snapfs.cache.folder import Folder, data_file
+from snapfs.cache.index import Location
+from snapfs.cache.ledger import BLOCK, Ledger, on_disk
 from snapfs.chunker.ids import Bytes, chunk_id
+from snapfs.format.pack import Chunk
 
 log = logging.getLogger(__name__)
 
-# An eviction has to scan every file. To make that rare, it frees all but this share of the limit.
-EVICT_TO = 0.8
+# A read marks its file as used unless that was done within this many seconds. Marking waits for any
+# write to the file, and a file that is being written has a fresh mark anyway.
+MARK_INTERVAL = 1.0
+# Each key counts as at least this many bytes, which keeps the index a small part of the cache.
+MIN_CHARGE = 512
+# The most buffers that one system call takes.
+_MAX_BUFFERS = 1024
 
-# Seconds to wait for the lock. An eviction takes less, so a holder that takes longer is stopped.
-LOCK_WAIT = 5.0
-
-_BLOCK = 4096
-_SMALL = 1 << 20  # Allocating this much for a read costs less than asking for the size.
+Item = tuple[bytes, Bytes]  # A key and its bytes.
 
 
 class DiskCache:
-    def __init__(self, folder: str, limit: int) -> None:
-        self._folder = folder
-        self._files = os.path.join(folder, "chunks")
+    def __init__(self, folder: str, limit: int, lane: int = 0) -> None:
+        """Processes that write at the same time do so faster with different values of `lane`."""
+        self._folder = Folder(folder)
         self._limit = limit
-        self._warned = False
-        self._stuck = False
+        self._ledger = Ledger(self._folder, limit, lane)
+        self.failure: str | None = None  # Why a write has failed, if any has.
+        self._warning = threading.Lock()
+        self._clearing = threading.Lock()
 
-    def has(self, id: bytes) -> bool:
-        """Say cheaply whether a chunk seems to be here."""
-        return os.access(self._path(id), os.R_OK)
+    def claims(self) -> Claims | None:
+        """Return None if claims are of no use, because fetched chunks won't reach the cache."""
+        return Claims(self._folder) if self._limit and not self.failure else None
 
-    def chunk(self, id: bytes, size: int) -> bytes | None:
-        """Return a chunk that matches its id, or None."""
-        data = self.read(id, size)
-        if data is None or chunk_id(data) == id:
-            return data
-        with suppress(OSError):
-            os.unlink(self._path(id))
-        return None
+    def present(self, keys: Iterable[bytes]) -> set[bytes]:
+        """Return the keys that seem to be here. Their bytes aren't read."""
+        exists, located = self._existence(), self._locate(keys)
+        return {key for key, location in located.items() if exists(location.file)}
+
+    def chunks(
+        self, chunks: Iterable[Chunk], into: Mapping[bytes, memoryview] | None = None
+    ) -> Iterator[tuple[Chunk, Bytes]]:
+        """Yield the chunks that are here and match their ids.
+
+        With `into`, each is read into the buffer under its id. The buffer of one that isn't yielded
+        may hold anything afterwards.
+        """
+        chunks = list(chunks)
+        located = self._locate(chunk.id for chunk in chunks)
+        with ExitStack() as stack:
+            files: dict[bytes, int] = {}
+            for chunk in chunks:
+                at = located.get(chunk.id)
+                if at is None or at.size != chunk.size:
+                    continue
+                data: Bytes
+                try:
+                    if at.file not in files:
+                        files[at.file] = self._open(at.file, stack)
+                    if into is None:
+                        data = os.pread(files[at.file], at.size, at.offset)
+                    else:
+                        os.preadv(files[at.file], [data := into[chunk.id]], at.offset)
+                except OSError:
+                    continue
+                if chunk_id(data) == chunk.id:
+                    yield chunk, data
 
     def read(self, key: bytes, limit: int) -> bytes | None:
         """Return what is under a key, unchecked."""
-        try:
-            fd = os.open(self._path(key), os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                data = os.read(fd, limit if limit <= _SMALL else min(limit, os.fstat(fd).st_size))
-                os.utime(fd)  # An eviction removes the files with the oldest times first.
-                return data
-            finally:
-                os.close(fd)
-        except OSError:
-            return None
+        with suppress(OSError), ExitStack() as stack:
+            if (at := self._locate([key]).get(key)) and at.size <= limit:
+                return os.pread(self._open(at.file, stack), at.size, at.offset)
+        return None
 
     def tally(self, sizes: Mapping[bytes, int]) -> tuple[int, int]:
         """Return the room that these keys need, and how much of it is for those that aren't here.
 
         This also marks each key as recently used, in the given order.
         """
-        missing = (size for key, size in sizes.items() if self.read(key, 1) is None)
-        return sum(map(_on_disk, sizes.values())), sum(map(_on_disk, missing))
+        located, here = self._locate(sizes), set()
+        for file in reversed(dict.fromkeys(at.file for at in reversed(located.values()))):
+            with suppress(OSError):
+                os.utime(self._folder.path(data_file(file)), ns=(now := time.time_ns(), now))
+                here.add(file)
+        missing = (
+            s for key, s in sizes.items() if key not in located or located[key].file not in here
+        )
+        overhead = self._index_size(0) + BLOCK
+        return sum(map(_charge, sizes.values())) + overhead, sum(map(_charge, missing))
 
-    def write(self, items: Sequence[tuple[bytes, Bytes]]) -> None:
+    def write(self, items: Iterable[Item]) -> None:
         """Keep each (key, data), as far as the limit and the disk allow."""
-        needed = sum(_on_disk(len(data)) for _, data in items)
-        if not items or needed > self._limit:
-            return
         try:
-            with ExitStack() as stack:
-                files = self._reserve(items, needed, stack)
-                for fd, (_, data) in zip(files, items, strict=True):
-                    if os.write(fd, data) < len(data):
-                        raise OSError("the disk is full")
+            for batch in _batches(items, self._limit // 8):
+                self._write(batch)
         except OSError as error:
-            for key, _ in items:
-                with suppress(OSError):
-                    os.unlink(self._path(key))
-            if not self._warned:
-                self._warned = True
-                log.warning("can't write to the cache in %s, so reads go on without it: %s",
-                            self._folder, error.strerror or error)  # fmt: skip
+            self.note_failure(error.strerror or str(error))
 
-    def _reserve(
-        self, items: Sequence[tuple[bytes, Bytes]], needed: int, stack: ExitStack
-    ) -> list[int]:
-        # The counter lies inside the folder that it counts, so deleting the folder resets it.
-        usage = self._create(os.path.join(self._files, "usage"))
-        try:
-            self._lock(usage)
-            text = os.pread(usage, 21, 0)
-            used = int(text) if len(text) == 20 and text.isdigit() else None
-            if used is None or used + needed > self._limit:
-                used = self._evict(needed)
-                os.ftruncate(usage, 20)
-            os.pwrite(usage, b"%020d" % (used + needed), 0)
-            files = []
+    def note_failure(self, cause: str) -> None:
+        """Warn, once, that a write has failed here or in a worker process."""
+        self.failure = cause
+        if self._warning.acquire(blocking=False):
+            log.warning("can't write to the cache in %s, so reads go on without it: %s",
+                        self._folder.cache, cause)  # fmt: skip
+
+    def clear_old_layout(self) -> None:
+        """Start to remove what the first release has cached, since the limit doesn't cover it."""
+        if self._clearing.acquire(blocking=False) and self._folder.has_old_layout():
+            threading.Thread(target=self._folder.clear_old_layout, daemon=True).start()
+
+    def _write(self, items: Sequence[Item]) -> None:
+        size = on_disk(sum(_charge(len(data)) for _, data in items))
+        if size + BLOCK * (len(items) + 1) > self._limit and len(items) == 1:
+            return
+        if (index_size := self._index_size(len(items))) > self._limit // 2:
+            with suppress(FileNotFoundError):  # The limit has been lowered, so start afresh.
+                os.unlink(self._folder.path("index"))
+            index_size = self._index_size(len(items))
+        with ExitStack() as stack:
+            file, fd, offset = self._ledger.reserve(size, index_size, stack)
+            buffers = [data for _, data in items]
+            if os.pwritev(fd, buffers, offset) < sum(map(len, buffers)):
+                raise OSError("the disk is full")
+            stack.callback(os.close, table := self._folder.create("index"))
+            exists = self._existence()
             for key, data in items:
-                files.append(self._create(self._path(key)))
-                stack.callback(os.close, files[-1])
-                os.ftruncate(files[-1], len(data))
-            return files
-        finally:
-            fcntl.flock(usage, fcntl.LOCK_UN)  # A forked child may share the descriptor.
-            os.close(usage)
+                index.insert(table, key, Location(file, offset, len(data)), exists)
+                offset += len(data)
 
-    def _lock(self, usage: int) -> None:
-        deadline, pause = time.monotonic() + LOCK_WAIT, 0.0002
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(usage, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._stuck = False
-                return
-            if self._stuck or time.monotonic() > deadline:
-                self._stuck = True
-                raise TimeoutError("another process holds its lock, and seems to be stopped")
-            time.sleep(pause := min(pause * 2, 0.01))
+    def _index_size(self, new_keys: int) -> int:
+        """Return the most that the index takes up on disk once it has this many more keys."""
+        growth = min(new_keys * BLOCK, self._limit // 4)
+        with suppress(OSError):
+            return os.stat(self._folder.path("index")).st_blocks * 512 + growth
+        return growth
 
-    def _evict(self, needed: int) -> int:
-        """Make room, and return the bytes still in use."""
-        files = sorted(self._scan())
-        used = sum(size for _, size, _ in files)
-        if used + needed > self._limit:
-            for _, size, path in files:
-                with suppress(FileNotFoundError):
-                    os.unlink(path)
-                used -= size
-                if used + needed <= self._limit * EVICT_TO:
-                    break
-        return used
+    def _locate(self, keys: Iterable[bytes]) -> dict[bytes, Location]:
+        with suppress(OSError):
+            table = self._folder.open("index")
+            try:
+                return {key: at for key in keys if (at := index.find(table, key))}
+            finally:
+                os.close(table)
+        return {}
 
-    def _scan(self) -> Iterator[tuple[int, int, str]]:
-        """Yield the cache's own files. The folder may also hold files that snapfs didn't create."""
-        own = re.compile(re.escape(self._files) + r"/([0-9a-f])/\1[0-9a-f]{63}")
-        for folder, _, names in os.walk(self._files):
-            for path in filter(own.fullmatch, (f"{folder}/{name}" for name in names)):
-                with suppress(FileNotFoundError):
-                    found = os.lstat(path)
-                    yield found.st_mtime_ns, _on_disk(found.st_size), path
+    def _open(self, file: bytes, stack: ExitStack) -> int:
+        stack.callback(os.close, fd := self._folder.open(data_file(file)))
+        if abs(time.time() - os.fstat(fd).st_mtime) > MARK_INTERVAL:
+            with suppress(OSError):  # The cache may be read-only.
+                os.utime(fd)  # An eviction removes the files with the oldest times first.
+        return fd
 
-    def _create(self, path: str) -> int:
-        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-        try:
-            return os.open(path, flags, 0o600)
-        except FileNotFoundError:
-            for folder in (self._folder, self._files, os.path.dirname(path)):
-                os.makedirs(folder, 0o700, exist_ok=True)
-            return os.open(path, flags, 0o600)
+    def _existence(self) -> Callable[[bytes], bool]:
+        """Return a function that tells whether a data file exists, and asks once for each."""
+        known: dict[bytes, bool] = {}
 
-    def _path(self, key: bytes) -> str:
-        name = key.hex()
-        return f"{self._files}/{name[0]}/{name}"
+        def exists(file: bytes) -> bool:
+            if file not in known:
+                known[file] = os.access(self._folder.path(data_file(file)), os.F_OK)
+            return known[file]
+
+        return exists
 
 
 def object_key(key: str) -> bytes:
@@ -168,5 +183,19 @@ def object_key(key: str) -> bytes:
     return chunk_id(key.encode())
 
 
-def _on_disk(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
+def _charge(size: int) -> int:
+    return max(size, MIN_CHARGE)
+
+
+def _batches(items: Iterable[Item], limit: int) -> Iterator[list[Item]]:
+    """Group items into batches of at most `limit` bytes. A larger item is alone in its batch."""
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        if batch and (size + _charge(len(item[1])) > limit or len(batch) == _MAX_BUFFERS):
+            yield batch
+            batch, size = [], 0
+        batch.append(item)
+        size += _charge(len(item[1]))
+    if batch:
+        yield batch

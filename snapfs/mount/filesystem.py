@@ -24,8 +24,9 @@ from snapfs.errors import SnapfsError
 from snapfs.format import limits
 from snapfs.format.head import Head
 from snapfs.mount.nearby import Nearby
+from snapfs.mount.push import Pusher
+from snapfs.mount.stream import ReadStream
 from snapfs.reader import BaseReader, File, Node, NotReady, Snapshot
-from snapfs.reader.ahead import ReadAhead
 from snapfs.telemetry import trace
 from snapfs.text import printable
 
@@ -105,11 +106,12 @@ class Filesystem(pyfuse3.Operations):
     """The mount is read-only, and the kernel stops sending the operations that are missing here."""
 
     on_init: Callable[[], None]
+    pusher: Pusher | None = None  # Without one, the kernel has to ask for every byte.
 
     def __init__(self, reader: BaseReader, tree: MountedTree | None) -> None:
         self._reader = reader
         self._trees = {0: tree} if tree else {}
-        self._files: dict[int, tuple[MountedTree, File, ReadAhead]] = {}
+        self._files: dict[int, tuple[MountedTree, File, ReadStream]] = {}
         self._serials = itertools.cycle(range(1 << 64 - INODE_BITS))
         self._waits: set[trio.CancelScope] = set()
         self._abandoned = False
@@ -190,11 +192,11 @@ class Filesystem(pyfuse3.Operations):
             # A mount of a whole store may have closed this snapshot and opened it again.
             if fh not in self._files or self._files[fh][0] is not tree:
                 file = tree.snapshot.file(node)
-                self._files[fh] = tree, file, ReadAhead(file)
-            _, file, ahead = self._files[fh]
-            if not noted and tree.snapshot.touched is None:  # No read-ahead while recording.
+                self._files[fh] = tree, file, ReadStream(file, inode, self.pusher)
+            _, file, stream = self._files[fh]
+            if not noted:
                 noted = True
-                ahead.note(off, size)
+                stream.note(off, size)
             try:
                 return file.read(off, size)  # type: ignore[return-value]  # Any buffer will do.
             except NotReady:
@@ -206,7 +208,8 @@ class Filesystem(pyfuse3.Operations):
             return await self._answer("read", inode, read)
 
     async def release(self, fh: int) -> None:
-        self._files.pop(fh, None)
+        if opened := self._files.pop(fh, None):
+            opened[2].close()
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
         heads = [tree.snapshot.head for tree in self._trees.values()]
@@ -281,4 +284,5 @@ async def _until_ready(pending: NotReady) -> None:
             token.run_sync_soon(ready.set)
 
     pending.when_ready(wake)
-    await ready.wait()
+    with trio.move_on_after(pending.timeout):
+        await ready.wait()

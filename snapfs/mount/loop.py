@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 # page-cache reads, lookups and cache hits are still answered during an outage.
 MAX_TASKS = 16 * MAX_BACKGROUND
 
+# A push takes milliseconds. The loop's end waits this many seconds for those that are under way.
+PUSH_TIMEOUT = 2.0
+
 _only_one = threading.Lock()  # pyfuse3 keeps its session in global variables.
 
 
@@ -80,6 +83,8 @@ class RequestLoop:
             nursery.start_soon(self._answer)
             await self._stopping.wait()
             self._filesystem.abandon()
+            if pusher := self._filesystem.pusher:
+                await trio.to_thread.run_sync(pusher.close, PUSH_TIMEOUT)
             nursery.cancel_scope.cancel()
 
     async def _answer(self) -> None:

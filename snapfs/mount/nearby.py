@@ -33,7 +33,7 @@ class Nearby:
 
     def missed(self, node: Node) -> None:
         """Note a read that has to wait. This never fails, since the read itself reports errors."""
-        if node.entry.size > SMALL or node.ino in self._misses or self._snapshot.recording:
+        if node.entry.size > SMALL or node.ino in self._misses:
             return
         if self._hot is None:
             self._hot = {path for path, _, _ in self._snapshot.hot_ranges()}

@@ -15,6 +15,7 @@ from snapfs.mount.journal import Journal
 from snapfs.mount.plan import MountPlan
 from snapfs.mount.status import Facts, Status
 from snapfs.reader import Reader, Snapshot
+from snapfs.reader.fetcher import BULK_CONNECTIONS
 from snapfs.telemetry import metrics, trace
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ def serve(
             load_libfuse()
             from snapfs.mount.filesystem import ROOT, Filesystem, MountedTree
             from snapfs.mount.loop import RequestLoop
+            from snapfs.mount.push import Pusher
             from snapfs.mount.wholestore import StoreFilesystem
         gc.freeze()
         gc.enable()
@@ -56,6 +58,7 @@ def serve(
             filesystem = Filesystem(reader, tree)
         else:
             filesystem = StoreFilesystem(reader, journal)
+        filesystem.pusher = Pusher(connection.fd, reader.fetcher.workers, BULK_CONNECTIONS)
 
         with (
             metrics.exported(plan.settings, "mount", os.path.basename(status.path)),

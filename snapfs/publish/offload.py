@@ -8,17 +8,13 @@ from typing import TypeVar
 
 from snapfs.repository import Repository
 from snapfs.workers.arena import UNIT
-from snapfs.workers.handles import NoWorker
-from snapfs.workers.job import LINES, Context
-from snapfs.workers.pool import CORES, Workers
+from snapfs.workers.job import LINES, Context, NoWorker
+from snapfs.workers.pool import Workers
 
 T = TypeVar("T")
 
 # Threads do this much work in about the time that workers take to start.
 WORTH_WORKERS = 128 << 20
-# Threads keep this many cores busy in spite of the GIL. Workers would only add their own costs, so
-# they start on such a machine only if the settings give their number.
-CORES_FOR_THREADS = 2
 # After a failure, jobs get this many seconds to end before their workers are killed. A worker that
 # is killed as it writes to a directory leaves an unfinished file there, perhaps on a full disk.
 LAST_SECONDS = 1.0
@@ -30,8 +26,7 @@ class Offload:
     def __init__(self, repository: Repository, modules: Sequence[str]) -> None:
         self._repository = repository
         self._workers = Workers(repository, modules, UNIT)  # These jobs don't use the arena.
-        threads_suffice = repository.settings.workers is None and CORES <= CORES_FOR_THREADS
-        self.count = 0 if threads_suffice else self._workers.count
+        self.count = self._workers.count
         # A job waits for a free line, since its bytes would otherwise pass through this process.
         self._lines = threading.Semaphore(self.count * LINES)
         self._changed = threading.Condition()

@@ -25,9 +25,11 @@ IN_PLACE = REQUEST_BYTES[HOT] * 3 // 4
 _BATCH = 16
 
 
-def save(settings: Settings, snapshot: Snapshot) -> WorkingSet:
+def save(
+    settings: Settings, snapshot: Snapshot, touched: dict[bytes, Touch] | None = None
+) -> WorkingSet:
     """Store what a recording snapshot has touched so far. Its id and refs don't change."""
-    touched = dict(snapshot.touched or {})
+    touched = dict(snapshot.touched or {}) if touched is None else touched
     position = {id: index for index, id in enumerate(touched)}
     groups: list[list[Chunk]] = []
     for group in neighbours((touch.chunk for touch in touched.values()), REQUEST_BYTES[HOT]):

@@ -24,18 +24,18 @@ class ReadAhead:
     def __init__(self, file: File) -> None:
         self._file = file
         self._next = 0
-        self._run = 0
+        self.run = 0  # The bytes that have been read in sequence.
         self._fetched_to = 0
 
     def note(self, offset: int, size: int) -> None:
         """Call this before each read. It never fails, since the read itself reports any error."""
         if abs(offset - self._next) > SLACK:
-            self._next, self._run, self._fetched_to = offset, 0, 0
-        self._run += min(size, max(offset + size - self._next, 0))
+            self._next, self.run, self._fetched_to = offset, 0, 0
+        self.run += min(size, max(offset + size - self._next, 0))
         self._next = max(self._next, offset + size)
-        if self._run < SEQUENTIAL:
+        if self.run < SEQUENTIAL:
             return
-        window = min(self._run * GROWTH, MAX_WINDOW)
+        window = min(self.run * GROWTH, MAX_WINDOW)
         start, end = max(self._fetched_to, offset), self._next + window
         # Extend the window only in large steps, so that the requests are large.
         if end - start >= window // 4 and start < self._file.size:

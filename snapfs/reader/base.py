@@ -41,8 +41,10 @@ class BaseReader:
         self.settings = settings
         self.repository = Repository.open(settings)
         self.blocks: MemoryCache[MetadataBlock] = MemoryCache(BLOCK_CACHE_BYTES)
-        self._disk = DiskCache(settings.cache, settings.cache_size)
-        self.fetcher = Fetcher(self.repository, self._disk)
+        self.disk = DiskCache(settings.cache, settings.cache_size)
+        self.disk.clear_old_layout()
+        self.fetcher = Fetcher(self.repository, self.disk)
+        self._writers: list[threading.Thread] = []
         self._mode = _ThreadMode()
 
     def __enter__(self) -> Self:
@@ -53,7 +55,15 @@ class BaseReader:
 
     def close(self) -> None:
         self.fetcher.close()
+        for writer in self._writers:
+            writer.join(1.0)
         self.repository.close()
+
+    def flush(self) -> None:
+        """Wait until everything that was read is in the disk cache, as far as it can be."""
+        self.fetcher.flush()
+        for writer in self._writers:
+            writer.join()
 
     @contextmanager
     def nowait(self) -> Iterator[None]:
@@ -119,8 +129,12 @@ class BaseReader:
             return None
 
     def _cached(self, key: str) -> bytes | None:
-        return self._disk.read(object_key(key), limits.RECORD)
+        return self.disk.read(object_key(key), limits.RECORD)
 
     def _cache(self, key: str, data: bytes, cached: bytes | None) -> None:
         if data != cached:
-            self._disk.write([(object_key(key), data)])
+            # A start must not wait for the cache's lock.
+            items = [(object_key(key), data)]
+            writer = threading.Thread(target=self.disk.write, args=[items], daemon=True)
+            writer.start()
+            self._writers = [*filter(threading.Thread.is_alive, self._writers), writer]

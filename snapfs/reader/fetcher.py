@@ -1,56 +1,52 @@
 """Chunks by id: from memory, from the disk cache, or from the store, and always checked.
 
-Each connection is a thread that takes a request from the queue, then receives, decodes and checks
-its chunks one by one. Those steps release the GIL, so the threads use all cores.
+Each connection is a thread that takes a request from the queue, and has the `runner` carry it out.
+A read that finds its chunks in the disk cache needs no connection, and runs on its caller's thread.
 """
 
 import logging
-import os
+import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
-from queue import SimpleQueue
+from collections.abc import Callable, Iterable, Sequence
 
 from snapfs.cache.disk import DiskCache
 from snapfs.cache.memory import MemoryCache
 from snapfs.chunker.ids import Bytes
-from snapfs.errors import CorruptError, SnapfsError
+from snapfs.errors import SnapfsError
 from snapfs.format import record
 from snapfs.format.pack import Chunk
-from snapfs.reader.queue import (
-    DEMAND,
-    FILL,
-    GPU,
-    HOT,
-    REQUEST_BYTES,
-    Queue,
-    Request,
-    Want,
-    neighbours,
-)
+from snapfs.reader.link import Link
+from snapfs.reader.queue import DEMAND, HOT, Queue, Request, Want
+from snapfs.reader.runner import MIN_JOB, Runner
 from snapfs.reader.stragglers import CHECK_INTERVAL, Stragglers
 from snapfs.repository import Repository
 from snapfs.telemetry import trace
+from snapfs.workers.pool import CORES, IDLE_SECONDS, Workers
 
 log = logging.getLogger(__name__)
 
 # A connection to S3 moves about 50 MB/s once round trips are counted, and one core can decode what
 # ten of them deliver. Demand reads have connections of their own, in addition to the bulk ones.
-CORES = len(os.sched_getaffinity(0))
 BULK_CONNECTIONS = min(48, max(12, 3 * CORES))
 DEMAND_CONNECTIONS = 16
 
 # The memory cache holds what was read ahead, so that it isn't read from disk and hashed again.
-MEMORY_BYTES = 96 << 20
+MEMORY_BYTES = min(max(24 * CORES, 96), 384) << 20
+# The arena has room for that, and for what the bulk connections and their readers are holding.
+ARENA_BYTES = MEMORY_BYTES + BULK_CONNECTIONS * (12 << 20)
+# Workers start once this many bytes have been asked for in bulk. Less is done before they are up.
+WORKERS_FROM = 64 << 20
+_JOB_MODULES = ("snapfs.reader.transfer", "snapfs.chunker.floats")
 
-# Chunks go to the disk cache in batches, to take its lock less often. The count bounds open files.
-CACHE_BATCH_BYTES = 2 << 20
-CACHE_BATCH_CHUNKS = 24
+# The fill leaves room on the link for this many seconds after a demand read. That is longer than
+# the gaps between faults while a workload serves a request.
+DEMAND_MEMORY = 0.2
 
-# The background fill stops reading while a demand read is under way. It pauses for this many
-# seconds at most, because servers drop connections that stand still.
-FILL_PAUSE = 0.5
+# If this many requests are still writing to the cache, the disk is stuck, and no more of them try.
+MAX_WRITING = 64
+# A long list of chunks is taken to be missing from the cache if none of every so many is there.
+PROBE_STEP = 16
 
 # For this many seconds, `peek` repeats a chunk's failure instead of asking the store again. That
 # covers the kernel's own retries of a failed read.
@@ -62,10 +58,13 @@ class NotReady(Exception):
 
     `when_ready(callback)` calls back once, maybe from another thread, when that answer is there.
     If `failure` is set by then, the read has failed for good. Otherwise, repeat the read.
+    After `timeout` seconds, repeat it without waiting any longer.
     """
 
-    def __init__(self, subscribe: Callable[[Callable[[], None]], None]) -> None:
-        self.when_ready = subscribe
+    def __init__(
+        self, subscribe: Callable[[Callable[[], None]], None], timeout: float = math.inf
+    ) -> None:
+        self.when_ready, self.timeout = subscribe, timeout
         self.failure: Exception | None = None
 
 
@@ -74,19 +73,24 @@ class Fetcher:
         self._repository = repository
         self._disk = disk
         self.memory: MemoryCache[Bytes] = MemoryCache(MEMORY_BYTES)
+        self.workers = Workers(repository, _JOB_MODULES, ARENA_BYTES)
+        self.link = Link(BULK_CONNECTIONS)
         self._queue = Queue(BULK_CONNECTIONS + DEMAND_CONNECTIONS, BULK_CONNECTIONS)
+        self._runner = Runner(
+            repository, disk, self.workers, self._deliver, self._fail, self._before_pause
+        )
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
         self._request_ended = threading.Condition(self._lock)
         self._taken: list[Request] = []  # Started, but not yet picked up by a thread.
-        self._free = 0  # Threads that are waiting for a request.
+        self._writing: set[Request] = set()  # These have given up their connections.
+        self._threads = self._free = 0  # All threads, and those that are waiting for a request.
         self._watching = False
-        self._stragglers = Stragglers(self._queue)
+        self._stragglers = Stragglers(self._queue, self.link)
         self._failures: dict[Chunk, tuple[float, Exception]] = {}
+        self._demanded_at = self._bulk_at = -IDLE_SECONDS
+        self._bulk_bytes = 0  # What has been asked for in bulk since the last idle time.
         self._closed = False
-        self._cores: SimpleQueue[None] = SimpleQueue()  # A semaphore, with one item for each core.
-        for _ in range(CORES):
-            self._cores.put(None)
 
     def get(self, chunks: Sequence[Chunk], rank: int) -> list[Bytes]:
         """Return the chunks' plain bytes, waiting for those that have to be fetched."""
@@ -106,6 +110,11 @@ class Fetcher:
             # These joined a fetch of the same id from another pack, such as a working set's, and
             # that fetch failed. Now fetch them from their own packs.
             found.update(zip((chunk.id for chunk in left), self.get(left, rank), strict=True))
+        if wants and rank != DEMAND:
+            # The reads before and after this one share these two. A view would pin its lease.
+            for chunk in (chunks[0], chunks[-1]):
+                if chunk.id not in self.memory:
+                    self.memory.put(chunk.id, bytes(found[chunk.id]), chunk.size)
         return _in_order(chunks, found)
 
     def peek(self, chunks: Sequence[Chunk], rank: int) -> list[Bytes]:
@@ -119,82 +128,116 @@ class Fetcher:
             raise NotReady(lambda callback: self._subscribe(wants.values(), callback))
         return _in_order(chunks, found)
 
-    def get_directly(self, chunks: Sequence[Chunk], rank: int) -> list[Bytes]:
-        """Like `get`, but read the store on the calling thread, and don't fill the disk cache.
-
-        This is for the memory of a GPU restore from a local store, where every core is busy and the
-        driver is waiting. With no round trips to hide, the queue would only add a change of threads
-        for each request, and a copy on the same disk that the chunk came from.
-        """
-        found: dict[Chunk, Bytes] = {}
-        for chunk in chunks:
-            data = self.memory.get(chunk.id) or self._disk.chunk(chunk.id, chunk.size)
-            if data and len(data) == chunk.size:
-                found[chunk] = data
-        with suppress(SnapfsError):
-            for group in neighbours(set(chunks) - found.keys(), REQUEST_BYTES[GPU]):
-                for chunk, result in self._repository.packs.read(group, retry=False):
-                    if isinstance(result, CorruptError):
-                        raise result
-                    found[chunk] = result
-            if rank != GPU and chunks:  # The reads before and after this one share these two.
-                for chunk in (chunks[0], chunks[-1]):
-                    self.memory.put(chunk.id, found[chunk], chunk.size)
-            return [found[chunk] for chunk in chunks]
-        return self.get(chunks, rank)  # After any failure, `get` retries or reports the cause.
-
     def prefetch(self, chunks: Iterable[Chunk], rank: int) -> None:
         """Start to fetch the chunks that no cache holds."""
-        missing = [c for c in chunks if c.id not in self.memory and not self._disk.has(c.id)]
+        missing = [chunk for chunk in chunks if chunk.id not in self.memory]
+        if rank != DEMAND:
+            self.expect(sum(chunk.size for chunk in missing))
+        if self._may_be_cached(missing):
+            present = self._disk.present(c.id for c in missing if c.id not in self._queue.wants)
+            missing = [chunk for chunk in missing if chunk.id not in present]
         if missing:
             with self._lock:
                 self._queue.add((c for c in missing if c.id not in self.memory), rank)
                 self._dispatch()
 
+    def expect(self, size: int) -> None:
+        """Announce bulk reads of this many bytes, so that workers start if they are worth it."""
+        with self._lock:
+            self._bulk_bytes += size
+            self._bulk_at = time.monotonic()
+            self._start_watching()
+        if self._bulk_bytes >= WORKERS_FROM:
+            self.workers.start()
+
+    def drop_fill(self) -> None:
+        """Cancel what was prefetched at the fill's rank and hasn't started."""
+        with self._lock:
+            self._queue.drop_fill()
+
+    def flush(self) -> None:
+        """Wait until all that was asked for has arrived or failed, and is in the disk cache."""
+        with self._lock:
+            self._request_ended.wait_for(
+                lambda: self._closed or not (self._queue.active or self._writing)
+            )
+
     def trim(self) -> None:
-        """Empty the memory cache, which only speeds up reads."""
+        """Give back the memory that only speeds up reads."""
+        self._bulk_bytes = 0
         self.memory.clear()
+        self.workers.trim()
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._closed = self._runner.is_closed = True
             self._work.notify_all()
             self._request_ended.notify_all()
             waiting = list(self._queue.wants.values())
             # Let what has arrived reach the disk cache, but don't wait for the network.
             self._request_ended.wait_for(
-                lambda: all(r.progress_at for r in self._queue.active), 1.0
+                lambda: not self._writing and all(r.progress_at for r in self._queue.active), 1.0
             )
         self._fail(waiting, _closed())
+        self.workers.close()
 
     def _gather(
         self, chunks: Sequence[Chunk], rank: int
     ) -> tuple[dict[bytes, Bytes], dict[bytes, Want]]:
-        found: dict[bytes, Bytes] = {}
-        missing = []
-        for chunk in chunks:
-            data = self.memory.get(chunk.id)
-            if data is None and chunk.id not in self._queue.wants:
-                data = self._disk.chunk(chunk.id, chunk.size)
-                if data is not None and rank < HOT:  # Bulk reads would only push others out.
-                    self.memory.put(chunk.id, data, chunk.size)
-            if data is None:
-                missing.append(chunk)
-            else:
+        found = {c.id: data for c in chunks if (data := self.memory.get(c.id)) is not None}
+        unwanted = [c for c in chunks if c.id not in found and c.id not in self._queue.wants]
+        size = sum(chunk.size for chunk in unwanted) if rank != DEMAND else 0
+        if size:
+            self.expect(size)
+        read: dict[bytes, Want] = {}
+        if size < MIN_JOB:
+            for chunk, data in self._disk.chunks(unwanted) if unwanted else ():
                 found[chunk.id] = data
+                if rank < HOT:  # Bulk reads would only push others out.
+                    self.memory.put(chunk.id, data, chunk.size)
+        elif self._may_be_cached(unwanted):
+            read = self._read_cached(unwanted, rank)
+            found.update((id, want.data) for id, want in read.items() if want.data is not None)
         trace.count("cache_hits", len(found))
-        if not missing:
-            return found, {}
+        if not (missing := [chunk for chunk in chunks if chunk.id not in found]):
+            return found, read
         trace.count("cache_misses", len(missing))
         with self._lock:
             if self._closed:
                 raise _closed()
             for chunk in missing:  # One may have arrived since the caches were checked.
-                if (data := self.memory.get(chunk.id)) is not None:
-                    found[chunk.id] = data
+                if (arrived := self.memory.get(chunk.id)) is not None:
+                    found[chunk.id] = arrived
             wants = self._queue.add((c for c in missing if c.id not in found), rank)
+            for want in wants:
+                want.is_read = True
+            if rank == DEMAND:
+                self._demanded_at = time.monotonic()
             self._dispatch()
         return found, {want.chunk.id: want for want in wants}
+
+    def _may_be_cached(self, chunks: Sequence[Chunk]) -> bool:
+        """Guess, since looking for each chunk would cost this process more than fetching it does.
+
+        A wrong guess loses nothing: a request looks in the cache before it asks the store.
+        """
+        probes = chunks[PROBE_STEP // 2 :: PROBE_STEP]
+        return bool(self._disk.present(chunk.id for chunk in probes) if probes else chunks)
+
+    def _read_cached(self, chunks: Sequence[Chunk], rank: int) -> dict[bytes, Want]:
+        """Read chunks from the disk cache on the calling thread, and queue those that it lacks."""
+        with self._lock:
+            if self._closed:
+                raise _closed()
+            request = self._queue.start_cached(chunks, rank)
+        try:
+            self._runner.run(request)
+        finally:
+            with self._lock:
+                self._forget(want for want in request.wants if want.done)
+                self._queue.requeue(request)
+                self._dispatch()
+        return {want.chunk.id: want for want in request.wants if want.data is not None}
 
     def _subscribe(self, wants: Iterable[Want], callback: Callable[[], None]) -> None:
         with self._lock:
@@ -209,114 +252,71 @@ class Fetcher:
 
     def _dispatch(self) -> None:
         """Hand out every request that may start. Called with the lock held."""
+        is_demanded = time.monotonic() < self._demanded_at + DEMAND_MEMORY
+        self._queue.fill_connections = self.link.connections if is_demanded else BULK_CONNECTIONS
         while not self._closed and (request := self._queue.take()):
             self._taken.append(request)
             if self._free:
                 self._free -= 1
                 self._work.notify()
             else:
-                _start(self._serve, f"fetch-{len(self._queue.active)}")
-        if self._queue.active and not self._watching and not self._repository.is_local:
-            self._watching = True
-            _start(self._watch, "stragglers")
+                self._threads += 1
+                _start(self._serve, f"fetch-{self._threads}")
+            self._start_watching()
 
     def _serve(self) -> None:
-        while True:
+        while request := self._next_request():
+            sample = self._runner.run(request)
             with self._lock:
-                self._work.wait_for(lambda: self._taken or self._closed)
-                if self._closed:
-                    self._queue.active.difference_update(self._taken)
-                    self._request_ended.notify_all()
-                    return
-                request = min(self._taken, key=lambda request: request.rank)
-                self._taken.remove(request)
-            try:
-                self._run(request)
-            except Exception as error:
+                self._queue.active.discard(request)
+                self._writing.discard(request)
+                # Chunks stay in the queue until they are in the disk cache, to be fetched once.
                 if not request.is_hedge:
-                    self._fail(request.wants, error)
-            with self._lock:
-                self._queue.active.remove(request)
+                    self._forget(want for want in request.wants if want.done)
+                self.link.note(sample)
                 self._stragglers.note_finished()
                 self._free += 1
                 self._dispatch()
                 self._request_ended.notify_all()
+            del request  # It holds the chunks' bytes.
 
-    def _run(self, request: Request) -> None:
-        """Deliver a request's chunks. A hedged request leaves all failures to the original one."""
-        wants = {want.chunk: want for want in request.wants}
-        arrived: list[Want] = []
-        began = request.progress_at = time.monotonic()
-        is_first = True
-
-        @contextmanager
-        def receiving() -> Iterator[None]:
-            nonlocal is_first
-            self._let_demand_pass(request)
-            request.progress_at = time.monotonic()
-            yield
-            request.progress_at = None
-            if is_first:
-                is_first = False
-                self._stragglers.note_first_byte(time.monotonic() - began)
-
-        results = self._repository.packs.read(
-            list(wants),
-            retry=not request.is_hedge,
-            receiving=receiving,
-            decoding=lambda: nullcontext() if request.rank == DEMAND else self._holding_a_core(),
-        )
-        try:
-            with closing(results):
-                for chunk, result in results:
-                    if not isinstance(result, CorruptError):
-                        self._deliver(wants[chunk], result, request.rank)
-                        arrived.append(wants[chunk])
-                    elif not request.is_hedge:
-                        self._fail([wants[chunk]], result)
-                    if len(arrived) == CACHE_BATCH_CHUNKS or (
-                        arrived and chunk.end - arrived[0].chunk.offset >= CACHE_BATCH_BYTES
-                    ):
-                        self._keep(arrived)
-                    if self._closed and chunk != request.wants[-1].chunk:
-                        break
-        finally:
-            request.progress_at = None
-            self._keep(arrived)
-
-    def _let_demand_pass(self, request: Request) -> None:
-        """Pause a request of the background fill while a demand read is under way."""
-        if request.rank == FILL:
-            with self._lock:
-                self._request_ended.wait_for(
-                    lambda: request.rank < FILL or not self._queue.demanded(), FILL_PAUSE
-                )
-
-    @contextmanager
-    def _holding_a_core(self) -> Iterator[None]:
-        """Limit decoding to one thread a core. More would compete for the GIL and the CPU cache."""
-        self._cores.get()
-        try:
-            yield
-        finally:
-            self._cores.put(None)
-
-    def _deliver(self, want: Want, data: Bytes, rank: int) -> None:
+    def _next_request(self) -> Request | None:
         with self._lock:
-            if want.done:
-                return
-            want.data = data
-            if rank <= HOT or not want.callbacks:
-                self.memory.put(want.chunk.id, data, len(data))
-        for callback in want.callbacks:
+            self._work.wait_for(lambda: self._taken or self._closed)
+            if self._closed:
+                self._queue.active.difference_update(self._taken)
+                self._request_ended.notify_all()
+                return None
+            request = min(self._taken, key=lambda request: request.rank)
+            self._taken.remove(request)
+            return request
+
+    def _before_pause(self, request: Request) -> bool:
+        """Free the connection of a demand read that has only the cache left to write to.
+
+        So no fault queues behind a write. Return whether the request may write.
+        """
+        if request.rank != DEMAND or not all(want.done for want in request.wants):
+            return True
+        with self._lock:
+            self._queue.active.discard(request)
+            self._writing.add(request)
+            self._dispatch()
+            return len(self._writing) <= MAX_WRITING
+
+    def _deliver(self, request: Request, arrived: list[tuple[Want, Bytes]]) -> None:
+        callbacks = []
+        with self._lock:
+            for want, data in arrived:
+                if want.done:
+                    continue
+                want.data = data
+                callbacks += want.callbacks
+                is_awaited = request.is_cached or (request.rank > HOT and want.is_read)
+                if request.rank == DEMAND or not is_awaited:
+                    self.memory.put(want.chunk.id, data, len(data))
+        for callback in callbacks:
             callback()
-
-    def _keep(self, arrived: list[Want]) -> None:
-        """Move chunks to the disk cache. They stay in the queue until then, to be fetched once."""
-        self._disk.write([(w.chunk.id, w.data) for w in arrived if w.data is not None])
-        with self._lock:
-            self._forget(arrived)
-        arrived.clear()
 
     def _fail(self, wants: Iterable[Want], error: Exception) -> None:
         now = time.monotonic()
@@ -340,16 +340,26 @@ class Fetcher:
             if self._queue.wants.get(want.chunk.id) is want:
                 del self._queue.wants[want.chunk.id]
 
+    def _start_watching(self) -> None:
+        if not self._watching:
+            self._watching = True
+            _start(self._watch, "watch")
+
     def _watch(self) -> None:
-        """Send a hedged request for each straggler, for as long as any request is under way."""
+        """Send a hedged request for each straggler, and free memory once bulk reads have ended."""
         while True:
             time.sleep(CHECK_INTERVAL)
             with self._lock:
-                if self._closed or not self._queue.active:
+                now = time.monotonic()
+                is_busy = self._queue.active or now < self._bulk_at + IDLE_SECONDS
+                if self._closed or not is_busy:
                     self._watching = False
-                    return
-                trace.count("second_requests", self._stragglers.hedge(time.monotonic()))
+                    break
+                if not self._repository.is_local:
+                    trace.count("second_requests", self._stragglers.hedge(now))
                 self._dispatch()
+        if self._bulk_bytes >= WORKERS_FROM:
+            self.trim()
 
 
 def _in_order(chunks: Sequence[Chunk], found: dict[bytes, Bytes]) -> list[Bytes]:

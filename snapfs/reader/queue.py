@@ -2,12 +2,14 @@
 
 Each wanted chunk belongs to one request, which is a range of neighbouring chunks in one pack.
 Requests start in the order of their rank. The ranks after `DEMAND` are bulk reads, and leave some
-connections free for demand reads. The background fill starts only when nothing else is waiting or
-under way.
+connections free for demand reads. The background fill starts only when nothing else is waiting, and
+while there are demand reads it takes no more connections than the link has to spare.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 
 from snapfs.chunker.ids import Bytes
 from snapfs.format.pack import Chunk
@@ -20,6 +22,9 @@ RANKS = {"demand": DEMAND, "ahead": AHEAD, "hot": HOT, "gpu": GPU, "fill": FILL}
 # connection moves 1 MiB in 12 ms. For bulk reads, larger ones cost less CPU and fewer round trips.
 REQUEST_BYTES = (1 << 20, 4 << 20, 4 << 20, 8 << 20, 8 << 20)
 
+# The most plain bytes in a request, which bounds its memory however well its chunks compress.
+REQUEST_PLAIN_BYTES = 12 << 20
+
 # Reading over a gap this small takes far less time than a request.
 MAX_GAP = 32 << 10
 
@@ -27,13 +32,14 @@ MAX_GAP = 32 << 10
 class Want:
     """A chunk that is queued or being fetched. Everyone who waits for its id shares this object."""
 
-    __slots__ = ("callbacks", "chunk", "data", "error", "request")
+    __slots__ = ("callbacks", "chunk", "data", "error", "is_read", "request")
 
     def __init__(self, chunk: Chunk) -> None:
         self.chunk = chunk
         self.request: Request | None = None
         self.data: Bytes | None = None
         self.error: Exception | None = None
+        self.is_read = False  # Whether a read needs it, and not only a prefetch.
         self.callbacks: list[Callable[[], None]] = []
 
     @property
@@ -43,10 +49,12 @@ class Want:
 
 class Request:
     def __init__(self, wants: list[Want], rank: int, is_hedge: bool = False) -> None:
-        self.wants = wants  # In the order of their offsets.
+        self.wants = wants
         self.rank = rank
         # A hedged request repeats one that is slow. It may deliver chunks, but never fails them.
         self.is_hedge = is_hedge
+        self.is_cached = False  # It only reads the disk cache, and so takes no connection.
+        self.has_gaps = False  # Whether more urgent requests have taken some of its chunks.
         self.started = False
         self.has_hedge = False
         self.progress_at: float | None = None  # None while it isn't waiting for the store.
@@ -59,13 +67,16 @@ class Queue:
         self._waiting: list[deque[Request]] = [deque() for _ in RANKS]
         self.wants: dict[bytes, Want] = {}
         self.active: set[Request] = set()
+        self.fill_connections = (
+            bulk_connections  # The fill starts while fewer than this are active.
+        )
 
     def __len__(self) -> int:
         return sum(map(len, self._waiting))
 
     def add(self, chunks: Iterable[Chunk], rank: int) -> list[Want]:
         """Queue these chunks at this rank, or raise them to it if they are queued less urgently."""
-        wants, unassigned = [], []
+        wants, unassigned, robbed = [], [], set()
         for chunk in chunks:
             want = self.wants.get(chunk.id)
             if want is None:
@@ -76,6 +87,7 @@ class Queue:
                     request.rank = rank
                 elif request.rank > HOT:
                     want.request = None
+                    robbed.add(request)
                     unassigned.append(want)
                 elif rank == DEMAND:
                     # The same reader will want the neighbours next, so the whole request moves up.
@@ -83,8 +95,41 @@ class Queue:
                     request.rank = rank
                     self._waiting[rank].append(request)
             wants.append(want)
+        for request in robbed:
+            request.wants = [want for want in request.wants if want.request is request]
+            request.has_gaps = True
         self._waiting[rank].extend(_requests(unassigned, rank))
         return wants
+
+    def start_cached(self, chunks: Iterable[Chunk], rank: int) -> Request:
+        """Start a request for the disk cache's copies of those chunks that nobody wants yet.
+
+        Others can then wait for them. Pass the request to `requeue` afterwards.
+        """
+        request = Request([], rank)
+        request.is_cached = request.started = True
+        for chunk in chunks:
+            if chunk.id not in self.wants:
+                want = self.wants[chunk.id] = Want(chunk)
+                want.request = request
+                request.wants.append(want)
+        return request
+
+    def requeue(self, request: Request) -> None:
+        """Queue what a request hasn't delivered, to be fetched from the store."""
+        left = [want for want in request.wants if not want.done]
+        self._waiting[request.rank].extend(_requests(left, request.rank))
+
+    def drop_fill(self) -> None:
+        """Forget the fill's requests that haven't started, unless someone is waiting for them."""
+        waiting, self._waiting[FILL] = self._waiting[FILL], deque()
+        for request in waiting:
+            if any(want.is_read for want in request.wants):
+                self._waiting[FILL].append(request)
+                continue
+            for want in request.wants:
+                want.request = None
+                del self.wants[want.chunk.id]
 
     def stragglers(self, since: float) -> list[Request]:
         """Return the requests that have received nothing since that time, the most urgent first."""
@@ -103,38 +148,39 @@ class Queue:
                 if not self._may_start(rank):
                     return None
                 request = waiting.popleft()
-                left = [want for want in request.wants if want.request is request]
-                if request.is_hedge or len(left) == len(request.wants):
+                if not request.has_gaps:
                     request.started = True
                     self.active.add(request)
                     return request
-                # More urgent requests took some of its chunks. Split it, so as not to fetch those.
-                waiting.extendleft(reversed(_requests(left, rank)))
+                waiting.extendleft(reversed(_requests(request.wants, rank)))
         return None
-
-    def demanded(self) -> bool:
-        return any(request.rank == DEMAND for request in self.active)
 
     def _may_start(self, rank: int) -> bool:
         if rank == DEMAND:
             return len(self.active) < self._connections
-        if rank == FILL and any(request.rank < FILL for request in self.active):
-            return False
-        return len(self.active) < self._bulk
+        return len(self.active) < (self.fill_connections if rank == FILL else self._bulk)
 
 
-def neighbours(chunks: Iterable[Chunk], limit: int) -> Iterator[list[Chunk]]:
-    """Group chunks into ranges of at most `limit` bytes that one request each can read."""
+def neighbours(
+    chunks: Iterable[Chunk], limit: float = math.inf, plain_limit: float = math.inf
+) -> Iterator[list[Chunk]]:
+    """Group chunks into ranges that one request each can read, of at most `limit` stored bytes."""
     group: list[Chunk] = []
-    for chunk in sorted(chunks, key=lambda chunk: (chunk.pack, chunk.offset)):
+    plain = start = end = 0
+    for chunk in sorted(chunks, key=attrgetter("pack", "offset")):
+        _, size, pack, offset, stored = chunk
         if group and not (
-            chunk.pack == group[-1].pack
-            and 0 <= chunk.offset - group[-1].end <= MAX_GAP
-            and chunk.end - group[0].offset <= limit
+            pack == group[-1].pack
+            and 0 <= offset - end <= MAX_GAP
+            and offset + stored - start <= limit
+            and plain + size <= plain_limit
         ):
             yield group
             group = []
+        if not group:
+            plain, start = 0, offset
         group.append(chunk)
+        plain, end = plain + size, offset + stored
     if group:
         yield group
 
@@ -142,7 +188,7 @@ def neighbours(chunks: Iterable[Chunk], limit: int) -> Iterator[list[Chunk]]:
 def _requests(wants: list[Want], rank: int) -> list[Request]:
     """Plan requests, in the order in which their chunks were asked for."""
     position = {want.chunk.id: index for index, want in enumerate(wants)}
-    groups = neighbours((want.chunk for want in wants), REQUEST_BYTES[rank])
+    groups = neighbours((want.chunk for want in wants), REQUEST_BYTES[rank], REQUEST_PLAIN_BYTES)
     requests = []
     for indexes in sorted(([position[chunk.id] for chunk in group] for group in groups), key=min):
         requests.append(Request([wants[index] for index in indexes], rank))

@@ -10,7 +10,6 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from snapfs.chunker.ids import Bytes
@@ -23,11 +22,11 @@ from snapfs.format.pack import Chunk
 from snapfs.format.ref import Target
 from snapfs.format.workset import WorkingSet
 from snapfs.reader.base import BaseReader
-from snapfs.reader.fetcher import NotReady
+from snapfs.reader.fetcher import BULK_CONNECTIONS, NotReady
 from snapfs.reader.queue import AHEAD, DEMAND, GPU, HOT, RANKS
-from snapfs.settings import Settings
 from snapfs.telemetry import trace
 from snapfs.text import printable
+from snapfs.workers.arena import merged
 
 T = TypeVar("T")
 
@@ -77,11 +76,9 @@ class Snapshot:
         self.id = head.id
         self.description: dict[str, Any] = head.description
         self.workset: WorkingSet | None = None
-        self.recording = recording
         self.touched: dict[bytes, Touch] | None = {} if recording else None
         # True from the moment that any read has failed with `CorruptError` and found no repair.
         self.is_damaged = False
-        self._direct = False
         self._replacing_head = threading.Lock()
 
     def find(self, path: bytes) -> Node | None:
@@ -141,27 +138,23 @@ class Snapshot:
         return self.workset.ranges if self.workset else []
 
     def stream_working_set(self) -> None:
-        if self._direct and all(self.is_direct(path) for path, *_ in self.hot_ranges()):
-            return
         if self.workset:
             self.reader.fetcher.prefetch(self.workset.chunks, HOT)
 
-    def read_memory_directly(self) -> None:
-        """If the store is local, read `memory/` with `Fetcher.get_directly`, and never ahead."""
-        self._direct = self.reader.repository.is_local
+    @property
+    def connections(self) -> int:
+        return BULK_CONNECTIONS
 
-    def is_direct(self, path: bytes) -> bool:
-        return self._direct and path.startswith(b"memory/")
+    @property
+    def bytes_per_round_trip(self) -> int:
+        is_local = self.reader.repository.is_local
+        return 0 if is_local else self.reader.fetcher.link.bytes_per_round_trip
 
     def usage(self) -> Mapping[str, int]:
         return trace.counters()
 
-    def add_usage(self, usage: Mapping[str, int]) -> None:
-        for name, amount in usage.items():
-            trace.count(name, amount)
-
-    def reopener(self) -> Callable[[], "Snapshot"]:
-        return partial(_reopen, self.reader.settings, self.head.serialized)
+    def expect(self, size: int) -> None:
+        self.reader.fetcher.expect(size)
 
     def with_repair(self, read: Callable[[Head], T]) -> T:
         """Return `read(head)`. If that finds damage that has been repaired, read the new head."""
@@ -172,12 +165,14 @@ class Snapshot:
             except CorruptError as error:
                 self._recover(head, error)
 
-    def below(self, block: MetadataBlock, index: int, ahead: int = 0) -> MetadataBlock:
+    def below(
+        self, block: MetadataBlock, index: int, ahead: int = 0, *, is_touch: bool = True
+    ) -> MetadataBlock:
         """Return the lower block that an item names, and start to fetch `ahead` more after it."""
         chunk = block.chunk(index)
         assert chunk is not None
-        if self.touched is not None:
-            self.touched.setdefault(chunk.id, Touch(chunk, set()))
+        if is_touch and (touched := self.touched) is not None:
+            touched.setdefault(chunk.id, Touch(chunk, set()))
         key = chunk.id + block.items[index].digest
         lower = self.reader.blocks.get(key)
         if lower is None:
@@ -272,7 +267,6 @@ class File:
         self.snapshot = snapshot
         self.size = node.entry.size
         self._path = node.entry.path
-        self._direct = snapshot.is_direct(self._path)
         self._ino = node.ino
         # The top of the table of extents, with the head that it came from. Threads replace the
         # pair as a whole, so it needs no lock.
@@ -284,14 +278,19 @@ class File:
 
     def read(self, offset: int, size: int, urgency: str = "demand") -> Bytes:
         """Return a range, which is short only at the end of the file."""
+        parts = self.read_parts(offset, size, urgency)
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    def read_parts(self, offset: int, size: int, urgency: str) -> list[Bytes]:
+        """Like `read`, but leave the bytes where they are, in as few parts as that allows."""
         return self.snapshot.with_repair(lambda head: self._read(head, offset, size, urgency))
 
     def prefetch(self, offset: int, size: int, urgency: str) -> None:
-        if not self._direct:
-            chunks = _chunks(self.extents(offset, size))
-            self.snapshot.reader.fetcher.prefetch(chunks, RANKS[urgency])
+        """Start to fetch a range. A recording doesn't note this."""
+        extents = self.snapshot.with_repair(lambda head: self._extents(head, offset, size, False))
+        self.snapshot.reader.fetcher.prefetch(_chunks(extents), RANKS[urgency])
 
-    def _read(self, head: Head, offset: int, size: int, urgency: str) -> Bytes:
+    def _read(self, head: Head, offset: int, size: int, urgency: str) -> list[Bytes]:
         rank = RANKS[urgency]
         extents = self._extents(head, offset, size)
         touched = self.snapshot.touched
@@ -299,16 +298,14 @@ class File:
             for at, _, chunk in extents:
                 if chunk:
                     touched.setdefault(chunk.id, Touch(chunk, set())).places.add((self._path, at))
-        reader = self.snapshot.reader
-        get = reader.fetcher.get_directly if self._direct else reader.chunks
-        plain = iter(get(_chunks(extents), rank))
+        plain = iter(self.snapshot.reader.chunks(_chunks(extents), rank))
         pieces: list[Bytes] = []
         for at, length, chunk in extents:
             start, stop = max(offset - at, 0), min(offset + size - at, length)
             pieces.append(memoryview(next(plain))[start:stop] if chunk else bytes(stop - start))
-        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+        return pieces if len(pieces) == 1 else merged(pieces)
 
-    def _extents(self, head: Head, offset: int, size: int) -> list[Extent]:
+    def _extents(self, head: Head, offset: int, size: int, is_touch: bool = True) -> list[Extent]:
         origin, table = self._top
         if origin is not head:  # The snapshot was repaired, so the chunks lie elsewhere now.
             node = self.snapshot.node(self._ino)
@@ -317,11 +314,17 @@ class File:
         found: list[Extent] = []
         end = min(offset + size, self.size)
         if offset < end:
-            self._collect(table, 0, offset, end, found)
+            self._collect(table, 0, offset, end, found, is_touch)
         return found
 
     def _collect(
-        self, block: MetadataBlock, base: int, start: int, end: int, found: list[Extent]
+        self,
+        block: MetadataBlock,
+        base: int,
+        start: int,
+        end: int,
+        found: list[Extent],
+        is_touch: bool,
     ) -> None:
         first = max(bisect_right(block.starts, start - base) - 1, 0)
         stop = min(bisect_left(block.starts, end - base), len(block.items))
@@ -330,18 +333,14 @@ class File:
             if not block.level:
                 found.append(Extent(at, block.items[index].weight, block.chunk(index)))
                 continue
-            lower = self.snapshot.below(block, index, min(stop - index - 1, BLOCKS_AHEAD))
+            lower = self.snapshot.below(
+                block, index, min(stop - index - 1, BLOCKS_AHEAD), is_touch=is_touch
+            )
             if lower.rows:
                 raise record.damaged(
                     "the snapshot's metadata", "a metadata block of extents holds entries"
                 )
-            self._collect(lower, at, start, end, found)
-
-
-def _reopen(settings: Settings, head: bytes) -> Snapshot:
-    snapshot = Snapshot(BaseReader(settings), Head(head))
-    snapshot.read_memory_directly()
-    return snapshot
+            self._collect(lower, at, start, end, found, is_touch)
 
 
 def _chunks(extents: list[Extent]) -> list[Chunk]:

@@ -4,6 +4,7 @@ A hedged request asks for the same bytes on another connection, and whichever de
 Like the queue, this has no threads and no clock.
 """
 
+from snapfs.reader.link import Link
 from snapfs.reader.queue import Queue
 
 # A request is a straggler when it has been silent this many times as long as a first byte usually
@@ -19,20 +20,16 @@ CHECK_INTERVAL = FLOOR / 4
 
 
 class Stragglers:
-    def __init__(self, queue: Queue) -> None:
-        self._queue = queue
-        self._first_byte = 0.0
+    def __init__(self, queue: Queue, link: Link) -> None:
+        self._queue, self._link = queue, link
         self._budget = float(MAX_SAVED_HEDGES)
-
-    def note_first_byte(self, seconds: float) -> None:
-        self._first_byte += (seconds - self._first_byte) / 8
 
     def note_finished(self) -> None:
         self._budget = min(self._budget + 1 / REQUESTS_PER_HEDGE, MAX_SAVED_HEDGES)
 
     def hedge(self, now: float) -> int:
         """Queue a hedged request for each straggler that the budget covers, and return how many."""
-        silent = self._queue.stragglers(now - max(FLOOR, FACTOR * self._first_byte))
+        silent = self._queue.stragglers(now - max(FLOOR, FACTOR * self._link.usual_wait))
         chosen = silent[: int(self._budget)]
         for request in chosen:
             self._queue.add_hedge(request)

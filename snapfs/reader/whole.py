@@ -1,70 +1,92 @@
 """Reading a whole snapshot in order, with the fetching well ahead of the consumer."""
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, nullcontext, suppress
+from itertools import groupby
 
 from snapfs.cache.disk import object_key
 from snapfs.chunker.ids import Bytes
 from snapfs.errors import CorruptError
 from snapfs.format import keys
 from snapfs.format.entry import Entry
+from snapfs.format.pack import Chunk
 from snapfs.reader.queue import AHEAD, HOT
 from snapfs.reader.snapshot import Extent, Snapshot
 from snapfs.results import Progress
+from snapfs.workers.arena import merged
 
-# Fetching runs this many batches ahead, which keeps a dozen connections busy.
-BATCH_BYTES = 8 << 20
+# A batch takes one or two requests. As many are under way as the fetcher has connections for.
+BATCH_BYTES = 7 << 20
 BATCH_STEPS = 2048
-BATCHES_AHEAD = 7
 
 # A file's extents are listed in spans of this size, so that a huge one takes no more memory.
-_SPAN = 1 << 30
+_SPAN = 256 << 20
 
 _Step = tuple[Entry, Extent | None]
 
 
 def read_all(
     snapshot: Snapshot, progress: Progress | None = None
-) -> Iterator[tuple[Entry, int, Bytes | None]]:
-    """Yield (entry, offset, data) for each chunk of an entry, then once with no data.
+) -> Generator[tuple[Entry, int, Bytes | None], None, None]:
+    """Yield (entry, offset, data) for each part of an entry, then once with no data.
 
     Holes are skipped. A hard-linked file's data comes only with its first name.
     """
-    for entry, extent in _with_progress(snapshot, progress):
-        if extent is None:
-            yield entry, entry.size, None
-        elif extent.chunk:
-            yield entry, extent.offset, _read(snapshot, entry, extent)
+    with closing(_fetched(snapshot, progress)) as batches:
+        for steps, found in batches:
+            for (entry, is_data), run in groupby(
+                steps, lambda s: (s[0], bool(s[1] and s[1].chunk))
+            ):
+                extents = [extent for _, extent in run]
+                if is_data:
+                    offset = extents[0].offset if extents[0] else 0
+                    for part in merged(found[e.chunk.id] for e in extents if e and e.chunk):
+                        yield entry, offset, part
+                        offset += len(part)
+                elif extents[-1] is None:
+                    yield entry, entry.size, None
 
 
-def _read(snapshot: Snapshot, entry: Entry, extent: Extent) -> Bytes:
-    assert extent.chunk
+def _fetched(
+    snapshot: Snapshot, progress: Progress | None
+) -> Generator[tuple[list[_Step], dict[bytes, Bytes]], None, None]:
+    """Yield each batch with its chunks by id. It counts as done once the next is asked for."""
+    snapshot.expect(snapshot.head.bytes)
+    pool = ThreadPoolExecutor(snapshot.connections, "batch")
+    ahead: deque[tuple[list[_Step], Future[dict[bytes, Bytes]]]] = deque()
+    batches, done = _batches(snapshot), 0
+    try:
+        while True:
+            while len(ahead) < snapshot.connections and (batch := next(batches, None)):
+                ahead.append((batch, pool.submit(_read, snapshot, batch)))
+            if not ahead:
+                return
+            batch, reading = ahead.popleft()
+            yield batch, reading.result()
+            if progress:
+                done += sum(extent.size for _, extent in batch if extent)
+                progress(done, snapshot.head.bytes)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Closing the reader ends the other reads.
+
+
+def _read(snapshot: Snapshot, batch: list[_Step]) -> dict[bytes, Bytes]:
+    chunks = _chunks(batch)
     with suppress(CorruptError):
-        return snapshot.reader.fetcher.get([extent.chunk], AHEAD)[0]
+        plain = snapshot.reader.fetcher.get(chunks, AHEAD)
+        return {chunk.id: data for chunk, data in zip(chunks, plain, strict=True)}
     # A read through the file picks up a repair, or else reports the damage.
-    return snapshot.open(entry.path).read(extent.offset, extent.size, "ahead")
+    return {
+        extent.chunk.id: snapshot.open(entry.path).read(extent.offset, extent.size, "ahead")
+        for entry, extent in batch
+        if extent and extent.chunk
+    }
 
 
-def _with_progress(snapshot: Snapshot, progress: Progress | None) -> Iterator[_Step]:
-    """Report progress. An extent counts as done once the consumer asks for the next step."""
-    done = 0
-    for entry, extent in _fetched_ahead(snapshot):
-        yield entry, extent
-        if extent and progress:
-            progress(done := done + extent.size, snapshot.head.bytes)
-
-
-def _fetched_ahead(snapshot: Snapshot) -> Iterator[_Step]:
-    ahead: deque[list[_Step]] = deque()
-    for batch in _batches(snapshot):
-        chunks = [extent.chunk for _, extent in batch if extent and extent.chunk]
-        snapshot.reader.fetcher.prefetch(chunks, AHEAD)
-        ahead.append(batch)
-        if len(ahead) > BATCHES_AHEAD:
-            yield from ahead.popleft()
-    for batch in ahead:
-        yield from batch
+def _chunks(batch: list[_Step]) -> list[Chunk]:
+    return [extent.chunk for _, extent in batch if extent and extent.chunk]
 
 
 def _batches(snapshot: Snapshot) -> Iterator[list[_Step]]:
@@ -102,9 +124,9 @@ def fill_cache(
     sizes: dict[bytes, int] = {}
     if not only_hot:
         blocks = snapshot.touched = {}  # The walk notes each metadata block here.
-        for entry, extent in _with_progress(snapshot, progress):
-            if extent and extent.chunk:
-                sizes[extent.chunk.id] = len(_read(snapshot, entry, extent))
+        with closing(_fetched(snapshot, progress)) as batches:
+            for batch, _ in batches:
+                sizes.update((chunk.id, chunk.size) for chunk in _chunks(batch))
         sizes.update((id, block.chunk.size) for id, block in blocks.items())
     if snapshot.workset:
         for chunk in snapshot.workset.chunks:
@@ -114,4 +136,5 @@ def fill_cache(
                 sizes[chunk.id] = sizes.pop(chunk.id, chunk.size)  # Moves it to the end.
         sizes[object_key(keys.WORKSETS + snapshot.id)] = len(snapshot.workset.serialize())
     sizes[object_key(keys.SNAPSHOTS + snapshot.id)] = len(snapshot.head.serialized)
+    snapshot.reader.flush()
     return sizes

@@ -37,5 +37,5 @@ def steps(settings: Settings, *, is_first_snapshot: bool = False) -> list[Step]:
         HostStep(settings.memory_check),
         ReseedStep(),
         hook_step(settings.hooks, settings.hook_deadline),
-        GpuStep(settings.gpu_deadline, settings.gpu_fillers),
+        GpuStep(settings.gpu_deadline),
     ]

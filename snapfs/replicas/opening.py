@@ -33,8 +33,8 @@ class Opening:
         is_wanted = self._plan.recording in ("if missing", "by default")
         if is_wanted and snapshot.workset is None and self._reader.repository.is_writable:
             snapshot = Snapshot(self._reader, snapshot.head, recording=True)
-        if self._restores_gpu(snapshot.head):
-            snapshot.read_memory_directly()
+        if self._restores_gpu(snapshot.head) and (count := self._reader.settings.gpu_fillers):
+            self._reader.fetcher.workers.count = count
         return snapshot
 
     def cancel(self) -> None:

@@ -1,7 +1,7 @@
 """Recording a replica's working set: when the recording ends, and storing the result.
 
-While a recording runs there is no read-ahead and no fill, because both would hide which pages the
-workload touches. So the fill begins when the recording ends.
+While a recording runs, no page is placed before it faults, because that would hide whether the
+workload touches it. Memory is still fetched ahead into the cache, so most faults are short.
 """
 
 import logging
@@ -10,9 +10,10 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from snapfs.errors import SnapfsError
+from snapfs.errors import ReadOnlyError, SnapfsError
 from snapfs.reader import Snapshot
 from snapfs.replicas.failures import explained
+from snapfs.restore.addresses import blocks
 from snapfs.restore.defaults import STOP_GRACE
 from snapfs.restore.replica import Replica
 from snapfs.restore.steps.hooks import workload
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # With no check and no server of ours, nothing shows when a workload has done its first work.
 RECORDING_SECONDS = 10.0
+# The memory is queued for fetching in steps of this size, between which faults get their turn.
+PREFETCH_STEP = 64 << 20
 # How often a recording looks for the first answer. Each look lists one process's descriptors.
 LOOK_INTERVAL = 0.05
 
@@ -47,8 +50,8 @@ class Recorder:
             self._snapshot = snapshot
 
     def prefetch(self) -> None:
-        """Bring the memory into the cache, so that an automatic recording's faults are short."""
-        if self._snapshot and self._is_automatic:
+        """Bring the memory into the cache, so that a recording's faults are short."""
+        if self._snapshot:
             threading.Thread(target=self._prefetch, args=[self._snapshot], daemon=True).start()
 
     def store_after_check(self) -> None:
@@ -89,7 +92,11 @@ class Recorder:
             with explained():
                 self.store()
         except SnapfsError as error:
-            log.warning("the working set was not stored: %s", error)
+            is_unasked = self._replica.plan.recording == "by default"
+            level = (
+                logging.INFO if is_unasked and isinstance(error, ReadOnlyError) else logging.WARNING
+            )
+            log.log(level, "the working set was not stored: %s", error)
 
     def store(self) -> None:
         """End the recording, store the working set, and let the fill begin."""
@@ -98,11 +105,16 @@ class Recorder:
                 return
             from snapfs.publish import workset  # The publisher is slow to load.
 
+            touched = dict(snapshot.touched or {})
+            snapshot.touched = None
+            snapshot.reader.fetcher.drop_fill()  # It would slow the upload down.
             try:
-                if self._is_worth_storing:
-                    workset.save(self._settings, snapshot)
+                # Replicas that start together all record, and the first one's result will do.
+                if self._is_worth_storing and not (
+                    self._is_automatic and snapshot.reader.workset(snapshot.id)
+                ):
+                    workset.save(self._settings, snapshot, touched)
             finally:
-                snapshot.touched, snapshot.recording = None, False
                 self._snapshot = None
                 if self._replica.pager:
                     self._replica.pager.start_filling()
@@ -117,15 +129,18 @@ class Recorder:
 
     def _prefetch(self, snapshot: Snapshot) -> None:
         gpu = self._replica.description.gpu
-        # The GPU's fillers are fetching these ranges already.
+        # The pager is fetching these ranges already.
         skipped = (
             {os.fsencode(one.path): sorted(one.ranges) for one in gpu.processes} if gpu else {}
         )
+        room = self._settings.cache_size // 2  # More would evict what has been fetched.
         with suppress(SnapfsError):
             for name in snapshot.names(b"memory"):
                 if name.startswith(b"pages"):
                     file, start = snapshot.open(path := b"memory/" + name), 0
                     for offset, size in [*skipped.get(path, ()), (file.size, 0)]:
-                        # "gpu" is the lowest urgency that doesn't pause while faults are served.
-                        file.prefetch(start, offset - start, "gpu")
+                        for block in blocks(start, offset - start, PREFETCH_STEP):
+                            if (room := room - block[1]) < 0 or snapshot.touched is None:
+                                return
+                            file.prefetch(*block, "fill")
                         start = offset + size

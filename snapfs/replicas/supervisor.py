@@ -147,7 +147,6 @@ class Supervisor:
                 replica.guard.skip_pids(process.last_pid)
             if plan.first_snapshot:
                 readiness.refuse_early_answer(replica)
-            self._recorder.prefetch()
             for step in self._steps:
                 step.begin(replica)
 
@@ -209,9 +208,10 @@ class Supervisor:
                     fail=self.fail,
                     hold_fds=DescriptorHolder(replica.inside).hold,
                     guard=replica.guard.pid,
-                    read_ahead=not self._recorder.is_recording,
+                    is_recording=self._recorder.is_recording,
                 )
                 replica.pager.listen(replica.work)
+                self._recorder.prefetch()
         for step in self._steps:
             step.staged(replica)
 

@@ -12,6 +12,7 @@ import re
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterable
 
 from snapfs.chunker.ids import Bytes
 from snapfs.restore.linux import syscalls
@@ -67,6 +68,14 @@ class Arena:
             return _address(memoryview(data)) - self._address
         return None
 
+    def share(self, data: Bytes) -> memoryview | None:
+        """Return these bytes as a view of the arena, after a copy if they lie elsewhere."""
+        if isinstance(data, memoryview) and self.offset(data) is not None:
+            return data
+        if (lease := self.lease(len(data))) is not None:
+            lease[:] = data
+        return lease
+
     def trim(self) -> None:
         """Give the pages of all free ranges back to the kernel."""
         with self._lock:
@@ -78,6 +87,25 @@ class Arena:
         while self.returned:
             first, units = self.returned.popleft()
             self._units[first : first + units] = _FREE * units
+
+
+def merged(parts: Iterable[Bytes]) -> list[Bytes]:
+    """Return the same bytes, with each run of neighbours in one lease as a single view."""
+    runs: list[Bytes] = []
+    owner: object = None
+    whole, start, end = memoryview(b""), 0, 0
+    for part in filter(None, parts):
+        if not (isinstance(part, memoryview) and isinstance(part.obj, _Lease)):
+            runs.append(part)
+            owner = None
+            continue
+        at = _address(part) - ctypes.addressof(part.obj)
+        if part.obj is owner and at == end:
+            runs.pop()
+        else:
+            owner, whole, start = part.obj, memoryview(part.obj).cast("B"), at
+        runs.append(whole[start : (end := at + len(part))])
+    return runs
 
 
 def _address(view: memoryview) -> int:

@@ -14,14 +14,10 @@ from snapfs.errors import SnapfsError
 from snapfs.restore.linux import deadlines, syscalls
 from snapfs.telemetry import trace
 from snapfs.version import __version__
-from snapfs.workers.job import LINES, Greeting, Order, Reply, Setup
+from snapfs.workers.job import LINES, Greeting, NoWorker, Order, Reply, Setup
 
 # How long to wait for a killed process to be gone. One that is stuck in the kernel takes longer.
 EXIT_SECONDS = 2.0
-
-
-class NoWorker(Exception):
-    """No worker has done the job, though one may have done a part of it. None is still at it."""
 
 
 class Line:

@@ -16,6 +16,10 @@ from snapfs.telemetry.trace import Span
 LINES = 8
 
 
+class NoWorker(Exception):
+    """No worker has done the job, though one may have done a part of it. None is still at it."""
+
+
 class Context(NamedTuple):
     repository: Repository  # A worker's has the credentials of the deciding process.
     memory: memoryview  # The whole arena. A job may touch only the ranges that it was given.

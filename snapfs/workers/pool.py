@@ -10,12 +10,11 @@ they have been idle for a while.
 
 import logging
 import os
-import pickle
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from snapfs.errors import SnapfsError, UnavailableError
 from snapfs.repository import Repository
@@ -23,16 +22,19 @@ from snapfs.restore.errors import RestoreError, StalledError
 from snapfs.restore.linux import deadlines
 from snapfs.telemetry import trace
 from snapfs.workers.arena import Arena
-from snapfs.workers.handles import ForkServer, NoWorker, Worker
-from snapfs.workers.job import LINES, Context, Order, Setup
+from snapfs.workers.job import LINES, Context, NoWorker, Order, Setup
+
+if TYPE_CHECKING:
+    from snapfs.workers.handles import ForkServer, Worker
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0))
 # A large machine keeps a few cores for the deciding process and the workload. Sixteen workers
-# decode faster than that process can plan for them, and on a single core they would gain nothing.
-DEFAULT_COUNT = min(CORES - CORES // 8, 16) if CORES > 1 else 0
+# decode faster than that process can plan for them. Threads keep two cores busy in spite of the
+# GIL, so there workers would only add their own costs.
+DEFAULT_COUNT = min(CORES - CORES // 8, 16) if CORES > 2 else 0
 # Idle workers end after this many seconds, so that a quiet mount or replica holds no memory.
 IDLE_SECONDS = 10.0
 # After this many deaths no worker is replaced, since the cause is probably a lack of memory.
@@ -149,7 +151,7 @@ class Workers:
         if manager:
             manager.join()
 
-    def _lose(self, worker: Worker) -> None:
+    def _lose(self, worker: "Worker") -> None:
         with self._lock:
             if worker in self._workers:
                 self._workers.remove(worker)
@@ -159,6 +161,10 @@ class Workers:
         worker.kill()
 
     def _manage(self) -> None:
+        import pickle  # These are slow to load, and a small job doesn't need them.
+
+        from snapfs.workers.handles import ForkServer
+
         try:
             setup = Setup(self._repository.settings, self._modules)
             with closing(ForkServer(setup, self.arena.fd)) as server:
@@ -177,7 +183,7 @@ class Workers:
                 self._manager = None
                 self._settled.set()
 
-    def _keep_running(self, server: ForkServer) -> None:
+    def _keep_running(self, server: "ForkServer") -> None:
         while True:
             missing = {*range(1, self.count + 1)} - {w.number for w in self._workers[:]}
             if missing and self._deaths < MAX_DEATHS:

@@ -20,8 +20,8 @@ def test_a_snapshot_that_fits_stays_whole_past_an_eviction(home):
     assert read(f"new@{id}", "f") == data
 
 
-def test_tiny_files_count_by_their_blocks(cli):
-    write("a", {f"{number}": b"%d" % number for number in range(500)})
+def test_tiny_files_count_for_more_than_their_bytes(cli):
+    write("a", {f"{number}": b"%d" % number for number in range(2500)})
     done = cli("prefetch", "a", "--cache-size", "1M")
     assert "Raise --cache-size" in done.stderr
     assert "prefetched" not in done.stdout

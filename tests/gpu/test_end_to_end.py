@@ -118,16 +118,19 @@ def test_a_restore_that_fails_or_hangs_leaves_nothing(cli, worker, saved):
     assert "did not return in 2 s" in refused(cli, env={"SNAPFS_GPU_DEADLINE": "2s"})
 
 
-def test_a_stopped_filler_ends_the_restore_with_a_message(cli, worker, saved, tmp_path):
-    # A filler stops when it loads numpy. The pager may need numpy too, and gets the real one.
+def test_stopped_workers_do_not_hold_up_the_restore(cli, worker, saved, tmp_path):
+    # Workers start for any size, and their fork server stops as it loads numpy.
     stop = (
         "import os, signal, sys\n"
-        "if 'filler' in sys.argv[0]: os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "if 'workers' in sys.argv[0]: os.kill(os.getpid(), signal.SIGSTOP)\n"
         "sys.path.remove(os.path.dirname(__file__)); del sys.modules['numpy']; import numpy"
     )
     (tmp_path / "numpy.py").write_text(stop)
-    message = refused(cli, env={"SNAPFS_STALL_SECONDS": "1", "PYTHONPATH": str(tmp_path)})
-    assert "the fetching of the GPU state has made no progress" in message
+    (tmp_path / "sitecustomize.py").write_text(
+        "import snapfs.reader.fetcher as fetcher; fetcher.WORKERS_FROM = 0"
+    )
+    replica = restore(cli, env={"SNAPFS_GPU_FILLERS": "2", "PYTHONPATH": str(tmp_path)})
+    assert worker.ask(replica["pid"]) == saved
 
 
 def test_damaged_state_never_reaches_a_running_workload(cli, worker, home):

@@ -2,7 +2,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snapfs.format.pack import Chunk
-from snapfs.reader.queue import AHEAD, DEMAND, FILL, GPU, HOT, MAX_GAP, REQUEST_BYTES, Queue
+from snapfs.reader.queue import (
+    AHEAD,
+    DEMAND,
+    FILL,
+    GPU,
+    HOT,
+    MAX_GAP,
+    REQUEST_BYTES,
+    REQUEST_PLAIN_BYTES,
+    Queue,
+)
 
 SIZE = 256 << 10
 
@@ -41,22 +51,50 @@ def test_bulk_leaves_connections_for_demand():
     assert shape(started(queue)) == [["b0"], ["b2"]]
 
 
-def test_the_fill_waits_for_everything_else():
+def test_the_fill_takes_only_the_connections_that_are_spare():
     queue = Queue(9, 9)
-    queue.add(chunks("a", 0), FILL)
-    queue.add(chunks("b", 0), GPU)
-    (first,) = started(queue)
-    queue.active.remove(first)
-    assert shape([first, *started(queue)]) == [["b0"], ["a0"]]
+    queue.fill_connections = 3
+    queue.add(chunks("a", 0, 2, 4, 6), FILL)
+    queue.add(chunks("b", 0), DEMAND)
+    assert shape(started(queue)) == [["b0"], ["a0"], ["a2"]]
+    queue.add(chunks("c", 0), AHEAD)
+    assert shape(started(queue)) == [["c0"]]
+    queue.fill_connections = 9
+    assert shape(started(queue)) == [["a4"], ["a6"]]
 
 
 def test_a_demand_takes_its_chunk_out_of_the_fill():
     queue = Queue(9, 9)
     queue.add(chunks("a", 0, 1, 2, 3), FILL)
     queue.add(chunks("a", 1), DEMAND)
-    assert shape(started(queue)) == [["a1"]]
-    queue.active.clear()
-    assert shape(started(queue)) == [["a0"], ["a2", "a3"]]
+    assert shape(started(queue)) == [["a1"], ["a0"], ["a2", "a3"]]
+
+
+def test_a_dropped_fill_keeps_what_a_read_needs():
+    queue = Queue(9, 9)
+    _, read, _, _ = queue.add(chunks("a", 0, 2, 4, 5), FILL)
+    read.is_read = True
+    queue.add(chunks("a", 4), AHEAD)
+    queue.drop_fill()
+    assert shape(started(queue)) == [["a4"], ["a2"]]
+    assert queue.wants.keys() == {b"a4", b"a2"}
+
+
+def test_chunks_that_compress_well_make_no_huge_request():
+    queue = Queue(99, 99)
+    queue.add([Chunk(b"%d" % n, 1 << 20, "a", n * 100, 100) for n in range(100)], HOT)
+    assert max(len(request.wants) for request in started(queue)) << 20 == REQUEST_PLAIN_BYTES
+
+
+def test_what_the_cache_lacks_after_all_is_fetched_at_the_rank_of_its_most_urgent_reader():
+    queue = Queue(9, 9)
+    cached = queue.start_cached(chunks("a", 0, 1), FILL)
+    queue.add(chunks("a", 1), DEMAND)
+    assert not started(queue)
+    cached.wants[0].data = b"found"
+    queue.requeue(cached)
+    (request,) = started(queue)
+    assert (shape([request]), request.rank) == ([["a1"]], DEMAND)
 
 
 def test_a_demand_brings_its_part_of_the_working_set_forward():

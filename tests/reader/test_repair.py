@@ -96,7 +96,6 @@ def test_damaged_metadata_is_noted_and_repaired_too(snapshot, home, read):
 
 def test_a_reader_that_meets_only_repaired_damage_is_not_damaged(snapshot, home):
     node = snapshot.find(b"memory/data")
-    reopen = snapshot.reopener()
     steps = read_all(snapshot)
     next(steps)
     damage(home)
@@ -104,12 +103,9 @@ def test_a_reader_that_meets_only_repaired_damage_is_not_damaged(snapshot, home)
     snapshot.reader.fetcher.trim()
     assert b"".join(d for e, _, d in steps if d and e.path == b"memory/data") == DATA
     assert snapshot.file(node).read(0, len(DATA)) == DATA  # The node is from before the repair.
-    other = reopen()  # This opens the snapshot with the old head, as a GPU filler does.
-    with other.reader:
-        assert other.open(b"memory/data").read(0, len(DATA), "gpu") == DATA
     with pytest.raises(NotFoundError):
         snapshot.open(b"absent")
-    assert not snapshot.is_damaged and not other.is_damaged
+    assert not snapshot.is_damaged
 
 
 def test_pins_follow_the_repaired_head(snapshot, home, monkeypatch):

@@ -12,6 +12,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
@@ -28,16 +29,14 @@ from snapfs.restore.step import Step
 if TYPE_CHECKING:
     from snapfs.gpu.checkpoint import Suspended
     from snapfs.gpu.driver import Driver
-    from snapfs.restore.steps.cuda.fill import GpuFill
 
 
 class GpuStep(Step):
-    def __init__(self, deadline: float, fillers: int = 0) -> None:
+    def __init__(self, deadline: float) -> None:
         self._deadline = deadline
-        self._fillers = fillers
         self._driver: Driver | None = None
         self._suspended: Suspended | None = None
-        self._fill: GpuFill | None = None
+        self._placed: Future[None] | None = None  # The state, in a lazy restore.
         self._moves: dict[str, str] = {}
         self._uninterrupted: Callable[[], AbstractContextManager[None]] = _signals_deferred
 
@@ -46,19 +45,16 @@ class GpuStep(Step):
             return
         from snapfs.gpu import devices
         from snapfs.gpu.driver import Driver
-        from snapfs.restore.steps.cuda.fill import GpuFill
 
         span = partial(replica.span, "gpu")
         self._driver = replica.cleanup.enter_context(Driver(self._deadline, span))
         try:
-            # The driver's helpers and the fillers are slow to start, so they all start now, in
-            # parallel. Nothing is downloaded yet.
+            # The driver's helpers and the worker processes are slow to start, so they all start
+            # now, in parallel. Nothing is downloaded yet.
             with Driver(self._deadline, span) as driver:
                 driver.prepare()
                 self._driver.prepare(cuda=True)
-                if not replica.plan.eager:
-                    self._fill = GpuFill(replica, state.processes, self._fillers)
-                    replica.cleanup.callback(self._fill.close)
+                replica.source.expect(sum(n for one in state.processes for _, n in one.ranges))
                 worker = driver.inventory()
         except GpuError as error:
             needs = f"{devices.models(state.devices)} with driver {state.driver}"
@@ -69,16 +65,15 @@ class GpuStep(Step):
     def begin(self, replica: Replica) -> None:
         if self._driver:
             replica.source.stream_working_set()
-        if self._fill:
-            self._fill.start()
 
     def staged(self, replica: Replica) -> None:
         if self._driver:
             from snapfs.restore.steps.cuda import sockets
 
             sockets.rename(replica.images, replica.guard.pid)
-        if self._fill:
-            self._fill.allow_placing()
+        if self._driver and replica.pager and (state := replica.description.gpu):
+            ranges = {os.fsencode(one.path): one.ranges for one in state.processes}
+            self._placed = replica.pager.fill_gpu_state(ranges)
 
     def started(self, replica: Replica) -> None:
         if not (self._driver and replica.description.gpu):
@@ -91,8 +86,17 @@ class GpuStep(Step):
             raise RestoreError(f"process {missing[0]} ended before its GPU state was restored.")
         pids = [hosts[pid] for pid in wanted]
         with replica.phase("gpu"), self._driver as driver:
-            waits = (self._fill.arriving, self._fill.wait) if self._fill else ()
-            checkpoint.resume(driver, pids, self._moves, *waits)
+            checkpoint.resume(driver, pids, self._moves, self._is_arriving, self._await_state)
+
+    def _is_arriving(self) -> bool:
+        if self._placed and not self._placed.done():
+            return True
+        self._await_state()
+        return False
+
+    def _await_state(self) -> None:
+        if self._placed:
+            self._placed.result()
 
     def before_first_snapshot(self, replica: Replica) -> None:
         # A supervisor's signal handlers stop the workload, and interrupt no call.

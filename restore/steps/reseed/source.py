@@ -41,11 +41,14 @@ class MarkingSource:
 
 
 class _MarkingFile:
+    """Only the methods that return no bytes are passed on, so that no read can go unmarked."""
+
     def __init__(self, file: SourceFile, name: str, memory: DumpedMemory) -> None:
         self._file, self._name, self._memory = file, name, memory
+        self.size, self.extents, self.prefetch = file.size, file.extents, file.prefetch
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
+    def read_parts(self, offset: int, size: int, urgency: Urgency) -> list[memoryview]:
+        return [self.read(offset, size, urgency)]
 
     def read(self, offset: int, size: int, urgency: Urgency = "demand") -> memoryview:
         start, end = offset // WORD * WORD, -(-(offset + size) // WORD) * WORD

@@ -66,6 +66,8 @@ def test_a_large_heap_answers_with_little_fetched_and_then_fills(serve, link, ho
     answer = server.get("/answer")
     size = client.checkpoint("heap", pid=server.pid)["bytes"]
     link.shape(delay=0.03)
+    client.restore("heap", ready=server.url("/answer"), record=True)
+    client.stop("heap")
     assert client.restore("heap", ready=server.url("/answer"))["fetched_bytes"] < 0.15 * size
     assert server.get("/answer") == answer
     control.ask(*registry.every(str(home / "state")), "fill")

@@ -11,10 +11,11 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 from snapfs.errors import SnapfsError
+from snapfs.extract.writes import Writes
 from snapfs.format import record
 from snapfs.format.entry import Entry
 from snapfs.reader.snapshot import Snapshot
@@ -44,13 +45,14 @@ def extract(snapshot: Snapshot, target: str, progress: Progress | None = None) -
 
 
 def _fill(snapshot: Snapshot, target: str, progress: Progress | None) -> None:
-    folder = _Destination(target)
+    folder = _Destination(target, Writes(snapshot.reader.fetcher.workers))
     try:
-        for entry, offset, data in read_all(snapshot, progress):
-            if data is None:
-                folder.finish(entry)
-            else:
-                folder.write(entry, offset, data)
+        with closing(read_all(snapshot, progress)) as parts:
+            for entry, offset, data in parts:
+                if data is None:
+                    folder.finish(entry)
+                else:
+                    folder.write(entry, offset, data)
         folder.finish_directories()
     except BaseException as error:
         current = folder.current
@@ -80,7 +82,8 @@ def _prepare(target: str) -> None:
 
 
 class _Destination:
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, writes: Writes) -> None:
+        self._writes = writes
         self._target = os.fsencode(os.path.realpath(target))
         self._mode = stat.S_IMODE(os.stat(target).st_mode)
         # Directories get their own ACLs last, so a new file can inherit one only from the target.
@@ -92,10 +95,7 @@ class _Destination:
         self.current = b""
 
     def write(self, entry: Entry, offset: int, data: bytes | memoryview) -> None:
-        fd, view = self._open(entry), memoryview(data)
-        while view:
-            written = os.pwrite(fd, view, offset)
-            view, offset = view[written:], offset + written
+        self._writes.write(self._open(entry), entry.size, offset, data)
 
     def finish(self, entry: Entry) -> None:
         path = self._path(entry.path)
@@ -110,6 +110,7 @@ class _Destination:
         elif entry.link:
             os.link(self._path(entry.link), path, follow_symlinks=False)
         elif stat.S_ISREG(entry.mode):
+            self._writes.finish()
             os.ftruncate(self._open(entry), entry.size)
             self.close()
             self._apply(entry)
@@ -133,6 +134,7 @@ class _Destination:
     def close(self) -> None:
         if self._file is not None:
             fd, self._file = self._file, None
+            self._writes.abandon()
             os.close(fd)
 
     def undo(self) -> None:
@@ -153,7 +155,7 @@ class _Destination:
 
     def _open(self, entry: Entry) -> int:
         if self._file is None:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
             self._file = os.open(self._path(entry.path), flags, 0o600)
         return self._file
 
