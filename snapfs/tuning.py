@@ -19,7 +19,10 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _MALLOC = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 16 << 20, _ARENA_MAX: 1}
 
 
-def reuse_buffers() -> None:
+def for_any_process() -> None:
+    # The float codec imports numpy, whose BLAS would start a spinning thread on each core. `putenv`
+    # leaves `os.environ` unchanged, so a workload doesn't inherit this variable.
+    os.putenv("OPENBLAS_NUM_THREADS", "1")
     with suppress(AttributeError):  # Other C libraries may lack `mallopt`.
         for option, value in _MALLOC.items():
             ctypes.CDLL(None).mallopt(option, value)
@@ -27,8 +30,5 @@ def reuse_buffers() -> None:
 
 def for_serving() -> None:
     """Prepare a process in which many threads move bytes while a workload waits."""
-    reuse_buffers()
+    for_any_process()
     sys.setswitchinterval(SWITCH_INTERVAL)
-    # The float codec imports numpy, whose BLAS would start a spinning thread on each core. `putenv`
-    # leaves `os.environ` unchanged, so a workload doesn't inherit this variable.
-    os.putenv("OPENBLAS_NUM_THREADS", "1")

@@ -11,8 +11,8 @@ from snapfs.restore.pager.pagesfile import PagesFile
 
 # The working set is already being fetched, so its threads only decode and copy. A batch is large
 # enough that they seldom hold the GIL, and small enough to keep to the order of first touch.
-HOT_BATCH = 2 << 20
-HOT_THREADS = min(max(os.cpu_count() or 1, 3), 8)
+HOT_THREADS = min(max(len(os.sched_getaffinity(0)), 3), 16)
+HOT_BATCH = (4 if HOT_THREADS > 4 else 2) << 20
 # Each thread of the fill holds one block. A fault may have to wait for the block that is bringing
 # its page, so blocks are small. Nothing but the driver waits for GPU state.
 FILL_BLOCK = 4 << 20

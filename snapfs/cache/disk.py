@@ -101,14 +101,16 @@ class DiskCache:
         missing = (
             s for key, s in sizes.items() if key not in located or located[key].file not in here
         )
-        overhead = self._index_size(0) + BLOCK
-        return sum(map(_charge, sizes.values())) + overhead, sum(map(_charge, missing))
+        # Some files are only partly filled, and an eviction frees more than it must.
+        needed = sum(map(_charge, sizes.values())) * 17 // 16 + self._index_size(0) + BLOCK
+        return needed, sum(map(_charge, missing))
 
     def write(self, items: Iterable[Item]) -> None:
         """Keep each (key, data), as far as the limit and the disk allow."""
         try:
             for batch in _batches(items, self._limit // 8):
-                self._write(batch)
+                while batch:
+                    batch = batch[self._write(batch) :]
         except OSError as error:
             self.note_failure(error.strerror or str(error))
 
@@ -124,16 +126,18 @@ class DiskCache:
         if self._clearing.acquire(blocking=False) and self._folder.has_old_layout():
             threading.Thread(target=self._folder.clear_old_layout, daemon=True).start()
 
-    def _write(self, items: Sequence[Item]) -> None:
-        size = on_disk(sum(_charge(len(data)) for _, data in items))
-        if size + BLOCK * (len(items) + 1) > self._limit and len(items) == 1:
-            return
+    def _write(self, items: Sequence[Item]) -> int:
+        """Write as many items as one data file has room for, and return how many that is."""
+        if on_disk(len(items[0][1])) + 2 * BLOCK > self._limit:
+            return 1  # It can never fit.
         if (index_size := self._index_size(len(items))) > self._limit // 2:
             with suppress(FileNotFoundError):  # The limit has been lowered, so start afresh.
                 os.unlink(self._folder.path("index"))
             index_size = self._index_size(len(items))
         with ExitStack() as stack:
-            file, fd, offset = self._ledger.reserve(size, index_size, stack)
+            charges = [_charge(len(data)) for _, data in items]
+            file, fd, offset, count = self._ledger.reserve(charges, index_size, stack)
+            items = items[:count]
             buffers = [data for _, data in items]
             if os.pwritev(fd, buffers, offset) < sum(map(len, buffers)):
                 raise OSError("the disk is full")
@@ -142,6 +146,7 @@ class DiskCache:
             for key, data in items:
                 index.insert(table, key, Location(file, offset, len(data)), exists)
                 offset += len(data)
+        return count
 
     def _index_size(self, new_keys: int) -> int:
         """Return the most that the index takes up on disk once it has this many more keys."""

@@ -1,23 +1,29 @@
 """Making room in the cache, so that its limit holds across processes.
 
-One small file, the ledger, counts the bytes of the data files and names those that are being
-filled. While it holds the ledger's lock, a writer lengthens one of those by what it is about to
-write. So the files' lengths include the writes that are in progress, and a lost ledger can be
-counted again. An eviction removes whole files, the least recently used first.
+A data file gets its full length when it is created, and counts with that length from then on. One
+small file, the ledger, has the sum of the lengths, and says how far the files that are being filled
+are taken. A lost ledger is counted again. An eviction removes whole files, the least recently used
+first.
+
+All writers share the ledger's lock, so nothing that waits for another write may be done under it.
+That includes changing the length of a file that is in use.
 """
 
 import fcntl
 import os
 import struct
 import time
+from bisect import bisect_right
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from itertools import accumulate
 from typing import NamedTuple
 
 from snapfs.cache.folder import Folder, data_file
 from snapfs.chunker.ids import ID_SIZE, chunk_id
 
 # A full cache has about this many data files, so an eviction has few to look at, and drops little.
-FILES = 256
+FILES = 512
 MAX_FILE = 1 << 30
 # An eviction frees this share of the limit beyond what is needed, so that few writes make one.
 SLACK = 1 / 32
@@ -27,13 +33,14 @@ LANES = 16
 LOCK_WAIT = 5.0
 BLOCK = 4096
 
-_LEDGER = struct.Struct("<Q" + "8s" * LANES)
+_LEDGER = struct.Struct("<Q" + "8sQ" * LANES)
 
 
 class Reservation(NamedTuple):
     file: bytes
     fd: int
     offset: int
+    items: int  # How many of the items fit.
 
 
 class Ledger:
@@ -41,39 +48,40 @@ class Ledger:
         self._folder, self._limit, self._lane = folder, limit, lane % LANES
         self._is_stuck = False
 
-    def reserve(self, size: int, index_size: int, stack: ExitStack) -> Reservation:
-        """Return room for `size` bytes, given that the index will take up `index_size`.
+    def reserve(self, sizes: Sequence[int], index_size: int, stack: ExitStack) -> Reservation:
+        """Return room for at least the first of some items, given what the index will take up.
 
         `stack` closes the files. That includes evicted ones, so the slow freeing of their blocks
         happens outside the lock.
         """
+        ends, at = list(accumulate(sizes)), 1 + 2 * self._lane
         ledger = self._folder.create("ledger")
         try:
             self._lock(ledger)
             text = os.pread(ledger, _LEDGER.size + ID_SIZE, 0)
             is_whole = chunk_id(text[: _LEDGER.size]) == text[_LEDGER.size :]
-            used, *lanes = _LEDGER.unpack_from(text if is_whole else bytes(_LEDGER.size))
-            most = self._limit - size - index_size - BLOCK
-            if not is_whole or used > most:
-                used = self._evict(most, stack)
-            reserved = self._open(lanes[self._lane], stack)
-            lanes[self._lane] = reserved.file
-            text = _LEDGER.pack(used + size, *lanes)
+            fields = list(_LEDGER.unpack_from(text if is_whole else bytes(_LEDGER.size)))
+            used, (file, offset), count = fields[0], fields[at : at + 2], 0
+            most = self._limit - index_size - BLOCK
+            with suppress(OSError):
+                if used <= most:
+                    stack.callback(os.close, fd := self._folder.open(data_file(file), os.O_RDWR))
+                    count = bisect_right(ends, os.fstat(fd).st_size - offset)
+            if not count:
+                length = on_disk(max(min(self._limit // FILES, MAX_FILE), ends[-1]))
+                if not is_whole or used + length > most:
+                    used = self._evict(most - length, stack)
+                file, offset, count, used = os.urandom(8), 0, len(ends), used + length
+            fields[0], fields[at : at + 2] = used, (file, offset + ends[count - 1])
+            text = _LEDGER.pack(*fields)
             os.pwrite(ledger, text + chunk_id(text), 0)
-            os.ftruncate(reserved.fd, reserved.offset + size)
-            return reserved
+            if not offset:
+                stack.callback(os.close, fd := self._folder.create(data_file(file)))
+                os.ftruncate(fd, length)
+            return Reservation(file, fd, offset, count)
         finally:
             fcntl.flock(ledger, fcntl.LOCK_UN)  # A forked child may share the descriptor.
             os.close(ledger)
-
-    def _open(self, file: bytes, stack: ExitStack) -> Reservation:
-        """Return the end of a lane's file, or the start of a new one if that is full or gone."""
-        with suppress(OSError):
-            stack.callback(os.close, fd := self._folder.open(data_file(file), os.O_RDWR))
-            if (end := os.fstat(fd).st_size) < min(self._limit // FILES, MAX_FILE):
-                return Reservation(file, fd, end)
-        stack.callback(os.close, fd := self._folder.create(data_file(file := os.urandom(8))))
-        return Reservation(file, fd, 0)
 
     def _lock(self, ledger: int) -> None:
         deadline, pause = time.monotonic() + LOCK_WAIT, 0.0001
@@ -99,7 +107,9 @@ class Ledger:
             return used
         for count, (_, size, name) in enumerate(sorted(files)):
             with suppress(OSError):
-                if count < FILES // 16:  # More would only be needed after a change of the limit.
+                if (
+                    count < 2 * FILES * SLACK
+                ):  # More would only be needed after a change of the limit.
                     stack.callback(os.close, self._folder.open(name))
             with suppress(FileNotFoundError, IsADirectoryError):
                 os.unlink(self._folder.path(name))

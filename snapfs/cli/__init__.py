@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # An ignored signal stays ignored, as under nohup.
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _exit_on_signal)
-    tuning.reuse_buffers()
+    tuning.for_any_process()
     as_json = False
     try:
         chosen = settings.load(**overrides(args))

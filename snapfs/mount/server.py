@@ -20,6 +20,9 @@ from snapfs.telemetry import metrics, trace
 
 log = logging.getLogger(__name__)
 
+# If a snapshot's entries are this large on average, worker processes start with the mount.
+LARGE_FILES = 16 << 20
+
 
 def serve(
     plan: MountPlan,
@@ -90,7 +93,11 @@ def serve(
 
 def _open(reader: Reader, ref: Ref | None, recording: bool, first: bool) -> Snapshot | None:
     if ref:
-        return reader.open(ref, recording=recording)
+        snapshot = reader.open(ref, recording=recording)
+        # Large files are mostly mounted to be read at once. Idle workers end by themselves.
+        if snapshot.head.bytes >= LARGE_FILES * snapshot.head.entries:
+            snapshot.expect(snapshot.head.bytes)
+        return snapshot
     if first:
         _check(reader)
     return None

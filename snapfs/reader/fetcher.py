@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 
 # A connection to S3 moves about 50 MB/s once round trips are counted, and one core can decode what
 # ten of them deliver. Demand reads have connections of their own, in addition to the bulk ones.
-BULK_CONNECTIONS = min(48, max(12, 3 * CORES))
+THREAD_CONNECTIONS = 12  # Without workers, more would only compete for the GIL.
+BULK_CONNECTIONS = min(48, max(THREAD_CONNECTIONS, 3 * CORES))
 DEMAND_CONNECTIONS = 16
 
 # The memory cache holds what was read ahead, so that it isn't read from disk and hashed again.
@@ -253,7 +254,9 @@ class Fetcher:
     def _dispatch(self) -> None:
         """Hand out every request that may start. Called with the lock held."""
         is_demanded = time.monotonic() < self._demanded_at + DEMAND_MEMORY
-        self._queue.fill_connections = self.link.connections if is_demanded else BULK_CONNECTIONS
+        bulk = BULK_CONNECTIONS if self.workers.is_ready else THREAD_CONNECTIONS
+        self._queue.bulk_connections = bulk
+        self._queue.fill_connections = min(self.link.connections, bulk) if is_demanded else bulk
         while not self._closed and (request := self._queue.take()):
             self._taken.append(request)
             if self._free:

@@ -63,7 +63,7 @@ class Request:
 class Queue:
     def __init__(self, connections: int, bulk_connections: int) -> None:
         self._connections = connections
-        self._bulk = bulk_connections
+        self.bulk_connections = bulk_connections
         self._waiting: list[deque[Request]] = [deque() for _ in RANKS]
         self.wants: dict[bytes, Want] = {}
         self.active: set[Request] = set()
@@ -158,7 +158,7 @@ class Queue:
     def _may_start(self, rank: int) -> bool:
         if rank == DEMAND:
             return len(self.active) < self._connections
-        return len(self.active) < (self.fill_connections if rank == FILL else self._bulk)
+        return len(self.active) < (self.fill_connections if rank == FILL else self.bulk_connections)
 
 
 def neighbours(

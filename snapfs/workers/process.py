@@ -81,7 +81,7 @@ def main() -> None:
     control.setblocking(True)
     message, (arena,), _, _ = socket.recv_fds(control, MAX_SETUP, 1)
     setup: Setup = pickle.loads(message)
-    tuning.reuse_buffers()
+    tuning.for_any_process()
     os.chdir("/")  # The caller's working directory may be a mount that someone wants to unmount.
     for module in setup.modules:
         import_module(module)

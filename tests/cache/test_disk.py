@@ -72,7 +72,7 @@ def test_many_small_chunks_take_few_files_and_are_all_found(tmp_path):
     cache = DiskCache(str(tmp_path), 1 << 30)
     items = {chunk_id(b"%d" % n): b"%d" % n for n in range(100_000)}
     cache.write(items.items())
-    assert len(files(tmp_path)) < 20
+    assert len(files(tmp_path)) < 50
     assert cache.present([*items, chunk_id(b"absent")]) == items.keys()
     assert all(cache.read(id, 10) == items[id] for id in list(items)[::1000])
 
