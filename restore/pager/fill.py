@@ -14,9 +14,8 @@ from snapfs.restore.pager.pagesfile import PagesFile
 HOT_THREADS = min(max(len(os.sched_getaffinity(0)), 3), 16)
 HOT_BATCH = (4 if HOT_THREADS > 4 else 2) << 20
 # Each thread of the fill holds one block. A fault may have to wait for the block that is bringing
-# its page, so blocks are small. Nothing but the driver waits for GPU state.
-FILL_BLOCK = 4 << 20
-GPU_BLOCK = 8 << 20
+# its page, so blocks are small. With many cores, the cost of each block counts for more.
+FILL_BLOCK = 2 * HOT_BATCH
 
 Block = tuple[PagesFile, int, int]  # A file, an offset and a size.
 
@@ -52,7 +51,7 @@ def gpu_state(files: Iterable[PagesFile], threads: int) -> None:
         (file, *block)
         for file in files
         for offset, size in file.gpu
-        for block in blocks(offset, min(size, file.memory.size), GPU_BLOCK)
+        for block in blocks(offset, min(size, file.memory.size), FILL_BLOCK)
     )
     parallel.each("gpu", threads, wanted, place)
 

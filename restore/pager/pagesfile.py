@@ -15,6 +15,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from queue import SimpleQueue
 
 from snapfs.restore.addresses import PAGE, joined, whole_pages
 from snapfs.restore.criu.images import Memory
@@ -38,6 +39,9 @@ MAX_BESIDE = 4 << 20
 GRANULE = 256 << 10
 # The background fill moves to the end of a sequential run that is this long.
 FOCUS_RUN = 4 << 20
+# This many threads copy faster than any link delivers. More would compete for the GIL, and a fault
+# can't be read until all of their copies have ended.
+BULK_COPIES = 6
 # Parts of a read that are smaller than this are joined, which costs less than placing each.
 MIN_PART = 512 << 10
 # How long a fault waits for another thread that has claimed its page. Placing a batch from the
@@ -59,6 +63,9 @@ class PagesFile:
         self.focus: int | None = None  # Where the background fill should go on, if it matters.
         self.unforeseen_faults = 0  # Those that neither the working set nor GPU state covers.
         self._asked: set[int] = set()  # The granules that have been fetched ahead.
+        self._turns: SimpleQueue[None] = SimpleQueue()  # A semaphore for bulk copies.
+        for _ in range(BULK_COPIES):
+            self._turns.put(None)
         self._density = Density(self.lazy_bytes)
         self._runs = SequentialRuns()
         self._claims: dict[tuple[int, int], threading.Event] = {}
@@ -138,7 +145,11 @@ class PagesFile:
             parts = self.file.read_parts(start, length, urgency)
             if sum(map(len, parts)) != length:
                 raise RestoreError(f"{self.memory.name} ends too early.")
-            with self.claim(start, length) if urgency in ("gpu", "fill") else nullcontext():
+            with (
+                self._placing_in_bulk(start, length)
+                if urgency in ("gpu", "fill")
+                else nullcontext()
+            ):
                 for data in _in_whole_pages(parts):
                     for space in spaces:
                         space.place(start, data)
@@ -172,6 +183,15 @@ class PagesFile:
         finally:
             self._claims.pop((offset, size), None)
             released.set()
+
+    @contextmanager
+    def _placing_in_bulk(self, offset: int, size: int) -> Iterator[None]:
+        with self.claim(offset, size):
+            self._turns.get()
+            try:
+                yield
+            finally:
+                self._turns.put(None)
 
     def next_missing(self, offset: int) -> int | None:
         """Return the offset of the first missing page at or after `offset`."""

@@ -27,8 +27,8 @@ from snapfs.restore.pager.forks import children_of_multithreaded, require_agreem
 from snapfs.restore.pager.threads import PAUSE, Hold, Owner
 from snapfs.restore.pager.userfaultfd import FAULT, FORK, Event
 
-# No event or fault can be read during a copy. Copying this much takes about half a millisecond.
-MAX_COPY = 1 << 20
+# No event or fault can be read during a copy. Copying this much takes about a millisecond.
+MAX_COPY = 2 << 20
 # A fault on fresh memory maps up to this many zeros. Such memory is mostly used in ascending order,
 # and each fault on it costs a trip through Python.
 ZERO_AHEAD = 2 << 20
@@ -157,7 +157,7 @@ class Space:
     def _place(self, offset: int, length: int, source: int) -> None:
         """Copy a range of the file. Its byte at offset N is at our address `source + N`."""
         step = MAX_COPY
-        while self._up_to_date.wait():
+        while not self.needs_round or self._up_to_date.wait():
             with self._lock.shared():
                 if self.needs_round:
                     continue
@@ -176,6 +176,8 @@ class Space:
                 time.sleep(userfaultfd.RETRY_PAUSE)
                 continue
             self._has_copied = True
+            if part.offset + done == offset + length:
+                return
             # A copy stops short at the end of a mapping, or at a page that is already in place.
             # More of those may follow, so go on with small steps and let them grow again.
             step = done if done < size else min(step * 2, MAX_COPY)
@@ -333,27 +335,39 @@ class Space:
 
 
 class _SharedLock:
-    """A readers-writer lock. The writer has priority, because the workload is waiting for it."""
+    """A readers-writer lock. The writer has priority, because the workload is waiting for it.
+
+    While there is no writer, readers take no lock. Threads that contend for one also have to
+    wait for the GIL as they hold it, so the copies of a fast fill would queue up there.
+    """
 
     def __init__(self) -> None:
-        self._turnstile = threading.Lock()
-        self._sharers = 0
-        self._changed = threading.Condition(threading.Lock())
+        self._writer = threading.Lock()
+        self._sharers: set[object] = set()
+        self._left = threading.Condition(threading.Lock())
 
     @contextmanager
     def shared(self) -> Iterator[None]:
-        with self._turnstile, self._changed:
-            self._sharers += 1
+        # Each side announces itself before it looks for the other, so at least one sees the other.
+        self._sharers.add(token := object())
+        if self._writer.locked():
+            self._leave(token)
+            with self._writer:
+                self._sharers.add(token)
         try:
             yield
         finally:
-            with self._changed:
-                self._sharers -= 1
-                self._changed.notify()
+            self._leave(token)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        with self._turnstile:
-            with self._changed:
-                self._changed.wait_for(lambda: not self._sharers)
+        with self._writer:
+            with self._left:
+                self._left.wait_for(lambda: not self._sharers)
             yield
+
+    def _leave(self, token: object) -> None:
+        self._sharers.remove(token)
+        if self._writer.locked():
+            with self._left:
+                self._left.notify()

@@ -43,9 +43,14 @@ class DiskCache:
         self._warning = threading.Lock()
         self._clearing = threading.Lock()
 
+    @property
+    def is_keeping(self) -> bool:
+        """Whether what is written will probably be here afterwards."""
+        return bool(self._limit and not self.failure)
+
     def claims(self) -> Claims | None:
         """Return None if claims are of no use, because fetched chunks won't reach the cache."""
-        return Claims(self._folder) if self._limit and not self.failure else None
+        return Claims(self._folder) if self.is_keeping else None
 
     def present(self, keys: Iterable[bytes]) -> set[bytes]:
         """Return the keys that seem to be here. Their bytes aren't read."""

@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -18,12 +19,12 @@ class MemoryCache(Generic[T]):
         return key in self._values
 
     def get(self, key: bytes) -> T | None:
-        with self._lock:
-            found = self._values.get(key)
-            if found is None:
-                return None
+        # This takes no lock, since dozens of threads would queue for it once for each chunk.
+        if (found := self._values.get(key)) is None:
+            return None
+        with suppress(KeyError):
             self._values.move_to_end(key)
-            return found[0]
+        return found[0]
 
     def put(self, key: bytes, value: T, size: int) -> None:
         with self._lock:

@@ -17,7 +17,7 @@ from snapfs.errors import SnapfsError
 from snapfs.format import record
 from snapfs.format.pack import Chunk
 from snapfs.reader.link import Link
-from snapfs.reader.queue import DEMAND, HOT, Queue, Request, Want
+from snapfs.reader.queue import DEMAND, HOT, JOB_BYTES, REQUEST_BYTES, Queue, Request, Want
 from snapfs.reader.runner import MIN_JOB, Runner
 from snapfs.reader.stragglers import CHECK_INTERVAL, Stragglers
 from snapfs.repository import Repository
@@ -111,7 +111,7 @@ class Fetcher:
             # These joined a fetch of the same id from another pack, such as a working set's, and
             # that fetch failed. Now fetch them from their own packs.
             found.update(zip((chunk.id for chunk in left), self.get(left, rank), strict=True))
-        if wants and rank != DEMAND:
+        if wants and rank != DEMAND and not self._disk.is_keeping:
             # The reads before and after this one share these two. A view would pin its lease.
             for chunk in (chunks[0], chunks[-1]):
                 if chunk.id not in self.memory:
@@ -256,6 +256,7 @@ class Fetcher:
         is_demanded = time.monotonic() < self._demanded_at + DEMAND_MEMORY
         bulk = BULK_CONNECTIONS if self.workers.is_ready else THREAD_CONNECTIONS
         self._queue.bulk_connections = bulk
+        self._queue.request_bytes = JOB_BYTES if self.workers.is_ready else REQUEST_BYTES
         self._queue.fill_connections = min(self.link.connections, bulk) if is_demanded else bulk
         while not self._closed and (request := self._queue.take()):
             self._taken.append(request)
@@ -315,7 +316,7 @@ class Fetcher:
                     continue
                 want.data = data
                 callbacks += want.callbacks
-                is_awaited = request.is_cached or (request.rank > HOT and want.is_read)
+                is_awaited = request.is_cached or (request.rank != HOT and want.is_read)
                 if request.rank == DEMAND or not is_awaited:
                     self.memory.put(want.chunk.id, data, len(data))
         for callback in callbacks:
@@ -361,7 +362,7 @@ class Fetcher:
                 if not self._repository.is_local:
                     trace.count("second_requests", self._stragglers.hedge(now))
                 self._dispatch()
-        if self._bulk_bytes >= WORKERS_FROM:
+        if self._bulk_bytes >= WORKERS_FROM and not self._closed:
             self.trim()
 
 

@@ -21,6 +21,8 @@ RANKS = {"demand": DEMAND, "ahead": AHEAD, "hot": HOT, "gpu": GPU, "fill": FILL}
 # The most bytes in a request, by rank. Requests are small where a reader is waiting, and one
 # connection moves 1 MiB in 12 ms. For bulk reads, larger ones cost less CPU and fewer round trips.
 REQUEST_BYTES = (1 << 20, 4 << 20, 4 << 20, 8 << 20, 8 << 20)
+# The same while workers run. The deciding process has a cost for each job, whatever its size.
+JOB_BYTES = (1 << 20, 10 << 20, 10 << 20, 10 << 20, 10 << 20)
 
 # The most plain bytes in a request, which bounds its memory however well its chunks compress.
 REQUEST_PLAIN_BYTES = 12 << 20
@@ -64,6 +66,7 @@ class Queue:
     def __init__(self, connections: int, bulk_connections: int) -> None:
         self._connections = connections
         self.bulk_connections = bulk_connections
+        self.request_bytes = REQUEST_BYTES
         self._waiting: list[deque[Request]] = [deque() for _ in RANKS]
         self.wants: dict[bytes, Want] = {}
         self.active: set[Request] = set()
@@ -98,7 +101,7 @@ class Queue:
         for request in robbed:
             request.wants = [want for want in request.wants if want.request is request]
             request.has_gaps = True
-        self._waiting[rank].extend(_requests(unassigned, rank))
+        self._waiting[rank].extend(self._requests(unassigned, rank))
         return wants
 
     def start_cached(self, chunks: Iterable[Chunk], rank: int) -> Request:
@@ -118,7 +121,7 @@ class Queue:
     def requeue(self, request: Request) -> None:
         """Queue what a request hasn't delivered, to be fetched from the store."""
         left = [want for want in request.wants if not want.done]
-        self._waiting[request.rank].extend(_requests(left, request.rank))
+        self._waiting[request.rank].extend(self._requests(left, request.rank))
 
     def drop_fill(self) -> None:
         """Forget the fill's requests that haven't started, unless someone is waiting for them."""
@@ -152,8 +155,23 @@ class Queue:
                     request.started = True
                     self.active.add(request)
                     return request
-                waiting.extendleft(reversed(_requests(request.wants, rank)))
+                waiting.extendleft(reversed(self._requests(request.wants, rank)))
         return None
+
+    def _requests(self, wants: list[Want], rank: int) -> list[Request]:
+        """Plan requests, in the order in which their chunks were asked for."""
+        position = {want.chunk.id: index for index, want in enumerate(wants)}
+        groups = neighbours(
+            (want.chunk for want in wants), self.request_bytes[rank], REQUEST_PLAIN_BYTES
+        )
+        requests = []
+        for indexes in sorted(
+            ([position[chunk.id] for chunk in group] for group in groups), key=min
+        ):
+            requests.append(Request([wants[index] for index in indexes], rank))
+            for want in requests[-1].wants:
+                want.request = requests[-1]
+        return requests
 
     def _may_start(self, rank: int) -> bool:
         if rank == DEMAND:
@@ -183,15 +201,3 @@ def neighbours(
         plain, end = plain + size, offset + stored
     if group:
         yield group
-
-
-def _requests(wants: list[Want], rank: int) -> list[Request]:
-    """Plan requests, in the order in which their chunks were asked for."""
-    position = {want.chunk.id: index for index, want in enumerate(wants)}
-    groups = neighbours((want.chunk for want in wants), REQUEST_BYTES[rank], REQUEST_PLAIN_BYTES)
-    requests = []
-    for indexes in sorted(([position[chunk.id] for chunk in group] for group in groups), key=min):
-        requests.append(Request([wants[index] for index in indexes], rank))
-        for want in requests[-1].wants:
-            want.request = requests[-1]
-    return requests

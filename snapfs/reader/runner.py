@@ -88,6 +88,7 @@ class Runner:
             request.progress_at = time.monotonic() if arrivals.is_waiting else None
             self._deliver(request, [(wants[id], buffers[id]) for id in arrivals.ids])
 
+        request.progress_at = time.monotonic() if task.may_fetch else None
         sample, failure = self._workers.offer(
             transfer.job, task, arena.offset(lease), on_report=on_report
         )

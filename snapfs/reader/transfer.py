@@ -128,7 +128,7 @@ class Arrivals(NamedTuple):
     """A job's report."""
 
     ids: list[bytes]  # These chunks are in their buffers, and have been checked.
-    is_waiting: bool  # Whether the job is now waiting for the store.
+    is_waiting: bool  # Whether it is now waiting for the store, as it is at first if it may fetch.
 
 
 def job(context: "Context", task: Task, offset: int) -> tuple[Sample, str | None]:
@@ -140,7 +140,7 @@ def job(context: "Context", task: Task, offset: int) -> tuple[Sample, str | None
     disk = _disk_cache(settings.cache, settings.cache_size, context.number)
     transfer = Transfer(context.repository, disk, task)
     ids: list[bytes] = []
-    reported_at, said_waiting = time.monotonic(), False
+    reported_at, said_waiting = time.monotonic(), task.may_fetch
 
     def report(is_waiting: bool = False) -> bool:
         nonlocal reported_at, said_waiting
