@@ -19,12 +19,12 @@ from snapfs.chunker.ids import Bytes
 from snapfs.errors import SnapfsError
 from snapfs.mount.push import Pusher
 from snapfs.reader import File, NotReady
-from snapfs.reader.ahead import GROWTH, SLACK, ReadAhead
+from snapfs.reader.ahead import SLACK, ReadAhead
 from snapfs.workers.job import NoWorker
 
 BLOCK = 8 << 20
-# A run this long becomes a stream.
-START = 16 << 20
+# A run this long becomes a stream. Its window is this many times the run so far.
+START, GROWTH = 4 << 20, 8
 # Workers start when a run is this long and the file has this much left, to be up in time.
 EXPECT_AFTER, EXPECT_LEFT = 2 << 20, 256 << 20
 # One in this many blocks lacks its first page.

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from snapfs.workers.job import Context
 
 # A job tells of its arrivals at most this often, since each report wakes the deciding process.
-REPORT_INTERVAL = 0.02
+REPORT_INTERVAL = 0.05
 # The pause between looks at another process's claim is a quarter of the wait so far, within these.
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.002, 0.05
 

@@ -92,7 +92,8 @@ def main():
     args = parser.parse_args()
     if os.geteuid():
         parser.error("checkpoints and restores need root. Run it with sudo.")
-    tuning.for_any_process()  # This keeps to one malloc arena. Others can't return all freed memory.
+    # This keeps to one malloc arena. Others can't return all freed memory.
+    tuning.for_any_process()
     began, footprints = time.monotonic(), {}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(None, "soak-", "/var/tmp")))
