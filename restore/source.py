@@ -4,7 +4,7 @@ Every method is safe to call from many threads, and returns only bytes whose che
 a read fails permanently, it raises an exception whose text can be shown to users.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, Protocol
 
 # The urgencies are listed from highest to lowest. "ahead" is read-ahead: data that will probably be
@@ -45,6 +45,15 @@ class SourceFile(Protocol):
 
     def read_parts(self, offset: int, size: int, urgency: Urgency) -> Sequence[bytes | memoryview]:
         """Like `read`, but without the copy that would join the parts."""
+
+    def hand_over(
+        self, offset: int, size: int, sink: Callable[..., None], fd: int, argument: object
+    ) -> bool:
+        """Try to have another process read a range and call `sink(data, fd, argument)`.
+
+        `sink` must be a top-level function that is safe to repeat. If this returns False, the
+        caller has to read the range itself, which also reports any error.
+        """
 
     def prefetch(self, offset: int, size: int, urgency: Urgency) -> None:
         """Start fetching a range, and don't wait for it."""

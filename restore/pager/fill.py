@@ -39,23 +39,6 @@ def predicted(file: PagesFile, spans: Iterable[tuple[int, int]]) -> None:
         working_set([file], [(file.memory.path, *span) for span in spans])
 
 
-def gpu_state(files: Iterable[PagesFile], threads: int) -> None:
-    """Place the GPU state from start to end, which is the order in which the driver reads it."""
-
-    def place(block: Block) -> None:
-        file, *span = block
-        with file.claim(*span):
-            file.load_gpu_state(*span)
-
-    wanted = (
-        (file, *block)
-        for file in files
-        for offset, size in file.gpu
-        for block in blocks(offset, min(size, file.memory.size), FILL_BLOCK)
-    )
-    parallel.each("gpu", threads, wanted, place)
-
-
 def rest(files: Sequence[PagesFile], threads: int, failed: Callable[[Exception], None]) -> None:
     """Make one pass over all missing pages. If a block fails, tell `failed` and go on."""
 

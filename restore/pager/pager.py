@@ -25,7 +25,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ from snapfs.restore.addresses import PAGE, AddressMap, joined
 from snapfs.restore.criu.images import Memory
 from snapfs.restore.errors import LostPagesError, RestoreError
 from snapfs.restore.linux import processes, sockets
-from snapfs.restore.pager import fill, userfaultfd
+from snapfs.restore.pager import fill, gpustate, userfaultfd
 from snapfs.restore.pager.pagesfile import PagesFile
 from snapfs.restore.pager.readahead import SequentialRuns
 from snapfs.restore.pager.space import Space
@@ -132,7 +132,8 @@ class Pager:
     def filled_bytes(self) -> int:
         if not self._criu_finished.is_set():
             return 0
-        return self.lazy_bytes - sum(space.missing_bytes for space in self._restored.values())
+        restored = self._restored.values()
+        return self.lazy_bytes - sum(space.missing_bytes + space.lent_bytes for space in restored)
 
     def listen(self, work: str) -> None:
         """Start the pager's threads, which wait for a CRIU whose work folder is `work`."""
@@ -157,17 +158,32 @@ class Pager:
                 self._fills_forks = False
                 raise RestoreError(f"the replica's memory can't be filled: {self._fill_failure}")
 
-    def fill_gpu_state(self, ranges: Mapping[bytes, Sequence[tuple[int, int]]]) -> Future[None]:
-        """Place each (offset, size) of these pages files first. Call this before CRIU starts."""
-        files = list(self._files.values())
-        for file in files:
-            file.gpu = sorted(ranges.get(file.memory.path, ()))
+    def fill_gpu_state(self, mappings: Mapping[int, Sequence[tuple[int, int]]]) -> Future[None]:
+        """Place each (start, end) of these pids before the fill. Call this before CRIU starts."""
+
+        def place() -> None:
+            self._criu_finished.wait()
+            with self._span("gpu", "filled"), ExitStack() as stack:
+                if absent := mappings.keys() - self._restored.keys():
+                    raise RestoreError(f"process {min(absent)} was not restored.")
+                loans = [
+                    stack.enter_context(
+                        gpustate.lent(self._files[pid].file, self._restored[pid], *span)
+                    )
+                    for pid, spans in mappings.items()
+                    for span in spans
+                ]
+                try:
+                    # More threads would take CPU time from the driver, which copies on just one.
+                    gpustate.place(loans, self._source.connections // 2)
+                except Exception as error:
+                    # Otherwise the driver's faults would go on once the loans have ended.
+                    self._fail(f"can't fetch the GPU state: {error}")
+                    raise
 
         def run() -> None:
-            self._criu_finished.wait()
             try:
-                with self._span("gpu", "filled"):
-                    fill.gpu_state(files, self._source.connections)
+                place()
                 placed.set_result(None)
             except Exception as error:
                 placed.set_exception(error)

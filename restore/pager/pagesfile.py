@@ -59,9 +59,8 @@ class PagesFile:
         # once they are to be filled too. The tuple is replaced as a whole, so readers need no lock.
         self.spaces: tuple[Space, ...] = ()
         self.hot: list[tuple[int, int]] = []  # The working set's ranges as (offset, size), sorted.
-        self.gpu: list[tuple[int, int]] = []  # The ranges that hold GPU state, in the same form.
         self.focus: int | None = None  # Where the background fill should go on, if it matters.
-        self.unforeseen_faults = 0  # Those that neither the working set nor GPU state covers.
+        self.unforeseen_faults = 0  # Those that the working set doesn't cover.
         self._asked: set[int] = set()  # The granules that have been fetched ahead.
         self._turns: SimpleQueue[None] = SimpleQueue()  # A semaphore for bulk copies.
         for _ in range(BULK_COPIES):
@@ -91,11 +90,8 @@ class PagesFile:
                 return []
         extents = self.file.extents(offset, PAGE)
         start, size = whole_pages(extents[0].offset, extents[-1].offset + extents[-1].size)
-        # In these ranges there is nothing to predict: the next pages are being fetched.
-        if _covers(self.gpu, offset):
-            self.load_gpu_state(start, size)
-            return []
-        if _covers(self.hot, offset):
+        # Within the working set there is nothing to predict: the next pages are being fetched.
+        if self._is_hot(offset):
             self.load(start, size, "demand")
             return []
         self.unforeseen_faults += 1
@@ -124,20 +120,12 @@ class PagesFile:
     ) -> None:
         """Place whatever is missing of a page-aligned range of the file."""
         spaces = spaces or self.spaces
-        # A hole in the file needs no copy: a page that isn't listed as missing reads as zeros. The
-        # GPU's driver will read every page though, and would fault on each hole.
+        # A hole in the file needs no copy: a page that isn't listed as missing reads as zeros.
         for run in _missing(spaces, offset, size):
             for extent in self.file.extents(*run):
                 if extent.hole:
-                    start, end = (
-                        max(extent.offset, offset),
-                        min(extent.offset + extent.size, offset + size),
-                    )
                     for space in spaces:
-                        if urgency == "gpu":
-                            space.map_zeros(*whole_pages(start, end))
-                        else:
-                            space.skip(*whole_pages(extent.offset, extent.offset + extent.size))
+                        space.skip(*whole_pages(extent.offset, extent.offset + extent.size))
         runs = _missing(spaces, offset, size)
         for run in runs[1:]:  # Request the later runs now, so that they arrive in parallel.
             self.file.prefetch(*run, urgency)
@@ -145,21 +133,11 @@ class PagesFile:
             parts = self.file.read_parts(start, length, urgency)
             if sum(map(len, parts)) != length:
                 raise RestoreError(f"{self.memory.name} ends too early.")
-            with (
-                self._placing_in_bulk(start, length)
-                if urgency in ("gpu", "fill")
-                else nullcontext()
-            ):
+            with self._placing_in_bulk(start, length) if urgency == "fill" else nullcontext():
                 for data in _in_whole_pages(parts):
                     for space in spaces:
                         space.place(start, data)
                     start += len(data)
-
-    def load_gpu_state(self, offset: int, size: int) -> None:
-        try:
-            self.load(offset, size, "gpu")
-        except Exception as error:
-            raise RestoreError(f"can't fetch the GPU state: {error}") from error
 
     def answer_fork(self, fork: Space, offset: int, runs: SequentialRuns) -> None:
         """Place the page at `offset` in a fork alone, and more only within a sequential run."""
@@ -221,6 +199,10 @@ class PagesFile:
             end += PAGE
         return start, end - start
 
+    def _is_hot(self, offset: int) -> bool:
+        index = bisect_right(self.hot, offset, key=lambda span: span[0])
+        return index > 0 and offset < sum(self.hot[index - 1])
+
     def _is_near(self, last: int, offset: int) -> bool:
         return sum(size for _, size in _missing(self.spaces, last, offset - last)) <= JOIN_GAP
 
@@ -229,11 +211,6 @@ def _missing(spaces: Sequence[Space], offset: int, size: int) -> list[tuple[int,
     """Return the (offset, size) of the runs within a range that any of these spaces lacks."""
     parts = (part for space in spaces for part in space.missing_in(offset, size))
     return joined(sorted((part.offset, part.size) for part in parts), JOIN_GAP)
-
-
-def _covers(spans: Sequence[tuple[int, int]], offset: int) -> bool:
-    index = bisect_right(spans, offset, key=lambda span: span[0])
-    return index > 0 and offset < sum(spans[index - 1])
 
 
 def _in_whole_pages(parts: Sequence[bytes | memoryview]) -> Iterator[bytes | memoryview]:

@@ -47,6 +47,9 @@ class Space:
         self.fd = fd
         self.owner = owner
         self._missing = missing
+        self._lent = AddressMap()  # Missing pages that the caller of `lend` will place.
+        self.disturbed = False  # Whether pages were moved to or from a range on loan.
+        self._loans: set[tuple[int, int]] = set()
         self._map_lock = threading.Lock()  # Copies run in parallel, and each changes the map.
         self._lock = _SharedLock()
         self._up_to_date = threading.Event()  # Cleared during a round.
@@ -67,9 +70,13 @@ class Space:
         return self._missing.size
 
     @property
+    def lent_bytes(self) -> int:
+        return self._lent.size
+
+    @property
     def complete(self) -> bool:
         with self._map_lock:
-            return not self._missing.size
+            return not (self._missing.size or self._loans)
 
     def at(self, address: int, size: int) -> list[Range]:
         with self._map_lock:
@@ -88,14 +95,6 @@ class Space:
         """Never place this part of the file: it is in place already, or it is to read as zeros."""
         with self._map_lock:
             self._missing.remove_stored(offset, size)
-
-    def map_zeros(self, offset: int, size: int) -> None:
-        """Like `skip` for a hole in the file, but also spare the process its faults there."""
-        parts = self.missing_in(offset, size)
-        self.skip(offset, size)
-        for part in parts:
-            for address in range(part.address, part.address + part.size, ZERO_AHEAD):
-                self.answer_with_zeros(address)
 
     def read_faults(self) -> list[int]:
         """Return the addresses of the pages that the process is waiting for.
@@ -130,7 +129,11 @@ class Space:
             if self.needs_round:
                 return False
             with self._map_lock:
+                lent = next(self._lent.at(address, ZERO_AHEAD), None)
                 following = next(self._missing.at(address, ZERO_AHEAD), None)
+            if lent and lent.address == address:
+                return True  # The caller of `lend` places the page, which wakes the thread.
+            following = min(filter(None, (lent, following)), default=None)
             size = following.address - address if following else ZERO_AHEAD
             if not size:
                 return False
@@ -187,10 +190,33 @@ class Space:
             if self.fd >= 0:
                 userfaultfd.wake(self.fd, address, size)
 
+    def duplicate_fd(self) -> int:
+        """Return a duplicate of the descriptor, or -1 once the space is closed."""
+        with self._lock.shared():
+            return os.dup(self.fd) if self.fd >= 0 else -1
+
+    def lend(self, address: int, size: int) -> list[Range]:
+        """Return the missing parts of a range, and stop serving them until `take_back`."""
+        with self._map_lock:
+            parts = list(self._missing.at(address, size))
+            self._missing.remove(address, size)
+            self._lent = AddressMap([*self._lent, *parts])
+            self._loans.add((address, size))
+            return parts
+
+    def take_back(self, address: int, size: int, *, placed: bool) -> None:
+        """End a loan. Unless its pages were `placed`, the pager serves them again."""
+        with self._map_lock:
+            if not placed:
+                self._missing = AddressMap([*self._missing, *self._lent.at(address, size)])
+            self._lent.remove(address, size)
+            self._loans.discard((address, size))
+        self.wake(address, size)
+
     def abandon(self) -> None:
         """Forget every page, because the process is gone."""
         with self._map_lock:
-            self._missing = AddressMap()
+            self._missing, self._lent = AddressMap(), AddressMap()
 
     def close(self) -> None:
         """Hand the memory back to the kernel. Whatever is still missing will read as zeros."""
@@ -256,7 +282,7 @@ class Space:
                     return self._apply(self._events, hold)
                 if hold.is_alone:  # The events of one thread are in order.
                     return [fork for event in self._events for fork in self._apply([event], hold)]
-                changes.require_independent(self._events, self._missing)
+                changes.require_independent(self._events, self._missing_or_lent())
                 return self._apply(self._events, hold)
             except UnknownOrderError:
                 if not userfaultfd.is_gone(self.fd) or any(e.kind == FORK for e in self._events):
@@ -264,7 +290,7 @@ class Space:
                 return []
 
     def _apply(self, events: Sequence[Event], hold: Hold) -> list["Space"]:
-        made, absent = changes.calls(events), self._missing
+        made, absent = changes.calls(events), self._missing_or_lent()
         forkers = hold.forkers(sum(event.kind == FORK for event in events))
         evidence = self._evidence(hold)
         effect = changes.effect(made, absent, evidence)
@@ -295,7 +321,7 @@ class Space:
         """Remove the pages under MADV_DONTFORK or MADV_WIPEONFORK from the maps of new children."""
         earlier = [listing for e in events if e.kind == FORK for listing in self._unheld.get(e, ())]
         listings, children = self._listings(hold, earlier), children_of_multithreaded(forkers)
-        maps = [kept := self._missing]
+        maps = [kept := self._missing_or_lent()]
         # The children may still have pages that the parent's other threads dropped in this round.
         if len(events) > len(forks):
             maps.append(dropped := AddressMap(forks[0]._missing))
@@ -320,6 +346,9 @@ class Space:
             return list(filter(None, map(mappings.registered, self.owner.child().candidates())))
         return listings
 
+    def _missing_or_lent(self) -> AddressMap:
+        return AddressMap([*self._missing, *self._lent]) if self._lent.size else self._missing
+
     def _evidence(self, hold: Hold) -> Evidence:
         def registered(page: int) -> bool:
             with suppress(ProcessLookupError):
@@ -332,6 +361,13 @@ class Space:
         # A dropped range stays registered with the userfaultfd. Unregistering it would split its
         # mapping, and a later mremap across the split would fail.
         self._missing.change(*effect)
+        self._lent.change(*effect)
+        self.disturbed |= any(
+            start < at + size and at < start + length
+            for start, length in self._loans
+            for *ends, size in effect.moved
+            for at in ends
+        )
 
 
 class _SharedLock:

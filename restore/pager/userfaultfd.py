@@ -9,6 +9,7 @@ import errno
 import os
 import re
 import struct
+import time
 from typing import NamedTuple
 
 from snapfs.restore.addresses import PAGE
@@ -122,6 +123,19 @@ def try_copy(fd: int, address: int, source: int, size: int) -> int:
     if done < 0:
         raise OSError(-done, os.strerror(-done))
     return done
+
+
+def copy_all(fd: int, address: int, data: bytes | bytearray | memoryview) -> None:
+    """Place whole pages in a range that the process doesn't move meanwhile. See `Space.lend`."""
+    source, size, at = address_of(data), memoryview(data).nbytes, 0
+    while at < size:
+        try:
+            done = try_copy(fd, address + at, source + at, size - at)
+        except FileNotFoundError:  # The process has used the range, and has unmapped it.
+            done = PAGE
+        if not done:
+            time.sleep(RETRY_PAUSE)
+        at += done
 
 
 def address_of(data: bytes | bytearray | memoryview) -> int:

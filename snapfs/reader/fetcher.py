@@ -38,7 +38,7 @@ MEMORY_BYTES = min(max(24 * CORES, 96), 384) << 20
 ARENA_BYTES = MEMORY_BYTES + BULK_CONNECTIONS * (12 << 20)
 # Workers start once this many bytes have been asked for in bulk. Less is done before they are up.
 WORKERS_FROM = 64 << 20
-_JOB_MODULES = ("snapfs.reader.transfer", "snapfs.chunker.floats")
+_JOB_MODULES = ("snapfs.reader.handover", "snapfs.chunker.floats")
 
 # The fill leaves room on the link for this many seconds after a demand read. That is longer than
 # the gaps between faults while a workload serves a request.

@@ -15,7 +15,7 @@ from snapfs.chunker.ids import Bytes
 from snapfs.errors import CorruptError
 from snapfs.reader import transfer
 from snapfs.reader.link import Sample
-from snapfs.reader.queue import DEMAND, GPU, Request, Want
+from snapfs.reader.queue import DEMAND, Request, Want
 from snapfs.reader.transfer import Arrivals, Task, Transfer
 from snapfs.repository import Repository
 from snapfs.workers.job import NoWorker
@@ -62,14 +62,10 @@ class Runner:
             request.progress_at = None
 
     def _task(self, request: Request) -> Task:
-        is_gpu_from_disk = request.rank == GPU and self._repository.is_local
         patience = DEMAND_PATIENCE if request.rank == DEMAND else BULK_PATIENCE
         return Task(
             [want.chunk for want in request.wants if not want.done],
             may_fetch=not request.is_cached,
-            # All cores are busy then and the driver is waiting, so a copy on the same disk as the
-            # store isn't worth its time.
-            keeps=not is_gpu_from_disk,
             patience=0 if request.is_hedge else patience,
             retries=not request.is_hedge,
         )

@@ -23,6 +23,7 @@ from snapfs.format.ref import Target
 from snapfs.format.workset import WorkingSet
 from snapfs.reader.base import BaseReader
 from snapfs.reader.fetcher import BULK_CONNECTIONS, NotReady
+from snapfs.reader.handover import Sink, hand_over
 from snapfs.reader.queue import AHEAD, DEMAND, GPU, HOT, RANKS
 from snapfs.telemetry import trace
 from snapfs.text import printable
@@ -284,6 +285,13 @@ class File:
     def read_parts(self, offset: int, size: int, urgency: str) -> list[Bytes]:
         """Like `read`, but leave the bytes where they are, in as few parts as that allows."""
         return self.snapshot.with_repair(lambda head: self._read(head, offset, size, urgency))
+
+    def hand_over(self, offset: int, size: int, sink: Sink, fd: int, argument: object) -> bool:
+        slices = [
+            (chunk, max(offset - at, 0), min(offset + size - at, length))
+            for at, length, chunk in self.extents(offset, size)
+        ]
+        return hand_over(self.snapshot.reader.fetcher.workers, slices, sink, fd, argument)
 
     def prefetch(self, offset: int, size: int, urgency: str) -> None:
         """Start to fetch a range. A recording doesn't note this."""

@@ -136,8 +136,7 @@ def job(context: "Context", task: Task, offset: int) -> tuple[Sample, str | None
 
     Return how the store's answer went, and why the cache can't be written, if it can't.
     """
-    settings = context.repository.settings
-    disk = _disk_cache(settings.cache, settings.cache_size, context.number)
+    disk = disk_cache(context)
     transfer = Transfer(context.repository, disk, task)
     ids: list[bytes] = []
     reported_at, said_waiting = time.monotonic(), task.may_fetch
@@ -162,6 +161,12 @@ def job(context: "Context", task: Task, offset: int) -> tuple[Sample, str | None
     finally:
         report()
     return transfer.sample, disk.failure
+
+
+def disk_cache(context: "Context") -> DiskCache:
+    """Return the cache as this worker uses it, which lasts from one job to the next."""
+    settings = context.repository.settings
+    return _disk_cache(settings.cache, settings.cache_size, context.number)
 
 
 _disk_cache = cache(DiskCache)

@@ -27,7 +27,7 @@ from snapfs.workers.job import LINES, Context, Greeting, Order, Reply, Setup
 
 # Workers give way to the workload, CRIU, the GPU's driver and the deciding process. Each of those
 # has a single thread that everything else waits for.
-NICENESS = 5
+NICENESS = 10
 MAX_JOB_FDS = 4
 MAX_SETUP = 1 << 20
 

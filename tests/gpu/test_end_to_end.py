@@ -118,6 +118,18 @@ def test_a_restore_that_fails_or_hangs_leaves_nothing(cli, worker, saved):
     assert "did not return in 2 s" in refused(cli, env={"SNAPFS_GPU_DEADLINE": "2s"})
 
 
+def test_workers_place_the_state_themselves(cli, worker, saved, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from snapfs.reader.fetcher import Fetcher\n"
+        "from snapfs.reader.snapshot import File\n"
+        "Fetcher.expect = lambda self, _: self.workers.start(wait=True)\n"
+        "read = File.read\n"
+        "File.read = lambda *given: 1 / 0 if 'gpu' in given else read(*given)\n"
+    )
+    replica = restore(cli, env={"SNAPFS_GPU_FILLERS": "2", "PYTHONPATH": str(tmp_path)})
+    assert worker.ask(replica["pid"]) == saved
+
+
 def test_stopped_workers_do_not_hold_up_the_restore(cli, worker, saved, tmp_path):
     # Workers start for any size, and their fork server stops as it loads numpy.
     stop = (

@@ -72,8 +72,8 @@ class GpuStep(Step):
 
             sockets.rename(replica.images, replica.guard.pid)
         if self._driver and replica.pager and (state := replica.description.gpu):
-            ranges = {os.fsencode(one.path): one.ranges for one in state.processes}
-            self._placed = replica.pager.fill_gpu_state(ranges)
+            mappings = {process.pid: process.mappings for process in state.processes}
+            self._placed = replica.pager.fill_gpu_state(mappings)
 
     def started(self, replica: Replica) -> None:
         if not (self._driver and replica.description.gpu):

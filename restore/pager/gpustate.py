@@ -1,0 +1,88 @@
+"""Bringing GPU state back into a replica's memory, as fast as the driver reads it.
+
+The driver needs every byte, and reads faster than one process can place pages. It doesn't move this
+memory meanwhile. So the pager lends these ranges out, and worker processes copy what they decode
+straight into the replica, through its userfaultfd.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from snapfs.restore import parallel
+from snapfs.restore.addresses import AddressMap, Range, blocks, joined
+from snapfs.restore.errors import RestoreError
+from snapfs.restore.pager import userfaultfd
+from snapfs.restore.pager.space import Space
+from snapfs.restore.source import SourceFile
+
+# A chunk that spans two pieces may be decoded twice, which adds 3% at this size.
+PIECE = 8 << 20
+
+
+class Loan(NamedTuple):
+    """The missing pages of one mapping. Faults on them wait for whoever holds the loan."""
+
+    file: SourceFile
+    fd: int  # The process's userfaultfd.
+    missing: AddressMap
+
+
+@contextmanager
+def lent(file: SourceFile, space: Space, start: int, end: int) -> Iterator[Loan]:
+    """Borrow a range. If the block exits without an exception, its pages count as placed."""
+    ranges, fd, placed = space.lend(start, end - start), space.duplicate_fd(), False
+    try:
+        yield Loan(file, fd, AddressMap(ranges))
+        if space.disturbed:
+            raise RestoreError("the process moved memory that was still being placed.")
+        placed = True
+    finally:
+        space.take_back(start, end - start, placed=placed)
+        if fd >= 0:
+            os.close(fd)
+
+
+def place(loans: Sequence[Loan], threads: int) -> None:
+    """Place the state from start to end, which is the order in which the driver reads it."""
+    pieces = (
+        (loan, *piece)
+        for loan in loans
+        for span in joined(sorted((part.offset, part.size) for part in loan.missing))
+        for piece in blocks(*span, PIECE)
+    )
+    # This waits for every thread even after a failure, since the descriptors are closed next.
+    failures: list[Exception] = []
+
+    def attempt(piece: tuple[Loan, int, int]) -> None:
+        try:
+            if not failures:
+                _place_piece(*piece)
+        except Exception as error:
+            failures.append(error)
+
+    parallel.each("gpu", threads, pieces, attempt)
+    if failures:
+        raise failures[0]
+
+
+def _place_piece(loan: Loan, offset: int, size: int) -> None:
+    file, fd, missing = loan
+    parts = [part._replace(offset=part.offset - offset) for part in missing.stored_at(offset, size)]
+    if all(extent.hole for extent in file.extents(offset, size)):
+        for part in parts:
+            # The call stops early if a page is in place or has moved. `copy_all` handles both.
+            if (done := max(userfaultfd.zero(fd, part.address, part.size), 0)) < part.size:
+                userfaultfd.copy_all(fd, part.address + done, bytes(part.size - done))
+    elif not file.hand_over(offset, size, copy, fd, parts):
+        copy(file.read(offset, size, "gpu"), fd, parts)
+
+
+def copy(data: bytes | memoryview, fd: int, parts: Sequence[Range]) -> None:
+    """Copy each part from its offset in `data` to its address."""
+    for part in parts:
+        pages = memoryview(data)[part.offset :][: part.size]
+        if len(pages) < part.size:
+            raise RestoreError("the file of its pages ends too early.")
+        userfaultfd.copy_all(fd, part.address, pages)
