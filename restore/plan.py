@@ -37,7 +37,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     ready_timeout: float = READY_TIMEOUT
     is_served: bool = False  # Whether the workload is the server of `snapfs serve`.
     # When the snapshot's working set is recorded. "by default" is like "if missing", except that
-    # the start doesn't wait for it to be stored, and that the store may turn out to be read-only.
+    # the start doesn't wait for it to be stored.
     recording: Literal["off", "on", "if missing", "by default"] = "off"
     first_snapshot: FirstSnapshot | None = None
     trace: str | None = None

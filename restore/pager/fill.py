@@ -1,17 +1,17 @@
 """Placing pages before they fault: the working set, predicted ranges, and then all the rest."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import groupby
 
 from snapfs.restore import parallel
 from snapfs.restore.addresses import PAGE, blocks, joined, whole_pages
+from snapfs.restore.linux import cores
 from snapfs.restore.pager.pagesfile import PagesFile
 
 # The working set is already being fetched, so its threads only decode and copy. A batch is large
 # enough that they seldom hold the GIL, and small enough to keep to the order of first touch.
-HOT_THREADS = min(max(len(os.sched_getaffinity(0)), 3), 16)
+HOT_THREADS = min(max(cores.usable(), 3), 16)
 HOT_BATCH = (4 if HOT_THREADS > 4 else 2) << 20
 # Each thread of the fill holds one block. A fault may have to wait for the block that is bringing
 # its page, so blocks are small. With many cores, the cost of each block counts for more.

@@ -136,7 +136,7 @@ class TreeVerbs(Verbs):
                     )
                 sizes = fill_cache(snapshot, hot, progress)
                 needed, missing = reader.disk.tally(sizes)
-            if not missing or needed > limit or missing > limit / 2:
+            if not missing or reader.disk.failure or needed > limit or missing > limit / 2:
                 break
         if missing and needed <= limit:
             raise SnapfsError(

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 # A read marks its file as used unless that was done within this many seconds. Marking waits for any
 # write to the file, and a file that is being written has a fresh mark anyway.
 MARK_INTERVAL = 1.0
+# After a wait for a claim has timed out, claims are ignored for this many seconds.
+CLAIMS_IGNORED = 30.0
 # Each key counts as at least this many bytes, which keeps the index a small part of the cache.
 MIN_CHARGE = 512
 # The most buffers that one system call takes.
@@ -39,7 +41,8 @@ class DiskCache:
         self._folder = Folder(folder)
         self._limit = limit
         self._ledger = Ledger(self._folder, limit, lane)
-        self.failure: str | None = None  # Why a write has failed, if any has.
+        self.failure: str | None = None  # Why the last write failed, if it did.
+        self._claims_ignored_until = 0.0
         self._warning = threading.Lock()
         self._clearing = threading.Lock()
 
@@ -49,8 +52,13 @@ class DiskCache:
         return bool(self._limit and not self.failure)
 
     def claims(self) -> Claims | None:
-        """Return None if claims are of no use, because fetched chunks won't reach the cache."""
-        return Claims(self._folder) if self.is_keeping else None
+        """Return None if claims are of no use, as when fetched chunks won't reach the cache."""
+        is_useful = self.is_keeping and time.monotonic() >= self._claims_ignored_until
+        return Claims(self._folder) if is_useful else None
+
+    def note_stuck_claim(self) -> None:
+        """Ignore claims for a while, so that a stopped holder doesn't delay every request."""
+        self._claims_ignored_until = time.monotonic() + CLAIMS_IGNORED
 
     def present(self, keys: Iterable[bytes]) -> set[bytes]:
         """Return the keys that seem to be here. Their bytes aren't read."""
@@ -110,12 +118,16 @@ class DiskCache:
         needed = sum(map(_charge, sizes.values())) * 17 // 16 + self._index_size(0) + BLOCK
         return needed, sum(map(_charge, missing))
 
-    def write(self, items: Iterable[Item]) -> None:
-        """Keep each (key, data), as far as the limit and the disk allow."""
+    def write(self, items: Iterable[Item], on_delay: Callable[[], None] = lambda: None) -> None:
+        """Keep each (key, data), as far as the limit and the disk allow.
+
+        `on_delay` is called while the write waits unusually long for another process.
+        """
         try:
             for batch in _batches(items, self._limit // 8):
                 while batch:
-                    batch = batch[self._write(batch) :]
+                    batch = batch[self._write(batch, on_delay) :]
+            self.failure = None
         except OSError as error:
             self.note_failure(error.strerror or str(error))
 
@@ -131,7 +143,7 @@ class DiskCache:
         if self._clearing.acquire(blocking=False) and self._folder.has_old_layout():
             threading.Thread(target=self._folder.clear_old_layout, daemon=True).start()
 
-    def _write(self, items: Sequence[Item]) -> int:
+    def _write(self, items: Sequence[Item], on_delay: Callable[[], None]) -> int:
         """Write as many items as one data file has room for, and return how many that is."""
         if on_disk(len(items[0][1])) + 2 * BLOCK > self._limit:
             return 1  # It can never fit.
@@ -141,7 +153,7 @@ class DiskCache:
             index_size = self._index_size(len(items))
         with ExitStack() as stack:
             charges = [_charge(len(data)) for _, data in items]
-            file, fd, offset, count = self._ledger.reserve(charges, index_size, stack)
+            file, fd, offset, count = self._ledger.reserve(charges, index_size, stack, on_delay)
             items = items[:count]
             buffers = [data for _, data in items]
             if os.pwritev(fd, buffers, offset) < sum(map(len, buffers)):

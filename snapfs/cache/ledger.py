@@ -14,7 +14,7 @@ import os
 import struct
 import time
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from itertools import accumulate
 from typing import NamedTuple
@@ -31,6 +31,7 @@ SLACK = 1 / 32
 LANES = 16
 # Seconds to wait for the lock. An eviction takes less, so a holder that takes longer is stopped.
 LOCK_WAIT = 5.0
+USUAL_WAIT = 0.1
 BLOCK = 4096
 
 _LEDGER = struct.Struct("<Q" + "8sQ" * LANES)
@@ -48,7 +49,9 @@ class Ledger:
         self._folder, self._limit, self._lane = folder, limit, lane % LANES
         self._is_stuck = False
 
-    def reserve(self, sizes: Sequence[int], index_size: int, stack: ExitStack) -> Reservation:
+    def reserve(
+        self, sizes: Sequence[int], index_size: int, stack: ExitStack, on_delay: Callable[[], None]
+    ) -> Reservation:
         """Return room for at least the first of some items, given what the index will take up.
 
         `stack` closes the files. That includes evicted ones, so the slow freeing of their blocks
@@ -57,7 +60,7 @@ class Ledger:
         ends, at = list(accumulate(sizes)), 1 + 2 * self._lane
         ledger = self._folder.create("ledger")
         try:
-            self._lock(ledger)
+            self._lock(ledger, on_delay)
             text = os.pread(ledger, _LEDGER.size + ID_SIZE, 0)
             is_whole = chunk_id(text[: _LEDGER.size]) == text[_LEDGER.size :]
             fields = list(_LEDGER.unpack_from(text if is_whole else bytes(_LEDGER.size)))
@@ -83,16 +86,18 @@ class Ledger:
             fcntl.flock(ledger, fcntl.LOCK_UN)  # A forked child may share the descriptor.
             os.close(ledger)
 
-    def _lock(self, ledger: int) -> None:
-        deadline, pause = time.monotonic() + LOCK_WAIT, 0.0001
+    def _lock(self, ledger: int, on_delay: Callable[[], None]) -> None:
+        began, pause = time.monotonic(), 0.0001
         while True:
             with suppress(BlockingIOError):
                 fcntl.flock(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self._is_stuck = False
                 return
-            if self._is_stuck or time.monotonic() > deadline:
+            if self._is_stuck or (waited := time.monotonic() - began) > LOCK_WAIT:
                 self._is_stuck = True
                 raise TimeoutError("another process holds its lock, and seems to be stopped")
+            if waited > USUAL_WAIT:
+                on_delay()
             time.sleep(pause := min(pause * 2, 0.005))
 
     def _evict(self, most: int, stack: ExitStack) -> int:

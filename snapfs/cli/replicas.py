@@ -53,7 +53,8 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--record",
         action=argparse.BooleanOptionalAction,
-        help="store what --ready touched as the working set (default: if there is none)",
+        help="store what --ready touched as the working set (default: if there is none, "
+        "and the check is http or exec)",
     )
     parser.add_argument(
         "--volume",

@@ -36,7 +36,8 @@ def extract(snapshot: Snapshot, target: str, progress: Progress | None = None) -
         path = os.path.dirname(path)
     try:
         _prepare(target)
-        _fill(snapshot, target, progress)
+        with closing(Writes(snapshot.reader.fetcher.workers)) as writes:
+            _fill(snapshot, target, writes, progress)
     except BaseException:
         for path in missing:
             with suppress(OSError):
@@ -44,8 +45,8 @@ def extract(snapshot: Snapshot, target: str, progress: Progress | None = None) -
         raise
 
 
-def _fill(snapshot: Snapshot, target: str, progress: Progress | None) -> None:
-    folder = _Destination(target, Writes(snapshot.reader.fetcher.workers))
+def _fill(snapshot: Snapshot, target: str, writes: Writes, progress: Progress | None) -> None:
+    folder = _Destination(target, writes)
     try:
         with closing(read_all(snapshot, progress)) as parts:
             for entry, offset, data in parts:
@@ -56,7 +57,11 @@ def _fill(snapshot: Snapshot, target: str, progress: Progress | None) -> None:
         folder.finish_directories()
     except BaseException as error:
         current = folder.current
-        folder.undo()
+        while True:
+            # A second signal must not leave a file that has its full length but not its bytes.
+            with suppress(KeyboardInterrupt, SystemExit):
+                folder.undo()
+                break
         if isinstance(error, OSError):
             way = "Free some space" if error.errno == errno.ENOSPC else "Choose another folder"
             raise SnapfsError(
@@ -133,8 +138,8 @@ class _Destination:
 
     def close(self) -> None:
         if self._file is not None:
-            fd, self._file = self._file, None
             self._writes.abandon()
+            fd, self._file = self._file, None
             os.close(fd)
 
     def undo(self) -> None:

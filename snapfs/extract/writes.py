@@ -46,10 +46,14 @@ class Writes:
             self._pending.popleft().result()
 
     def abandon(self) -> None:
-        """Return once no write is under way, whatever has become of each."""
+        """Return once no write is under way. If any was, that is after a failure of the command."""
         if self._pending:
+            self._workers.close()  # A worker that is stopped would never finish.
             wait(self._pending)
             self._pending.clear()
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False)
 
     def _offer(self, fd: int, offset: int, data: Bytes) -> None:
         try:

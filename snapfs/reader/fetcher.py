@@ -90,7 +90,7 @@ class Fetcher:
         self._stragglers = Stragglers(self._queue, self.link)
         self._failures: dict[Chunk, tuple[float, Exception]] = {}
         self._demanded_at = self._bulk_at = -IDLE_SECONDS
-        self._bulk_bytes = 0  # What has been asked for in bulk since the last idle time.
+        self._bulk_bytes = 0  # What has been asked for in bulk since the last `trim`.
         self._closed = False
 
     def get(self, chunks: Sequence[Chunk], rank: int) -> list[Bytes]:
@@ -181,6 +181,7 @@ class Fetcher:
             )
         self._fail(waiting, _closed())
         self.workers.close()
+        self.memory.clear()
 
     def _gather(
         self, chunks: Sequence[Chunk], rank: int
@@ -190,18 +191,16 @@ class Fetcher:
         size = sum(chunk.size for chunk in unwanted) if rank != DEMAND else 0
         if size:
             self.expect(size)
-        read: dict[bytes, Want] = {}
         if size < MIN_JOB:
             for chunk, data in self._disk.chunks(unwanted) if unwanted else ():
                 found[chunk.id] = data
                 if rank < HOT:  # Bulk reads would only push others out.
                     self.memory.put(chunk.id, data, chunk.size)
         elif self._may_be_cached(unwanted):
-            read = self._read_cached(unwanted, rank)
-            found.update((id, want.data) for id, want in read.items() if want.data is not None)
+            found.update(self._read_cached(unwanted, rank))
         trace.count("cache_hits", len(found))
         if not (missing := [chunk for chunk in chunks if chunk.id not in found]):
-            return found, read
+            return found, {}
         trace.count("cache_misses", len(missing))
         with self._lock:
             if self._closed:
@@ -215,7 +214,9 @@ class Fetcher:
             if rank == DEMAND:
                 self._demanded_at = time.monotonic()
             self._dispatch()
-        return found, {want.chunk.id: want for want in wants}
+        # A chunk that has arrived stays in the queue until it has been written to the disk cache.
+        found.update((want.chunk.id, want.data) for want in wants if want.data is not None)
+        return found, {want.chunk.id: want for want in wants if want.chunk.id not in found}
 
     def _may_be_cached(self, chunks: Sequence[Chunk]) -> bool:
         """Guess, since looking for each chunk would cost this process more than fetching it does.
@@ -225,7 +226,7 @@ class Fetcher:
         probes = chunks[PROBE_STEP // 2 :: PROBE_STEP]
         return bool(self._disk.present(chunk.id for chunk in probes) if probes else chunks)
 
-    def _read_cached(self, chunks: Sequence[Chunk], rank: int) -> dict[bytes, Want]:
+    def _read_cached(self, chunks: Sequence[Chunk], rank: int) -> dict[bytes, Bytes]:
         """Read chunks from the disk cache on the calling thread, and queue those that it lacks."""
         with self._lock:
             if self._closed:
@@ -238,7 +239,7 @@ class Fetcher:
                 self._forget(want for want in request.wants if want.done)
                 self._queue.requeue(request)
                 self._dispatch()
-        return {want.chunk.id: want for want in request.wants if want.data is not None}
+        return {want.chunk.id: want.data for want in request.wants if want.data is not None}
 
     def _subscribe(self, wants: Iterable[Want], callback: Callable[[], None]) -> None:
         with self._lock:

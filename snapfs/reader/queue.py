@@ -132,7 +132,7 @@ class Queue:
                 continue
             for want in request.wants:
                 want.request = None
-                del self.wants[want.chunk.id]
+                self.wants.pop(want.chunk.id, None)
 
     def stragglers(self, since: float) -> list[Request]:
         """Return the requests that have received nothing since that time, the most urgent first."""

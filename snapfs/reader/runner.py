@@ -4,7 +4,6 @@ A worker writes the chunks into the arena, and this process only learns which ha
 a worker leaves undone, because it died or found damage, is then done here.
 """
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
@@ -19,7 +18,7 @@ from snapfs.reader.queue import DEMAND, Request, Want
 from snapfs.reader.transfer import Arrivals, Task, Transfer
 from snapfs.repository import Repository
 from snapfs.workers.job import NoWorker
-from snapfs.workers.pool import Workers
+from snapfs.workers.pool import CORES, Workers
 
 # A smaller request costs this process less than handing it to a worker would.
 MIN_JOB = 768 << 10
@@ -42,7 +41,7 @@ class Runner:
         self._deliver, self._fail, self._before_pause = deliver, fail, before_pause
         self.is_closed = False
         self._cores: SimpleQueue[None] = SimpleQueue()  # A semaphore, with one item for each core.
-        for _ in os.sched_getaffinity(0):
+        for _ in range(CORES):
             self._cores.put(None)
 
     def run(self, request: Request) -> Sample:

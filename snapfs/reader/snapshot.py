@@ -22,7 +22,7 @@ from snapfs.format.pack import Chunk
 from snapfs.format.ref import Target
 from snapfs.format.workset import WorkingSet
 from snapfs.reader.base import BaseReader
-from snapfs.reader.fetcher import BULK_CONNECTIONS, NotReady
+from snapfs.reader.fetcher import BULK_CONNECTIONS, THREAD_CONNECTIONS, NotReady
 from snapfs.reader.handover import Sink, hand_over
 from snapfs.reader.queue import AHEAD, DEMAND, GPU, HOT, RANKS
 from snapfs.telemetry import trace
@@ -144,7 +144,7 @@ class Snapshot:
 
     @property
     def connections(self) -> int:
-        return BULK_CONNECTIONS
+        return BULK_CONNECTIONS if self.reader.fetcher.workers.count else THREAD_CONNECTIONS
 
     @property
     def bytes_per_round_trip(self) -> int:

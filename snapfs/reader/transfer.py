@@ -12,6 +12,7 @@ from functools import cache
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
+from snapfs.cache.claims import Claims
 from snapfs.cache.disk import DiskCache, Item
 from snapfs.errors import CorruptError
 from snapfs.format.pack import Chunk
@@ -62,12 +63,15 @@ class Transfer:
                 if claims:
                     mine = [chunk for group in neighbours(mine) for chunk in claims.take(group)]
                     yield from self._cached(mine, into)  # Their last holder may have just finished.
-                yield from self._fetched([chunk for chunk in mine if chunk in self._left], into)
+                yield from self._fetched(
+                    [chunk for chunk in mine if chunk in self._left], into, claims
+                )
                 if claims and self._left:
                     claims.release()
                     self.before_pause()
                     while claims.is_taken(next(iter(self._left))):
                         if (waited := time.monotonic() - began) > self._task.patience:
+                            self._disk.note_stuck_claim()
                             break
                         time.sleep(min(max(waited / 4, SHORTEST_PAUSE), LONGEST_PAUSE))
             yield from self._cached(list(self._left), into)
@@ -80,7 +84,7 @@ class Transfer:
             yield chunk, data
 
     def _fetched(
-        self, chunks: list[Chunk], into: Mapping[bytes, memoryview] | None
+        self, chunks: list[Chunk], into: Mapping[bytes, memoryview] | None, claims: Claims | None
     ) -> Iterator[ChunkResult]:
         arrived: list[Item] = []
         try:
@@ -95,7 +99,8 @@ class Transfer:
                     yield chunk, result
         finally:
             if arrived and self._task.keeps and self.before_pause():
-                self._disk.write(arrived)
+                # If the write is held up, others had better fetch the chunks than wait for it.
+                self._disk.write(arrived, on_delay=claims.release if claims else lambda: None)
 
     def _request(self, group: list[Chunk]) -> Iterator[ChunkResult]:
         times = [time.monotonic()]

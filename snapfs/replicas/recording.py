@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 
 # With no check and no server of ours, nothing shows when a workload has done its first work.
 RECORDING_SECONDS = 10.0
+# An automatic recording checks that it may write after this many seconds. A first write loads
+# boto3, which would slow the start down.
+PROBE_DELAY = 0.5
 # The memory is queued for fetching in steps of this size, between which faults get their turn.
 PREFETCH_STEP = 64 << 20
 # How often a recording looks for the first answer. Each look lists one process's descriptors.
@@ -48,6 +51,10 @@ class Recorder:
     def follow(self, snapshot: Snapshot) -> None:
         if snapshot.touched is not None:
             self._snapshot = snapshot
+            if self._is_automatic:
+                probe = threading.Timer(PROBE_DELAY, self._end_if_read_only, [snapshot])
+                probe.daemon = True
+                probe.start()
 
     def prefetch(self) -> None:
         """Bring the memory into the cache, so that a recording's faults are short."""
@@ -92,10 +99,8 @@ class Recorder:
             with explained():
                 self.store()
         except SnapfsError as error:
-            is_unasked = self._replica.plan.recording == "by default"
-            level = (
-                logging.INFO if is_unasked and isinstance(error, ReadOnlyError) else logging.WARNING
-            )
+            is_expected = self._is_automatic and isinstance(error, ReadOnlyError)
+            level = logging.INFO if is_expected else logging.WARNING
             log.log(level, "the working set was not stored: %s", error)
 
     def store(self) -> None:
@@ -103,21 +108,36 @@ class Recorder:
         with self._storing:
             if not (snapshot := self._snapshot):
                 return
-            from snapfs.publish import workset  # The publisher is slow to load.
-
             touched = dict(snapshot.touched or {})
             snapshot.touched = None
-            snapshot.reader.fetcher.drop_fill()  # It would slow the upload down.
+            if self._replica.plan.recording != "by default":
+                snapshot.reader.fetcher.drop_fill()  # It would delay the upload, which is awaited.
+            elif self._replica.pager:
+                self._replica.pager.start_filling()
             try:
                 # Replicas that start together all record, and the first one's result will do.
                 if self._is_worth_storing and not (
                     self._is_automatic and snapshot.reader.workset(snapshot.id)
                 ):
+                    from snapfs.publish import workset  # The publisher is slow to load.
+
                     workset.save(self._settings, snapshot, touched)
             finally:
                 self._snapshot = None
                 if self._replica.pager:
                     self._replica.pager.start_filling()
+
+    def _end_if_read_only(self, snapshot: Snapshot) -> None:
+        """Try to write the snapshot's pin, which is due anyway."""
+        try:
+            if self.is_recording:
+                snapshot.reader.repository.pins.renew(snapshot.head)
+        except ReadOnlyError as error:
+            log.info("no working set is recorded: %s", error)
+            self._is_worth_storing = False
+            self.store()
+        except SnapfsError as error:
+            log.debug("can't tell whether the store may be written: %s", error)
 
     def _has_answered(self) -> bool:
         try:

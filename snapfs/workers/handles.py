@@ -51,6 +51,13 @@ class Line:
                 return reply
             on_report(reply.value)
 
+    def close_when_ended(self) -> None:
+        """Wait until a killed worker can no longer write to the arena."""
+        with self.socket, suppress(OSError):
+            self.socket.settimeout(EXIT_SECONDS)
+            while self.socket.recv(1 << 16):
+                pass
+
 
 class Worker:
     def __init__(self, number: int, lines: list[Line]) -> None:

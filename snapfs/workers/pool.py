@@ -1,28 +1,28 @@
 """The deciding process's end of its workers.
 
 Workers only ever save time. Until they have started, while all are busy, and whenever one dies or
-its job fails, the job runs on the caller's own thread. So an error always comes from the deciding
-process, which alone can renew credentials, and a machine that can't start workers still works.
+its job fails, the caller does the work on its own thread. So an error always comes from the
+deciding process, which alone can renew credentials, and a machine that can't start workers still
+works.
 
 One thread, `_manage`, starts the workers, replaces those that die or stall, and ends them all once
 they have been idle for a while.
 """
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from snapfs.errors import SnapfsError, UnavailableError
 from snapfs.repository import Repository
 from snapfs.restore.errors import RestoreError, StalledError
-from snapfs.restore.linux import deadlines
+from snapfs.restore.linux import cores, deadlines
 from snapfs.telemetry import trace
 from snapfs.workers.arena import Arena
-from snapfs.workers.job import LINES, Context, NoWorker, Order, Setup
+from snapfs.workers.job import LINES, NoWorker, Order, Setup
 
 if TYPE_CHECKING:
     from snapfs.workers.handles import ForkServer, Worker
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-CORES = len(os.sched_getaffinity(0))
+CORES = cores.usable()
 # A large machine keeps a few cores for the deciding process and the workload. Sixteen workers
 # decode faster than that process can plan for them. Threads keep two cores busy in spite of the
 # GIL, so there workers would only add their own costs.
@@ -84,19 +84,6 @@ class Workers:
         if wait:
             self._settled.wait()
 
-    def run(
-        self,
-        job: Callable[..., T],
-        *arguments: object,
-        fds: Sequence[int] = (),
-        on_report: Callable[[Any], None] = lambda _: None,
-    ) -> T:
-        """Return `job(context, *arguments)`, from a worker if one can do it, or else from here."""
-        with suppress(NoWorker):
-            return self.offer(job, *arguments, fds=fds, on_report=on_report)
-        memory = self._arena.memory if self._arena else memoryview(b"")
-        return job(Context(self._repository, memory, fds, on_report, 0), *arguments)
-
     def offer(
         self,
         job: Callable[..., T],
@@ -104,7 +91,7 @@ class Workers:
         fds: Sequence[int] = (),
         on_report: Callable[[Any], None] = lambda _: None,
     ) -> T:
-        """Like `run`, but raise `NoWorker` instead of running the job here."""
+        """Return `job(context, *arguments)` from a worker, or raise `NoWorker`."""
         if not self._workers:
             raise NoWorker
         try:
@@ -120,7 +107,7 @@ class Workers:
             reply = line.ask(order, fds, on_report)
         except BaseException:
             self._lose(worker)
-            line.socket.close()
+            line.close_when_ended()
             raise
         with self._lock:
             self._used_at = time.monotonic()
@@ -150,6 +137,7 @@ class Workers:
             manager = self._manager
         if manager:
             manager.join()
+        self._arena = None  # Its memory is freed with its last lease.
 
     def _lose(self, worker: "Worker") -> None:
         with self._lock:
@@ -198,8 +186,10 @@ class Workers:
                 try:
                     if worker.is_alive():
                         continue
-                except StalledError as error:
-                    log.warning("%s It was killed, and its jobs are repeated.", error)
+                except StalledError:
+                    log.warning(
+                        "a worker process had stalled, so it was killed. Its jobs are repeated."
+                    )
                 self._lose(worker)
 
     def _retire_if_idle(self) -> bool:

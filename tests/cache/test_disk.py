@@ -139,6 +139,25 @@ def test_no_read_waits_for_a_write_to_the_cache(home, monkeypatch):
             assert file.read(at, 100) == data[at : at + 100]
 
 
+def test_chunks_that_wait_for_the_cache_hold_up_no_mount_and_no_other_process(home, monkeypatch):
+    data = noise(4 * MIB)
+    snapshots.write("tree", {"file": data})
+    monkeypatch.setattr("snapfs.cache.ledger.LOCK_WAIT", 3600)
+    monkeypatch.setattr("snapfs.reader.runner.DEMAND_PATIENCE", 3600)
+    keep(DiskCache(str(home / "cache"), MIB), b"before")
+    with (
+        snapshots.reader() as reader,
+        snapshots.reader() as other,
+        open(home / "cache/data/ledger") as ledger,
+    ):
+        fcntl.flock(ledger, fcntl.LOCK_EX)
+        file = reader.open(Ref("tree")).open(b"file")
+        assert file.read(0, len(data), "ahead") == data
+        with reader.nowait():
+            assert file.read(MIB, 100) == data[MIB:][:100]
+        assert other.open(Ref("tree")).open(b"file").read(MIB, 100) == data[MIB:][:100]
+
+
 def test_it_is_private(tmp_path):
     keep(DiskCache(str(tmp_path / "cache"), MIB), b"secret")
     assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in tmp_path.rglob("*")} == {0}

@@ -1,5 +1,6 @@
 """Bulk reads through worker processes, and what their death or a fault of the store costs."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -84,11 +85,13 @@ def test_a_worker_that_dies_costs_a_retry(link, opened):
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(file.read, 0, file.size, "fill")
         until(lambda: link.counters().fetched_bytes > 4 * MIB)
+        before = trace.counters()["retries"]
         for worker in workers():
             if worker.parent().pid != os.getpid():
                 worker.kill()
         link.shape()
         assert reading.result() == DATA
+    assert trace.counters()["retries"] > before
 
 
 @pytest.mark.parametrize("fault", ["reset", "stall", "flip"])
@@ -148,6 +151,20 @@ def test_extract_writes_a_large_file_from_workers(home, tmp_path, monkeypatch):
         with pytest.raises(SnapfsError, match="Free some space"):
             client.extract("big", tmp_path / "small/out")
         assert not os.listdir(tmp_path / "small")
+
+
+def test_closing_a_reader_frees_its_arena(home):
+    def arenas():
+        return sum("snapfs-arena" in area.path for area in psutil.Process().memory_maps(False))
+
+    snapshots.write("big", {"file": DATA})
+    assert snapshots.read("big", "file") == DATA
+    gc.collect()
+    before = arenas()
+    with snapshots.reader() as reader:
+        assert reader.open(Ref("big")).open(b"file").read(0, len(DATA), "ahead") == DATA
+        assert arenas() == before + 1
+    assert arenas() == before
 
 
 def start_readers(urgencies):

@@ -2,7 +2,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -12,6 +12,7 @@ from snapfs.errors import UnavailableError
 from snapfs.repository import Repository
 from snapfs.telemetry import trace
 from snapfs.workers.arena import UNIT, Arena
+from snapfs.workers.job import Context, NoWorker
 from snapfs.workers.pool import Workers
 from tests.mount.waiting import until
 from tests.workers import jobs
@@ -30,6 +31,13 @@ def pool(count=2):
     return Workers(Repository.open(settings.load(workers=count)), [jobs.__name__], 8 * UNIT)
 
 
+def run(workers, job, *arguments):
+    """Offer a job, and do it here if no worker has, as callers do."""
+    with suppress(NoWorker):
+        return workers.offer(job, *arguments)
+    return job(Context(None, memoryview(b""), (), None, 0), *arguments)
+
+
 def descendants():
     return {child.pid for child in psutil.Process().children(recursive=True)}
 
@@ -46,9 +54,9 @@ def workers():
 
 def test_a_job_runs_here_until_workers_are_started():
     with closing(pool()) as workers:
-        assert workers.run(jobs.who) == os.getpid()
+        assert run(workers, jobs.who) == os.getpid()
         workers.start(wait=True)
-        assert workers.run(jobs.who) in descendants()
+        assert run(workers, jobs.who) in descendants()
 
 
 def test_bytes_reports_counters_and_descriptors_cross(workers, tmp_path):
@@ -69,29 +77,29 @@ def test_a_worker_that_dies_or_stalls_costs_a_retry_and_is_replaced(monkeypatch,
     with closing(pool(1)) as workers:
         workers.start(wait=True)
         first = workers.offer(jobs.who)
-        assert workers.run(jobs.signal_worker, number) == "repeated"
-        until(lambda: workers.run(jobs.who) not in (first, os.getpid()))
+        assert run(workers, jobs.signal_worker, number) == "repeated"
+        until(lambda: run(workers, jobs.who) not in (first, os.getpid()))
 
 
 def test_an_error_comes_from_this_process_but_an_outage_is_not_waited_for_twice(workers):
     with pytest.raises(KeyError, match="in number 0"):
-        workers.run(jobs.fail, False)
+        run(workers, jobs.fail, False)
     with pytest.raises(UnavailableError, match=r"in number [12]"):
-        workers.run(jobs.fail, True)
+        run(workers, jobs.fail, True)
 
 
 def test_idle_workers_end_and_can_be_started_again(workers):
     first = workers.offer(jobs.who)
     workers.trim()
     until(lambda: not psutil.pid_exists(first))
-    until(lambda: workers.start() or workers.run(jobs.who) != os.getpid())
+    until(lambda: workers.start() or run(workers, jobs.who) != os.getpid())
 
 
 def test_without_an_interpreter_threads_do_the_work(monkeypatch):
     monkeypatch.setattr(sys, "executable", "/missing")
     with closing(pool()) as workers:
         workers.start(wait=True)
-        assert workers.run(jobs.who) == os.getpid()
+        assert run(workers, jobs.who) == os.getpid()
 
 
 def test_workers_end_with_a_killed_caller():

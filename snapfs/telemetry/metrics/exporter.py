@@ -24,7 +24,15 @@ WRITE_INTERVAL = 5.0
 MAX_NAMES = 50
 # These counters are exported as 0 from the start, because `rate()` misses the first increase of a
 # counter that appears only when it increases.
-COUNTERS = ("cache_hits", "cache_misses", "fetched_bytes", "mount_errors", "requests", "retries")
+COUNTERS = (
+    "cache_hits",
+    "cache_misses",
+    "fetched_bytes",
+    "mount_errors",
+    "requests",
+    "retries",
+    "worker_jobs",
+)
 
 
 class TraceCollector(Collector):

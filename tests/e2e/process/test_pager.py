@@ -13,11 +13,13 @@ from pathlib import Path
 import pytest
 
 import snapfs
+from snapfs.format.ref import Ref
 from snapfs.replicas import control
 from snapfs.restore import registry
 from snapfs.restore.criu import images, pagemaps
 from snapfs.restore.criu.fields import PE_PRESENT, PagemapEntry
 from snapfs.restore.criu.protobuf import encode
+from tests import snapshots
 from tests.e2e.process.workloads import HEAP, SHUFFLER, filled, gone, restore_unfilled, until
 
 # This workload has one thread and no timer, so it touches no memory while it waits. An idle server
@@ -98,6 +100,54 @@ def test_a_working_set_saves_requests_and_may_go_stale(client, serve, link, home
         link.inject("deny", None, path=path)
     requests()
     assert server.get("/check") == whole
+
+
+def test_a_restore_with_a_check_records_a_missing_working_set(client, cli, serve, home):
+    server = serve(HEAP, 8)
+    client.checkpoint("heap", pid=server.pid)
+
+    def working_sets(*flags):
+        cli("restore", "heap", "--detach", *flags)
+        client.stop("heap")
+        return [path.read_bytes() for path in home.glob("store/worksets/*")]
+
+    check = "--ready", server.url("/answer")
+    assert not working_sets()
+    assert not working_sets("--ready", f"tcp:{server.port}")
+    assert not working_sets(*check, "--no-record")
+    assert not working_sets(*check, "--eager")
+    (recorded,) = working_sets(*check)
+    assert working_sets("--ready", server.url("/check")) == [recorded]
+    assert working_sets("--ready", server.url("/check"), "--record") != [recorded]
+
+
+def test_a_worker_that_may_not_write_stops_recording_and_fills(client, serve, link, home, tmp_path):
+    server = serve(HEAP, 8)
+    client.checkpoint("heap", pid=server.pid)
+    link.inject("deny", None, method="PUT")
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(
+            client.restore, "heap", ready=f"exec:test -e {tmp_path}/go", ready_timeout=60
+        )
+        # The check hasn't passed, so a recording would still keep the pages from being placed.
+        until(lambda: server.get("/ping") == "", OSError)
+        (entry,) = registry.every(str(home / "state"))
+        until(lambda: not userfaultfds(entry.supervisor[0]))
+        (tmp_path / "go").touch()
+        starting.result()
+    assert b"warning" not in b"".join(client.logs("heap"))
+
+
+def test_a_recording_fetches_ahead_but_notes_only_what_is_touched(client, serve, link):
+    server = serve(HEAP, 128)
+    size = client.checkpoint("heap", pid=server.pid)["bytes"]
+    link.reset()
+    _, entry = restore_unfilled("heap", cache_size="1G")
+    until(lambda: link.counters().fetched_bytes > 128 << 20)
+    server.get("/answer")
+    control.ask(entry, "record")
+    with snapshots.reader() as reader:
+        assert 0 < sum(n for _, _, n in reader.open(Ref("heap")).hot_ranges()) < size * 0.75
 
 
 @pytest.mark.parametrize("victims", [["supervisor"], ["guard"], ["guard", "supervisor"]], ids=str)

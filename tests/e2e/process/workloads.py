@@ -69,13 +69,13 @@ def gone(pid):
         return True
 
 
-def restore_unfilled(ref):
+def restore_unfilled(ref, cache_size=0):
     """Restore in recording mode, in which the background fill starts only when it is requested.
 
     Without a cache, the memory isn't fetched ahead either.
     """
     plan = Plan(ref=ref, cwd="/", inherited_env={}, source=ref, detach=True, recording="on")
-    with launch(chosen := settings.load(cache_size=0), plan) as launched:
+    with launch(chosen := settings.load(cache_size=cache_size), plan) as launched:
         return launched.started, lookup.by_name(chosen, launched.started["replica"])
 
 
