@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from snapfs.restore.criu import program as criu
+from snapfs.restore.description import ImageSettings
 from snapfs.restore.runtimes.container import spec
 from tools.benchmarks import peers
 from tools.benchmarks.lab import WORKLOADS, Comparison, LinkLab, Result, Target, Trial, expect
@@ -41,7 +42,7 @@ class StockRunc:
 
     def __init__(self, server: Workload, image: BuiltImage, command: list[str]) -> None:
         self._server, self._lab, self._image = server, server.lab, image
-        settings = {"env": image.settings["Env"], "workdir": image.settings["WorkingDir"]}
+        settings = ImageSettings(env=image.settings["Env"], workdir=image.settings["WorkingDir"])
         self._config = spec.from_image(settings, command, lambda _: b"") | {
             "root": {"path": "root"}
         }

@@ -19,6 +19,7 @@ from pathlib import Path
 from snapfs import Client, tuning
 from tools import servers
 from tools.link import Link
+from tools.soaking.bulk import BulkReads
 from tools.soaking.kills import CheckpointKills, StoreKills
 from tools.soaking.reads import CallingRestores, Mount, Restores
 from tools.soaking.rig import Rig, footprint, require
@@ -61,10 +62,11 @@ def kill_at_random(rig, total, seed, footprints):
                 check()
 
 
-def restore_repeatedly(rig, total, kills, calling, seed):
+def restore_repeatedly(rig, total, kills, calling, bulk, seed):
     plain = Restores(rig, seed).restore
     rounds = [plain] * total + [partial(plain, kill=True)] * kills
     rounds += [CallingRestores(rig, seed).restore] * calling
+    rounds += [BulkReads(rig, seed).read] * bulk if bulk else []
     random.Random(seed).shuffle(rounds)
     for number, restore in enumerate(rounds):
         with rig.round(f"restore {number}"):
@@ -88,6 +90,7 @@ def main():
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--restores", type=int, default=200)
     parser.add_argument("--calling", type=int, default=100, help="restores with memory calls")
+    parser.add_argument("--bulk", type=int, default=30, help="large reads by worker processes")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if os.geteuid():
@@ -115,7 +118,7 @@ def main():
                 work(rig, *arguments)
 
         pagers = args.kills * PAGERS // 100
-        restoring = restore_repeatedly, args.restores, pagers, args.calling, args.seed
+        restoring = restore_repeatedly, args.restores, pagers, args.calling, args.bulk, args.seed
         beside = threading.Thread(target=lane, args=restoring, daemon=True)
         beside.start()
         lane(kill_at_random, args.kills - pagers, args.seed, footprints)

@@ -52,11 +52,11 @@ class Rig:
             self.failures.append(f"{what}: {type(error).__name__}: {error}")
             print(self.failures[-1], file=sys.stderr)
 
-    def snapfs(self, *arguments, faults=True):
+    def snapfs(self, *arguments, faults=True, env=None):
         """Run a command. Without `faults`, it reaches the store directly and not by the link."""
         done = subprocess.run(
             [*SNAPFS, "--json", *map(str, arguments)],
-            env=None if faults else os.environ | self._server.environment(),
+            env=os.environ | ({} if faults else self._server.environment()) | (env or {}),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

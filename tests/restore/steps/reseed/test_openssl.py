@@ -64,6 +64,8 @@ class Snapshot:
 
 
 class File:
+    size = extents = prefetch = hand_over = None
+
     def __init__(self, snapshot, name):
         self.snapshot, self.name = snapshot, name
 
