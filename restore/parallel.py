@@ -1,14 +1,33 @@
-"""Processing a sequence on a few threads. Each takes the next item only when it is free."""
+"""Sharing work among a few threads, and limiting how many of them do one thing at once."""
 
 import threading
 from collections.abc import Callable, Iterable
+from queue import SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
+class Turns:
+    """A semaphore for hot paths. Unlike `threading.Semaphore`, it runs no Python under a lock."""
+
+    def __init__(self, count: int) -> None:
+        self._free: SimpleQueue[None] = SimpleQueue()
+        for _ in range(count):
+            self._free.put(None)
+
+    def __enter__(self) -> None:
+        self._free.get()
+
+    def __exit__(self, *_: object) -> None:
+        self._free.put(None)
+
+
 def each(name: str, threads: int, items: Iterable[T], work: Callable[[T], None]) -> None:
-    """Call `work` on every item. The first failure is raised at once, and no new item starts."""
+    """Call `work` on every item. A thread takes the next item only when it is free.
+
+    The first failure is raised at once, and no new item starts.
+    """
     remaining, taking = iter(items), threading.Lock()
     done = threading.Semaphore(0)
     failures: list[Exception] = []

@@ -80,7 +80,7 @@ def main(stack):
     say("restoring with an empty cache")
     os.environ["SNAPFS_CACHE"] = str(caches / "empty")
     began = time.monotonic()
-    stack.callback(snapfs, "stop", snapfs("restore", REF, "--detach", "--no-record")["replica"])
+    stack.callback(snapfs, "stop", snapfs("restore", REF, "--detach")["replica"])
     answer = ask(port)
     restored = time.monotonic() - began
     if answer != expected:

@@ -14,6 +14,7 @@ from snapfs.restore import parallel
 from snapfs.restore.addresses import Range, blocks, joined
 from snapfs.restore.criu import images, pagemaps, sharing
 from snapfs.restore.criu.images import Memory
+from snapfs.restore.linux import syscalls
 from snapfs.restore.source import Source, SourceFile, Urgency
 
 # A request of this size reaches the network's full rate. Each thread holds one block in memory.
@@ -90,7 +91,7 @@ def _copy_all(
         total += size
         if total <= PREFETCH_LIMIT:
             files[name].prefetch(offset, size, "demand")
-    is_bulk = total > PREFETCH_LIMIT
+    urgency: Urgency = "ahead" if total > PREFETCH_LIMIT else "demand"
     for name, file in files.items():
         with open(os.path.join(folder, name), "xb", buffering=0) as target:
             target.truncate(file.size)
@@ -98,9 +99,7 @@ def _copy_all(
     def run(job: tuple[str, int, int, int]) -> None:
         name, offset, size, shift = job
         with open(os.path.join(folder, name), "r+b", buffering=0) as target:
-            _write(
-                files[name], target.fileno(), offset, size, shift, "ahead" if is_bulk else "demand"
-            )
+            _write(files[name], target.fileno(), offset, size, shift, urgency)
 
     parallel.each("stage", min(threads, 1 + total // BLOCK), jobs, run)
 
@@ -114,7 +113,5 @@ def _write(
     start = max(offset, stored[0].offset)
     end = min(offset + size, stored[-1].offset + stored[-1].size)
     for part in file.read_parts(start, end - start, urgency):
-        data = memoryview(part)
-        while data:
-            written = os.pwrite(fd, data, start - shift)
-            data, start = data[written:], start + written
+        syscalls.pwrite_all(fd, part, start - shift)
+        start += len(part)

@@ -1,4 +1,4 @@
-"""The system calls that Python 3.11 lacks, and a plain `poll`.
+"""The system calls that Python 3.11 lacks, a plain `poll`, and a `pwrite` that finishes.
 
 Builds of Python for an old C library, such as conda's and uv's, also lack the calls for pidfds and
 memfds. So snapfs makes those calls through this module on every build.
@@ -88,6 +88,13 @@ def readable(fds: Iterable[int], timeout: float | None = None) -> list[int]:
     for fd in fds:
         poller.register(fd, select.POLLIN)
     return [fd for fd, _ in poller.poll(None if timeout is None else max(timeout, 0) * 1000)]
+
+
+def pwrite_all(fd: int, data: bytes | memoryview, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(fd, view, offset)
+        view, offset = view[written:], offset + written
 
 
 def _checked(result: int, path: str | None = None) -> int:

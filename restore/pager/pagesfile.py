@@ -15,13 +15,13 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from queue import SimpleQueue
 
 from snapfs.restore.addresses import PAGE, joined, whole_pages
 from snapfs.restore.criu.images import Memory
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.pager.readahead import MAX_EXTRA, Density, SequentialRuns
 from snapfs.restore.pager.space import Space
+from snapfs.restore.parallel import Turns
 from snapfs.restore.source import Source, Urgency
 
 # Missing runs this close together are read as one: they mostly share their chunks anyway.
@@ -62,9 +62,7 @@ class PagesFile:
         self.focus: int | None = None  # Where the background fill should go on, if it matters.
         self.unforeseen_faults = 0  # Those that the working set doesn't cover.
         self._asked: set[int] = set()  # The granules that have been fetched ahead.
-        self._turns: SimpleQueue[None] = SimpleQueue()  # A semaphore for bulk copies.
-        for _ in range(BULK_COPIES):
-            self._turns.put(None)
+        self._bulk_copies = Turns(BULK_COPIES)
         self._density = Density(self.lazy_bytes)
         self._runs = SequentialRuns()
         self._claims: dict[tuple[int, int], threading.Event] = {}
@@ -164,12 +162,8 @@ class PagesFile:
 
     @contextmanager
     def _placing_in_bulk(self, offset: int, size: int) -> Iterator[None]:
-        with self.claim(offset, size):
-            self._turns.get()
-            try:
-                yield
-            finally:
-                self._turns.put(None)
+        with self.claim(offset, size), self._bulk_copies:
+            yield
 
     def next_missing(self, offset: int) -> int | None:
         """Return the offset of the first missing page at or after `offset`."""

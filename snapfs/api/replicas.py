@@ -104,9 +104,7 @@ class ReplicaVerbs(Verbs):
             from snapfs.repository import Repository
 
             Repository.open(self._settings, writable=True).close()
-        # A `tcp` check passes before the workload has touched what a request needs.
-        does_work = bool(ready and not ready.strip().lower().startswith("tcp:"))
-        is_default = record is None and does_work and not eager
+        is_default = record is None and not eager and ready and _does_work(ready)
         plan = Plan(
             ref=name,
             cwd=working_directory(),
@@ -197,3 +195,15 @@ def _status(entry: "RegistryEntry") -> ReplicaStatus:
         lazy_bytes=entry.lazy_bytes,
         filled_bytes=entry.filled_bytes,
     )
+
+
+def _does_work(text: str) -> bool:
+    """Tell whether a ready check makes the workload touch what a request needs. `tcp` doesn't."""
+    from snapfs.restore import ready
+    from snapfs.restore.errors import RestoreError
+
+    try:
+        check = ready.parse(text)
+    except RestoreError:
+        return False  # `launch` reports it.
+    return bool(check.request or check.command)

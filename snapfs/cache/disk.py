@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import cache
 
 from snapfs.cache import index
 from snapfs.cache.claims import Claims
@@ -190,14 +191,7 @@ class DiskCache:
 
     def _existence(self) -> Callable[[bytes], bool]:
         """Return a function that tells whether a data file exists, and asks once for each."""
-        known: dict[bytes, bool] = {}
-
-        def exists(file: bytes) -> bool:
-            if file not in known:
-                known[file] = os.access(self._folder.path(data_file(file)), os.F_OK)
-            return known[file]
-
-        return exists
+        return cache(lambda file: os.access(self._folder.path(data_file(file)), os.F_OK))
 
 
 def object_key(key: str) -> bytes:

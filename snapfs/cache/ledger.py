@@ -111,10 +111,9 @@ class Ledger:
         if used <= most:
             return used
         for count, (_, size, name) in enumerate(sorted(files)):
-            with suppress(OSError):
-                if (
-                    count < 2 * FILES * SLACK
-                ):  # More would only be needed after a change of the limit.
+            # More would only be needed after a change of the limit.
+            if count < 2 * FILES * SLACK:
+                with suppress(OSError):
                     stack.callback(os.close, self._folder.open(name))
             with suppress(FileNotFoundError, IsADirectoryError):
                 os.unlink(self._folder.path(name))

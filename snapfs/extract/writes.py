@@ -10,6 +10,7 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from snapfs.chunker.ids import Bytes
+from snapfs.restore.linux import syscalls
 from snapfs.workers.job import Context, NoWorker
 from snapfs.workers.pool import Workers
 
@@ -33,7 +34,7 @@ class Writes:
         workers = self._workers
         is_large = file_size >= MIN_FILE and len(data) >= MIN_PART
         if not (is_large and workers.count >= MIN_WORKERS and workers.is_ready):
-            _write(fd, offset, data)
+            syscalls.pwrite_all(fd, data, offset)
             return
         if not self._pending:
             os.ftruncate(fd, file_size)
@@ -61,7 +62,7 @@ class Writes:
                 raise NoWorker
             self._workers.offer(job, offset, source, len(data), fds=[fd])
         except NoWorker:  # This includes a full disk, which the plain call then reports.
-            _write(fd, offset, data)
+            syscalls.pwrite_all(fd, data, offset)
 
 
 def job(context: Context, offset: int, source: int, size: int) -> None:
@@ -70,10 +71,3 @@ def job(context: Context, offset: int, source: int, size: int) -> None:
         # This takes all faults in one call, and fails where a plain fault would raise SIGBUS.
         mapping.madvise(_MADV_POPULATE_WRITE)
         mapping[skip:] = context.memory[source : source + size]
-
-
-def _write(fd: int, offset: int, data: Bytes) -> None:
-    view = memoryview(data)
-    while view:
-        written = os.pwrite(fd, view, offset)
-        view, offset = view[written:], offset + written

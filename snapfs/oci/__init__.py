@@ -22,8 +22,9 @@ from snapfs.restore.description import ImageSettings
 from snapfs.text import printable
 
 if TYPE_CHECKING:  # `identify` is on the path of a restore, and must not load the publisher.
+    from snapfs.publish.content import Content
     from snapfs.publish.tree import Tree
-    from snapfs.publish.writer import Content, Writer
+    from snapfs.publish.writer import Writer
 
 _PREFIXES = ("oci", "oci-archive", "docker-archive")
 

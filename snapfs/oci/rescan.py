@@ -16,8 +16,9 @@ from functools import partial
 
 from snapfs.errors import SnapfsError
 from snapfs.format.ref import Ref
+from snapfs.publish.content import Content
 from snapfs.publish.tree import Scan, Tree
-from snapfs.publish.writer import Content, Writer
+from snapfs.publish.writer import Writer
 from snapfs.reader import Node, Reader, Snapshot
 from snapfs.settings import Settings
 

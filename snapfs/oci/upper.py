@@ -9,8 +9,9 @@ from functools import partial
 
 from snapfs.oci.flatten import Flattener, Member
 from snapfs.oci.layer import HOST_XATTRS
+from snapfs.publish.content import Content
 from snapfs.publish.tree import Scan, Tree
-from snapfs.publish.writer import Content, Writer
+from snapfs.publish.writer import Writer
 from snapfs.reader import Node, Snapshot
 
 _OPAQUE = (b"trusted.overlay.opaque", b"y")

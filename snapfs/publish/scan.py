@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterable, Iterator
 from snapfs.errors import SnapfsError
 from snapfs.format.entry import Entry
 from snapfs.publish import links
+from snapfs.publish.content import Content
 from snapfs.publish.files import DiskFile, changed, reading, unreadable, version
-from snapfs.publish.writer import Content, Writer
+from snapfs.publish.writer import Writer
 from snapfs.text import printable
 
 log = logging.getLogger(__name__)

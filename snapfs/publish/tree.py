@@ -7,8 +7,9 @@ from typing import Any
 
 from snapfs.format.entry import Entry, order
 from snapfs.format.ref import Ref
+from snapfs.publish.content import Content
 from snapfs.publish.scan import Load, Scan
-from snapfs.publish.writer import Content, Writer
+from snapfs.publish.writer import Writer
 from snapfs.reader.snapshot import Node, Snapshot
 from snapfs.results import Published
 from snapfs.telemetry import trace

@@ -26,8 +26,6 @@ from snapfs.settings import Settings
 from snapfs.telemetry import trace
 from snapfs.text import printable
 
-__all__ = ["Content", "Writer"]
-
 # An entry waits in memory until all of its chunks have a place. When more than this many wait, the
 # pipeline is emptied so that they can go on.
 MAX_WAITING = 20_000

@@ -70,9 +70,8 @@ class Queue:
         self._waiting: list[deque[Request]] = [deque() for _ in RANKS]
         self.wants: dict[bytes, Want] = {}
         self.active: set[Request] = set()
-        self.fill_connections = (
-            bulk_connections  # The fill starts while fewer than this are active.
-        )
+        # The fill starts while fewer than this many requests are active.
+        self.fill_connections = bulk_connections
 
     def __len__(self) -> int:
         return sum(map(len, self._waiting))

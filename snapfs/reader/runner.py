@@ -5,9 +5,8 @@ a worker leaves undone, because it died or found damage, is then done here.
 """
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
-from queue import SimpleQueue
+from collections.abc import Callable
+from contextlib import closing, nullcontext, suppress
 
 from snapfs.cache.disk import DiskCache
 from snapfs.chunker.ids import Bytes
@@ -17,6 +16,7 @@ from snapfs.reader.link import Sample
 from snapfs.reader.queue import DEMAND, Request, Want
 from snapfs.reader.transfer import Arrivals, Task, Transfer
 from snapfs.repository import Repository
+from snapfs.restore.parallel import Turns
 from snapfs.workers.job import NoWorker
 from snapfs.workers.pool import CORES, Workers
 
@@ -40,9 +40,8 @@ class Runner:
         self._repository, self._disk, self._workers = repository, disk, workers
         self._deliver, self._fail, self._before_pause = deliver, fail, before_pause
         self.is_closed = False
-        self._cores: SimpleQueue[None] = SimpleQueue()  # A semaphore, with one item for each core.
-        for _ in range(CORES):
-            self._cores.put(None)
+        # One thread a core decodes. More would compete for the GIL and the CPU cache.
+        self._cores = Turns(CORES)
 
     def run(self, request: Request) -> Sample:
         """Deliver a request's chunks. A hedged request leaves all failures to the original one."""
@@ -102,9 +101,7 @@ class Runner:
 
         moving = Transfer(self._repository, self._disk, task)
         moving.on_waiting, moving.before_pause = on_waiting, lambda: self._before_pause(request)
-        moving.decoding = lambda: (
-            nullcontext() if request.rank == DEMAND else self._holding_a_core()
-        )
+        moving.decoding = lambda: nullcontext() if request.rank == DEMAND else self._cores
         # Chunks that are read into one buffer don't have to be joined afterwards.
         lease = (
             self._workers.arena.lease(sum(c.size for c in task.chunks))
@@ -112,7 +109,7 @@ class Runner:
             else None
         )
         with (
-            self._holding_a_core() if request.is_cached else nullcontext(),
+            self._cores if request.is_cached else nullcontext(),
             closing(moving.run(transfer.buffers(task.chunks, lease) if lease else None)) as results,
         ):
             for chunk, result in results:
@@ -123,12 +120,3 @@ class Runner:
                 if self.is_closed:
                     break
         return moving.sample
-
-    @contextmanager
-    def _holding_a_core(self) -> Iterator[None]:
-        """Limit decoding to one thread a core. More would compete for the GIL and the CPU cache."""
-        self._cores.get()
-        try:
-            yield
-        finally:
-            self._cores.put(None)

@@ -7,7 +7,7 @@ chunk, the transfer waits for it to appear in the cache.
 
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
@@ -112,12 +112,13 @@ class Transfer:
             times.append(time.monotonic())
             self.on_waiting(False)
 
-        with ExitStack() as stack:
-            stack.callback(self.on_waiting, False)
+        try:
             self.on_waiting(True)
             yield from self._repository.packs.read(
                 group, retry=self._task.retries, receiving=receiving, decoding=self.decoding
             )
+        finally:
+            self.on_waiting(False)
         self.sample = Sample(
             times[1] - times[0], group[-1].end - group[0].end, times[-1] - times[1]
         )

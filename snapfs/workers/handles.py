@@ -156,5 +156,6 @@ class ForkServer:
 
 
 def _send(channel: socket.socket, data: bytes, fds: Sequence[int]) -> int:
+    """Like `socket.send_fds`, which ignores its flags and so could raise SIGPIPE."""
     rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds)
     return channel.sendmsg([data], [rights] if fds else [], socket.MSG_NOSIGNAL)

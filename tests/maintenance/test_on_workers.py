@@ -5,8 +5,8 @@ import pytest
 from snapfs import Client, CorruptError
 from snapfs.chunker import codec
 from snapfs.publish import offload, packer
-from snapfs.telemetry import trace
 from tests.snapshots import MIB, flip, noise, read, write
+from tests.workers.counts import worker_jobs
 
 FILES = {"first": noise(4 * MIB, 1), "second": noise(4 * MIB, 2), "text": b"some words " * MIB}
 
@@ -16,10 +16,6 @@ def small_jobs(home, monkeypatch):
     monkeypatch.setenv("SNAPFS_WORKERS", "2")
     monkeypatch.setattr(offload, "WORTH_WORKERS", 1)
     monkeypatch.setattr(packer, "PACK_BYTES", MIB)
-
-
-def worker_jobs():
-    return trace.counters()["worker_jobs"]
 
 
 def test_a_copy_goes_to_a_bucket_and_back(bucket, tmp_path):

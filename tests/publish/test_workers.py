@@ -23,6 +23,7 @@ from snapfs.publish import offload, packer, sections
 from snapfs.publish.files import DiskFile
 from snapfs.repository import Repository
 from snapfs.telemetry import trace
+from tests.workers.counts import worker_jobs
 
 MIB = 1 << 20
 NOISE = blake3(b"workers").digest(24 * MIB)
@@ -104,10 +105,6 @@ def assert_holds(client, source, tmp_path):
     client.extract("tree", tmp_path / "out")
     for path in source.iterdir():
         assert chunk_id((tmp_path / "out" / path.name).read_bytes()) == chunk_id(path.read_bytes())
-
-
-def worker_jobs():
-    return trace.counters()["worker_jobs"]
 
 
 def worker_pids():

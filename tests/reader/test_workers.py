@@ -18,6 +18,7 @@ from tests import snapshots
 from tests.disks import small_disk
 from tests.mount.waiting import until
 from tests.snapshots import MIB, noise
+from tests.workers.counts import worker_jobs
 
 DATA = noise(12 * MIB) + bytes(MIB) + noise(11 * MIB, 1)
 READER = """
@@ -54,18 +55,14 @@ def workers():
     return [child for child in running if "snapfs.workers.process" in child.cmdline()]
 
 
-def jobs():
-    return trace.counters()["worker_jobs"]
-
-
 def test_workers_fetch_and_later_read_the_cache(link, opened):
     snapshots.write("big", {"file": DATA})
     for expected in (len(DATA) - MIB, 0):
-        file, before = opened(), jobs()
+        file, before = opened(), worker_jobs()
         link.reset()
         assert file.read(0, file.size, "fill") == DATA
         file.snapshot.reader.flush()
-        assert jobs() > before
+        assert worker_jobs() > before
         assert expected <= link.counters().fetched_bytes <= expected * 1.5
 
 
@@ -141,9 +138,9 @@ def test_extract_writes_a_large_file_from_workers(home, tmp_path, monkeypatch):
         "snapfs.reader.fetcher.Fetcher.expect", lambda self, _: self.workers.start(wait=True)
     )
     snapshots.write("big", {"file": DATA, "small": b"x", "tail": [DATA[: 3 * MIB], 5 * MIB]})
-    client, before = Client(workers=2), jobs()
+    client, before = Client(workers=2), worker_jobs()
     client.extract("big", tmp_path / "out")
-    assert jobs() >= before + 6
+    assert worker_jobs() >= before + 6
     assert (tmp_path / "out/file").read_bytes() == DATA
     assert (tmp_path / "out/tail").read_bytes() == DATA[: 3 * MIB] + bytes(5 * MIB)
     (tmp_path / "small").mkdir()

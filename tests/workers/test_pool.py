@@ -14,6 +14,7 @@ from snapfs.telemetry import trace
 from snapfs.workers.arena import UNIT, Arena
 from snapfs.workers.job import Context, NoWorker
 from snapfs.workers.pool import Workers
+from tests.e2e.process.workloads import gone
 from tests.mount.waiting import until
 from tests.workers import jobs
 
@@ -106,14 +107,7 @@ def test_workers_end_with_a_killed_caller():
     output = subprocess.run([sys.executable, "-c", ORPHANING], capture_output=True).stdout
     pids = [int(pid) for pid in output.split()]
     assert len(pids) == 3
-
-    def runs(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    until(lambda: not any(map(runs, pids)))
+    until(lambda: all(map(gone, pids)))
 
 
 def test_a_range_is_reused_only_once_no_slice_of_its_lease_is_left():

@@ -34,7 +34,7 @@ def forks(lab: LinkLab):
 def _contender(server: Workload, arguments: list[str], routes: list[str], size: Result):
     def contender(trial: Trial) -> None:
         with trial.timed():
-            started = trial.snapfs("restore", *arguments, "--detach", "--no-record")
+            started = trial.snapfs("restore", *arguments, "--detach")
             trial.cleanup.callback(trial.snapfs, "stop", started["replica"], "--grace=0")
             trial.watch(started["supervisor_pid"])
             for route in routes:

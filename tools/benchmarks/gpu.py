@@ -87,7 +87,7 @@ class Bench:
     def restore(self, name: str | None, original: dict, *flags: object) -> None:
         shutil.rmtree(self.folder / "cache", ignore_errors=True)
         with self.timed(
-            name, original, *SNAPFS, "--json", "restore", "first", "--detach", "--no-record", *flags
+            name, original, *SNAPFS, "--json", "restore", "first", "--detach", *flags
         ) as (process):
             self.stop(json.loads(process.stdout.readline()))
 

@@ -121,7 +121,7 @@ class Workload:
             if warm:
                 trial.env["SNAPFS_CACHE"] = str(self._warm_cache(ref))
             with trial.timed():
-                process = trial.start_replica("restore", ref, "--no-record", *flags)
+                process = trial.start_replica("restore", ref, *flags)
                 expect(self.ask(route, process), right)
             trial.result_of(process)
 

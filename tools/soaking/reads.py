@@ -34,8 +34,7 @@ class Restores:
         """Restore from an empty cache. With `kill`, the pager dies while it is filling."""
         cache = self._rig.folder / "replica-cache"
         shutil.rmtree(cache, ignore_errors=True)
-        flags = "--detach", "--no-record", "--cache", cache, *self._store
-        started = self._rig.snapfs("restore", "heap", *flags)
+        started = self._rig.snapfs("restore", "heap", "--detach", "--cache", cache, *self._store)
         try:
             if kill:
                 os.kill(started["supervisor_pid"], signal.SIGKILL)
@@ -66,8 +65,7 @@ class CallingRestores:
         shutil.rmtree(cache, ignore_errors=True)
         seed, style = self._random.getrandbits(32), self._random.choice(memory_calls.STYLES)
         self._calls.begin(seed, style)
-        flags = "--detach", "--no-record", "--cache", cache, *self._store
-        started = self._rig.snapfs("restore", "calls", *flags)
+        started = self._rig.snapfs("restore", "calls", "--detach", "--cache", cache, *self._store)
         try:
             time.sleep(self._random.uniform(*CALLING_SECONDS))
             outcome = self._calls.outcome(Client(), started["replica"])

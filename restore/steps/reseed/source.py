@@ -30,7 +30,7 @@ class MarkingSource:
         return getattr(self._source, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # An assignment, such as to `is_damaged`, has to reach the wrapped snapshot.
+        # An assignment, such as to `head`, has to reach the wrapped snapshot.
         setattr(self._source, name, value)
 
     def open(self, path: bytes) -> Any:

@@ -16,7 +16,6 @@ import pytest
 import snapfs
 from snapfs.publish import offload
 from snapfs.restore.criu import program as criu
-from snapfs.telemetry import trace
 from tests.e2e.process.workloads import (
     FAMILY,
     HEAP,
@@ -26,6 +25,7 @@ from tests.e2e.process.workloads import (
     restore_unfilled,
     until,
 )
+from tests.workers.counts import worker_jobs
 
 
 def test_the_commands_take_a_server_through_its_life(cli, serve, tmp_path):
@@ -204,9 +204,9 @@ def test_leave_running_keeps_the_original_and_its_connections(client, serve):
 def test_a_dump_that_worker_processes_stored_is_restored(client, serve, monkeypatch):
     monkeypatch.setattr(offload, "WORTH_WORKERS", 1)
     server = serve(HEAP, 16)
-    answer, jobs = server.get("/check"), trace.counters()["worker_jobs"]
+    answer, jobs = server.get("/check"), worker_jobs()
     snapfs.Client(workers=2).checkpoint("heap", pid=server.pid)
-    assert trace.counters()["worker_jobs"] > jobs
+    assert worker_jobs() > jobs
     server.child.wait()
     client.restore("heap")
     assert server.get("/check") == answer
