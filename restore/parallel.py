@@ -23,10 +23,13 @@ class Turns:
         self._free.put(None)
 
 
-def each(name: str, threads: int, items: Iterable[T], work: Callable[[T], None]) -> None:
+def each(
+    name: str, threads: int, items: Iterable[T], work: Callable[[T], None], *, joins: bool = False
+) -> None:
     """Call `work` on every item. A thread takes the next item only when it is free.
 
-    The first failure is raised at once, and no new item starts.
+    After a failure no new item starts. It is raised at once, or with `joins`, once the items that
+    have started are done.
     """
     remaining, taking = iter(items), threading.Lock()
     done = threading.Semaphore(0)
@@ -48,5 +51,7 @@ def each(name: str, threads: int, items: Iterable[T], work: Callable[[T], None])
         threading.Thread(target=run, name=name, daemon=True).start()
     for _ in range(threads):
         done.acquire()
-        if failures:
-            raise failures[0]
+        if failures and not joins:
+            break
+    if failures:
+        raise failures[0]

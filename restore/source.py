@@ -5,11 +5,17 @@ a read fails permanently, it raises an exception whose text can be shown to user
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, Protocol
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol
 
 # The urgencies are listed from highest to lowest. "ahead" is read-ahead: data that will probably be
 # demanded next.
 Urgency = Literal["demand", "ahead", "hot", "gpu", "fill"]
+
+# `with sink(size, fd, argument) as buffer` gives room for the bytes of a read. If the block ends
+# without an exception, the buffer is full and checked. A sink must be a top-level function, and
+# safe to repeat.
+Sink = Callable[[int, int, Any], AbstractContextManager[memoryview]]
 
 
 class SourceExtent(Protocol):
@@ -46,14 +52,8 @@ class SourceFile(Protocol):
     def read_parts(self, offset: int, size: int, urgency: Urgency) -> Sequence[bytes | memoryview]:
         """Like `read`, but without the copy that would join the parts."""
 
-    def hand_over(
-        self, offset: int, size: int, sink: Callable[..., None], fd: int, argument: object
-    ) -> bool:
-        """Try to have another process read a range and call `sink(data, fd, argument)`.
-
-        `sink` must be a top-level function that is safe to repeat. If this returns False, the
-        caller has to read the range itself, which also reports any error.
-        """
+    def read_into(self, offset: int, size: int, sink: Sink, fd: int, argument: object) -> None:
+        """Read a range of GPU memory into a sink, in another process if one is free."""
 
     def prefetch(self, offset: int, size: int, urgency: Urgency) -> None:
         """Start fetching a range, and don't wait for it."""
@@ -68,6 +68,10 @@ class Source(Protocol):
     @property
     def connections(self) -> int:
         """How many reads of several MiB it takes at once to keep the network and the cores busy."""
+
+    @property
+    def gpu_threads(self) -> int:
+        """How many calls of `read_into` it takes at once to do the same."""
 
     @property
     def bytes_per_round_trip(self) -> int:

@@ -52,19 +52,8 @@ def place(loans: Sequence[Loan], threads: int) -> None:
         for span in joined(sorted((part.offset, part.size) for part in loan.missing))
         for piece in blocks(*span, PIECE)
     )
-    # This waits for every thread even after a failure, since the descriptors are closed next.
-    failures: list[Exception] = []
-
-    def attempt(piece: tuple[Loan, int, int]) -> None:
-        try:
-            if not failures:
-                _place_piece(*piece)
-        except Exception as error:
-            failures.append(error)
-
-    parallel.each("gpu", threads, pieces, attempt)
-    if failures:
-        raise failures[0]
+    # The descriptors are closed next, so no thread may still be at work, even after a failure.
+    parallel.each("gpu", threads, pieces, lambda piece: _place_piece(*piece), joins=True)
 
 
 def _place_piece(loan: Loan, offset: int, size: int) -> None:
@@ -75,14 +64,15 @@ def _place_piece(loan: Loan, offset: int, size: int) -> None:
             # The call stops early if a page is in place or has moved. `copy_all` handles both.
             if (done := max(userfaultfd.zero(fd, part.address, part.size), 0)) < part.size:
                 userfaultfd.copy_all(fd, part.address + done, bytes(part.size - done))
-    elif not file.hand_over(offset, size, copy, fd, parts):
-        copy(file.read(offset, size, "gpu"), fd, parts)
+    else:
+        file.read_into(offset, size, _placing, fd, parts)
 
 
-def copy(data: bytes | memoryview, fd: int, parts: Sequence[Range]) -> None:
-    """Copy each part from its offset in `data` to its address."""
+@contextmanager
+def _placing(size: int, fd: int, parts: Sequence[Range]) -> Iterator[memoryview]:
+    """A sink that copies each part from its offset in the buffer to its address."""
+    if any(part.offset + part.size > size for part in parts):
+        raise RestoreError("the file of its pages ends too early.")
+    yield (buffer := memoryview(bytearray(size)))
     for part in parts:
-        pages = memoryview(data)[part.offset :][: part.size]
-        if len(pages) < part.size:
-            raise RestoreError("the file of its pages ends too early.")
-        userfaultfd.copy_all(fd, part.address, pages)
+        userfaultfd.copy_all(fd, part.address, buffer[part.offset :][: part.size])

@@ -174,8 +174,7 @@ class Pager:
                     for span in spans
                 ]
                 try:
-                    # More threads would take CPU time from the driver, which copies on just one.
-                    gpustate.place(loans, self._source.connections // 2)
+                    gpustate.place(loans, self._source.gpu_threads)
                 except Exception as error:
                     # Otherwise the driver's faults would go on once the loans have ended.
                     self._fail(f"can't fetch the GPU state: {error}")

@@ -23,8 +23,9 @@ from snapfs.format.ref import Target
 from snapfs.format.workset import WorkingSet
 from snapfs.reader.base import BaseReader
 from snapfs.reader.fetcher import BULK_CONNECTIONS, THREAD_CONNECTIONS, NotReady
-from snapfs.reader.handover import Sink, hand_over
+from snapfs.reader.handover import Handover
 from snapfs.reader.queue import AHEAD, DEMAND, GPU, HOT, RANKS
+from snapfs.restore.source import Sink
 from snapfs.telemetry import trace
 from snapfs.text import printable
 from snapfs.workers.arena import merged
@@ -81,6 +82,7 @@ class Snapshot:
         # True from the moment that any read has failed with `CorruptError` and found no repair.
         self.is_damaged = False
         self._replacing_head = threading.Lock()
+        self.handover = Handover(reader.fetcher.workers, reader.repository.is_local)
 
     def find(self, path: bytes) -> Node | None:
         """Look up a path, following no symbolic link."""
@@ -145,6 +147,11 @@ class Snapshot:
     @property
     def connections(self) -> int:
         return BULK_CONNECTIONS if self.reader.fetcher.workers.count else THREAD_CONNECTIONS
+
+    @property
+    def gpu_threads(self) -> int:
+        # With no network to wait for, more threads would only take CPU time from the driver.
+        return self.connections // 2 if self.reader.repository.is_local else self.connections
 
     @property
     def bytes_per_round_trip(self) -> int:
@@ -286,12 +293,18 @@ class File:
         """Like `read`, but leave the bytes where they are, in as few parts as that allows."""
         return self.snapshot.with_repair(lambda head: self._read(head, offset, size, urgency))
 
-    def hand_over(self, offset: int, size: int, sink: Sink, fd: int, argument: object) -> bool:
+    def read_into(self, offset: int, size: int, sink: Sink, fd: int, argument: object) -> None:
         slices = [
             (chunk, max(offset - at, 0), min(offset + size - at, length))
             for at, length, chunk in self.extents(offset, size)
         ]
-        return hand_over(self.snapshot.reader.fetcher.workers, slices, sink, fd, argument)
+        if self.snapshot.handover.run(slices, sink, fd, argument):
+            return
+        parts, at = self.read_parts(offset, size, "gpu"), 0
+        with sink(sum(map(len, parts)), fd, argument) as buffer:
+            for part in parts:
+                buffer[at : at + len(part)] = part
+                at += len(part)
 
     def prefetch(self, offset: int, size: int, urgency: str) -> None:
         """Start to fetch a range. A recording doesn't note this."""

@@ -36,6 +36,7 @@ class Task(NamedTuple):
     keeps: bool = True  # Whether fetched chunks go to the cache.
     patience: float = 0  # Seconds to wait for the claims of others. With 0, claims are ignored.
     retries: bool = True  # Whether a chunk that fails its check is fetched again.
+    deadline: float | None = None  # Replaces the retry deadline, if it is shorter.
 
 
 class Transfer:
@@ -115,7 +116,11 @@ class Transfer:
         try:
             self.on_waiting(True)
             yield from self._repository.packs.read(
-                group, retry=self._task.retries, receiving=receiving, decoding=self.decoding
+                group,
+                retry=self._task.retries,
+                deadline=self._task.deadline,
+                receiving=receiving,
+                decoding=self.decoding,
             )
         finally:
             self.on_waiting(False)

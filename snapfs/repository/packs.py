@@ -31,6 +31,7 @@ class Packs:
         chunks: Sequence[Chunk],
         *,
         retry: bool = True,
+        deadline: float | None = None,
         receiving: StepContext = nullcontext,
         decoding: StepContext = nullcontext,
     ) -> Generator[ChunkResult, None, None]:
@@ -39,6 +40,7 @@ class Packs:
         The chunks must lie in one pack, in the order of their offsets. With `retry`, a chunk that
         fails its check is fetched again by itself, and yielded after the others. If the pack is
         missing or ends early, this yields the chunks that did arrive and raises `CorruptError`.
+        `deadline` shortens the store's retry deadline.
 
         A caller can time or delay each chunk's two steps: the wait for its bytes runs inside
         `receiving()`, and its decoding inside `decoding()`.
@@ -46,7 +48,7 @@ class Packs:
         suspect: list[Chunk] = []
         failure = None
         try:
-            for chunk, result in self._stream(chunks, receiving, decoding):
+            for chunk, result in self._stream(chunks, receiving, decoding, deadline):
                 if retry and isinstance(result, CorruptError):
                     suspect.append(chunk)
                 else:
@@ -95,12 +97,16 @@ class Packs:
         return self._store.stream(keys.PACKS + id, offset, length)
 
     def _stream(
-        self, chunks: Sequence[Chunk], receiving: StepContext, decoding: StepContext
+        self,
+        chunks: Sequence[Chunk],
+        receiving: StepContext,
+        decoding: StepContext,
+        deadline: float | None = None,
     ) -> Iterator[ChunkResult]:
         id, at = chunks[0].pack, chunks[0].offset
         result: Bytes | CorruptError
         try:
-            with self.open_raw(id, at, chunks[-1].end - at) as stream:
+            with self._store.stream(keys.PACKS + id, at, chunks[-1].end - at, deadline) as stream:
                 for chunk in chunks:
                     with receiving():
                         if chunk.offset > at:

@@ -42,8 +42,13 @@ class ReadableStore(ABC):
         """
 
     @abstractmethod
-    def stream(self, key: str, offset: int, length: int) -> AbstractContextManager[Stream]:
-        """Open a range, in one request. Leaving the context early abandons the rest."""
+    def stream(
+        self, key: str, offset: int, length: int, deadline: float | None = None
+    ) -> AbstractContextManager[Stream]:
+        """Open a range, in one request. Leaving the context early abandons the rest.
+
+        `deadline` is as for `get`.
+        """
 
     @abstractmethod
     def tail(self, key: str, length: int) -> tuple[bytes, int]:

@@ -48,7 +48,9 @@ class DirectoryStore(Store):
             return file.read(file.size)
 
     @contextmanager
-    def stream(self, key: str, offset: int, length: int) -> Iterator[Stream]:
+    def stream(
+        self, key: str, offset: int, length: int, deadline: float | None = None
+    ) -> Iterator[Stream]:
         with self._open(key, offset) as file:
             file.size = min(file.size, offset + length)
             yield file

@@ -8,6 +8,7 @@ it return the wrong bytes.
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import cast
 
 from snapfs.errors import StoreError
@@ -54,9 +55,11 @@ class RemoteStore(ReadableStore):
         return self._policy.run(attempt, deadline)
 
     @contextmanager
-    def stream(self, key: str, offset: int, length: int) -> Iterator[Stream]:
+    def stream(
+        self, key: str, offset: int, length: int, deadline: float | None = None
+    ) -> Iterator[Stream]:
         with ExitStack() as request:
-            yield _Range(self, key, offset, offset + length, request)
+            yield _Range(self, key, offset, offset + length, request, deadline)
 
     def tail(self, key: str, length: int) -> tuple[bytes, int]:
         def attempt(timeout: float) -> tuple[bytes, int]:
@@ -114,10 +117,17 @@ class RemoteStore(ReadableStore):
 
 class _Range:
     def __init__(
-        self, store: RemoteStore, key: str, position: int, end: int, request: ExitStack
+        self,
+        store: RemoteStore,
+        key: str,
+        position: int,
+        end: int,
+        request: ExitStack,
+        deadline: float | None,
     ) -> None:
         self._store, self._key, self._request = store, key, request
         self._position, self._end = position, end
+        self._new_tries = partial(Tries, store._policy, deadline)
         self._response: Response | None = None
 
     def read(self, size: int) -> bytes:
@@ -130,7 +140,7 @@ class _Range:
             try:
                 block = self._receive(end, tries)
             except Transient as failure:
-                tries = tries or Tries(self._store._policy)
+                tries = tries or self._new_tries()
                 tries.failed(failure)
             else:
                 tries = None
@@ -149,7 +159,7 @@ class _Range:
             block = response.read(end - self._position) if response else b""
             if response is None or not block:
                 self._request.close()
-                response = self._request_rest((tries or Tries(self._store._policy)).timeout())
+                response = self._request_rest((tries or self._new_tries()).timeout())
                 if response.status == 416 or not (block := response.read(end - self._position)):
                     raise ends_early(self._store, self._key, end)
             self._response = response

@@ -84,6 +84,11 @@ class Workers:
         if wait:
             self._settled.wait()
 
+    def await_start(self, seconds: float) -> None:
+        """If the workers are starting, wait at most this long for them."""
+        if self._manager:
+            self._settled.wait(max(seconds, 0))
+
     def offer(
         self,
         job: Callable[..., T],

@@ -88,7 +88,7 @@ class MemoryStore(Store):
             raise NotFoundError(f"there is no {key}.")
         return self.objects[key][0]
 
-    def stream(self, key, offset, length):
+    def stream(self, key, offset, length, deadline=None):
         return nullcontext(io.BytesIO(self.get(key, limit=0)[offset : offset + length]))
 
     def tail(self, key, length):

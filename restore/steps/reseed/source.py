@@ -46,14 +46,12 @@ class _MarkingFile:
     def __init__(self, file: SourceFile, name: str, memory: DumpedMemory) -> None:
         self._file, self._name, self._memory = file, name, memory
         self.size, self.extents, self.prefetch = file.size, file.extents, file.prefetch
-        self.hand_over = file.hand_over  # It is for GPU state, which holds no generators.
+        self.read_into = file.read_into  # It is for GPU state, which holds no generators.
 
     def read_parts(self, offset: int, size: int, urgency: Urgency) -> list[memoryview]:
         return [self.read(offset, size, urgency)]
 
     def read(self, offset: int, size: int, urgency: Urgency = "demand") -> memoryview:
-        if urgency == "gpu":
-            return memoryview(self._file.read(offset, size, urgency))
         start, end = offset // WORD * WORD, -(-(offset + size) // WORD) * WORD
         data: bytes | bytearray
         data = bytes(self._file.read(start, end - start, urgency))

@@ -64,7 +64,7 @@ class Snapshot:
 
 
 class File:
-    size = extents = prefetch = hand_over = None
+    size = extents = prefetch = read_into = None
 
     def __init__(self, snapshot, name):
         self.snapshot, self.name = snapshot, name
