@@ -20,6 +20,12 @@ from snapfs.gpu import nvml
 from snapfs.gpu.errors import DriverError, GpuError
 
 
+class _RestoreArgs(ctypes.Structure):
+    """The first fields of CUcheckpointRestoreArgs, as driver 580 and newer read them."""
+
+    _fields_ = (("gpuPairs", ctypes.c_void_p), ("gpuPairsCount", ctypes.c_uint))
+
+
 @functools.cache
 def _cuda() -> Any:
     try:
@@ -28,6 +34,12 @@ def _cuda() -> Any:
         raise GpuError(
             f"GPU state needs the CUDA bindings ({error}). Install them: pip install cuda-bindings"
         ) from error
+    # Without this check, a checkpoint would succeed and the workload could never run again.
+    if not hasattr(driver, "cuCheckpointProcessRestore"):
+        raise GpuError(
+            "this release of the CUDA bindings can't restore a process. "
+            "Upgrade it: pip install --upgrade cuda-bindings"
+        )
     try:
         _checked("cuInit", driver.cuInit(0))
     except (RuntimeError, DriverError) as error:
@@ -62,15 +74,16 @@ def checkpoint(pid: int) -> None:
 
 
 def restore(pid: int, moves: dict[str, str]) -> None:
-    arguments = None
-    if any(old != new for old, new in moves.items()):
-        pairs = [_cuda().CUcheckpointGpuPair() for _ in moves]
-        for pair, uuids in zip(pairs, moves.items(), strict=True):
-            # Some releases of the bindings can't assign a UUID, so write to the structure directly.
-            both = bytes.fromhex("".join(u.removeprefix("GPU-") for u in uuids).replace("-", ""))
-            ctypes.memmove(pair.getPtr(), both, len(both))
-        arguments = _cuda().CUcheckpointRestoreArgs()
-        arguments.gpuPairs, arguments.gpuPairsCount = pairs, len(pairs)
+    if all(old == new for old, new in moves.items()):
+        _call("Restore", pid, None)
+        return
+    # The bindings for CUDA 12 know the structure's size but not its fields, so they are written
+    # directly. Each pair is the 16 bytes of the old UUID and then those of the new one.
+    digits = "".join(uuid.removeprefix("GPU-") for pair in moves.items() for uuid in pair)
+    pairs = ctypes.create_string_buffer(bytes.fromhex(digits.replace("-", "")))
+    arguments = _cuda().CUcheckpointRestoreArgs()
+    fields = _RestoreArgs.from_address(arguments.getPtr())
+    fields.gpuPairs, fields.gpuPairsCount = ctypes.addressof(pairs), len(moves)
     _call("Restore", pid, arguments)
 
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from snapfs.gpu import footprint
-from snapfs.gpu.devices import Device, Need, major
+from snapfs.gpu.devices import Device, Need, besides, major
 from snapfs.gpu.driver import Driver
 from snapfs.gpu.errors import DriverError, EndedError, GpuError
 
@@ -30,6 +30,7 @@ SMALLEST_STATE = 4 << 20
 class Suspended(NamedTuple):
     driver: str
     needs: list[Need]
+    unopened: list[Need]  # The other GPUs that the processes could have opened.
     # For each pid, the address ranges that now hold the process's video memory.
     state: dict[int, list[footprint.Range]]
 
@@ -49,7 +50,12 @@ def suspend(driver: Driver, pids: Sequence[int]) -> Suspended | None:
     for pid in users:
         _lock(driver, pid)
     state = {pid: _checkpoint(driver, pid, gpus[pid]) for pid in users}
-    return Suspended(worker["driver"], _needs(gpus, state), state) if users else None
+    if not users:
+        return None
+    needs = _needs(gpus, state)
+    return Suspended(
+        worker["driver"], needs, besides(needs, _in_reach(users, worker["devices"])), state
+    )
 
 
 def resume(
@@ -71,7 +77,7 @@ def resume(
         living = [pid for pid in pids if states[pid]]
         for pid in living:
             if states[pid] == "checkpointed":
-                driver.restore(pid, moves or {}, arriving)
+                _restore(driver, pid, moves or {}, arriving)
             elif states[pid] not in ("running", "locked"):
                 raise GpuError(f"the driver has left process {pid} in its {states[pid]} state.")
         arrived()
@@ -112,6 +118,19 @@ def _state(driver: Driver, pid: int, known: bool = False) -> str | None:
 def _opened(pid: int, devices: Sequence[Device]) -> list[Device]:
     names = footprint.devices(pid)
     return [device for device in devices if f"nvidia{device['minor']}" in names]
+
+
+def _in_reach(pids: Sequence[int], devices: Sequence[Device]) -> list[Device]:
+    """Return the GPUs that the driver records in a checkpoint of these processes.
+
+    CUDA_VISIBLE_DEVICES hides none from it, but a container's lack of a device node does.
+    """
+    folders = [footprint.own_nodes(pid) for pid in pids]
+    return [
+        device
+        for device in devices
+        if any(nodes is None or f"nvidia{device['minor']}" in nodes for nodes in folders)
+    ]
 
 
 def _uses_cuda(driver: Driver, pid: int, gpus: Sequence[Device]) -> bool:
@@ -172,6 +191,20 @@ def _checkpoint(driver: Driver, pid: int, gpus: Sequence[Device]) -> list[footpr
     used = sum(pid in dict(gpu["clients"]) for gpu in gpus) or len(gpus)
     new = footprint.grown(before, footprint.mappings(pid))[:used]
     return sorted((start, end) for start, end in new if end - start >= SMALLEST_STATE)
+
+
+def _restore(
+    driver: Driver, pid: int, moves: Mapping[str, str], arriving: Callable[[], bool]
+) -> None:
+    try:
+        driver.restore(pid, moves, arriving)
+    except DriverError as error:
+        if error.code == "CUDA_ERROR_INVALID_VALUE" and list(moves) != list(moves.values()):
+            raise GpuError(
+                f"{error}. The driver refused to move it to other GPUs. Restore on the GPUs that "
+                "it ran on, or make a new snapshot on this worker."
+            ) from error
+        raise
 
 
 def _require_closed(pid: int, uses_cuda: bool) -> None:

@@ -14,7 +14,8 @@ MOVING_DRIVER = 580
 class Device(TypedDict):
     uuid: str
     model: str
-    minor: int  # The N of /dev/nvidiaN.
+    index: int  # As `nvidia-smi` shows it.
+    minor: int  # The N of /dev/nvidiaN, which often differs from the index.
     free: int  # Bytes of video memory.
     mig: bool
     clients: list[tuple[int, int]]  # Each CUDA process's pid and its bytes of video memory.
@@ -27,7 +28,7 @@ class Inventory(TypedDict):
 
 
 class Need(TypedDict):
-    """A GPU that a workload had open. CUDA opens even those on which it keeps nothing."""
+    """A GPU that a restore must replace, even if the workload kept nothing on it."""
 
     uuid: str
     model: str
@@ -57,16 +58,24 @@ def select(devices: Sequence[Device], choice: str | None) -> list[str]:
     words = [] if choice is None else [word.strip() for word in choice.split(",")]
     return [
         device["uuid"]
-        for index, device in enumerate(devices)
+        for device in devices
         if choice is None
-        or any(w == str(index) or (w[:4] == "GPU-" and device["uuid"].startswith(w)) for w in words)
+        or str(device["index"]) in words
+        or any(word.startswith("GPU-") and device["uuid"].startswith(word) for word in words)
     ]
 
 
 def pair(
-    driver: str, needs: Sequence[Need], worker: Inventory, allowed: Collection[str]
+    driver: str,
+    needs: Sequence[Need],
+    worker: Inventory,
+    allowed: Collection[str],
+    unopened: Sequence[Need] = (),
 ) -> dict[str, str]:
-    """Map the UUID of each needed GPU to one of the worker's, or raise if none fits.
+    """Map the UUID of each GPU of a snapshot to a different one of the worker's, or raise.
+
+    `needs` are the GPUs that the workload had open, and `unopened` are the others that it could
+    have opened. The driver moves nothing unless it gets a pair for each of both.
 
     Only GPUs in `allowed` receive video memory. Each GPU maps to itself where that is possible.
     """
@@ -76,7 +85,7 @@ def pair(
             "Restore on a worker with that driver, or make a new snapshot on this one."
         )
     spare = [device for device in worker["devices"] if not device["mig"]]
-    if Counter(need["model"] for need in needs) - Counter(device["model"] for device in spare):
+    if _counted(needs) - _counted(spare):
         mig = len(worker["devices"]) - len(spare)
         raise GpuError(
             f"the snapshot needs {models(needs)}, and this worker has {models(spare)}"
@@ -100,12 +109,39 @@ def pair(
         chosen = max(fits, key=lambda device: (device["uuid"] == need["uuid"], device["free"]))
         spare.remove(chosen)
         pairs[need["uuid"]] = chosen["uuid"]
+    if major(driver) < MOVING_DRIVER:  # Such a driver takes no pairs.
+        return pairs
+    left = [device for device in worker["devices"] if device["uuid"] not in pairs.values()]
+    if _counted(unopened) - _counted(left):
+        raise GpuError(
+            f"the snapshot was taken with {models([*needs, *unopened])} in reach, and a replica "
+            f"here would have {models(worker['devices'])}. The driver needs a replacement even for "
+            "a GPU that the workload didn't use. Restore with as many GPUs, or make a new snapshot "
+            "on this worker or in a container that has only the GPUs it uses."
+        )
+    # The GPUs that can stay go first, so that no other takes their place.
+    staying = {device["uuid"] for device in left}
+    for need in sorted(unopened, key=lambda need: need["uuid"] not in staying):
+        fits = [device for device in left if device["model"] == need["model"]]
+        chosen = max(fits, key=lambda device: device["uuid"] == need["uuid"])
+        left.remove(chosen)
+        pairs[need["uuid"]] = chosen["uuid"]
     return pairs
 
 
+def besides(needs: Sequence[Need], devices: Sequence[Device]) -> list[Need]:
+    """Return the devices that are not among `needs`, each with no video memory."""
+    known = {need["uuid"] for need in needs}
+    others = (device for device in devices if device["uuid"] not in known)
+    return [Need(uuid=device["uuid"], model=device["model"], memory=0) for device in others]
+
+
 def models(gpus: Sequence[Need] | Sequence[Device]) -> str:
-    counts = Counter(gpu["model"] for gpu in gpus)
-    return " and ".join(f"{count} x {model}" for model, count in counts.items()) or "no GPU"
+    return " and ".join(f"{count} x {model}" for model, count in _counted(gpus).items()) or "no GPU"
+
+
+def _counted(gpus: Sequence[Need] | Sequence[Device]) -> Counter[str]:
+    return Counter(gpu["model"] for gpu in gpus)
 
 
 def _with_room(need: Need, devices: Sequence[Device]) -> list[Device]:

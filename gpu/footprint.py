@@ -33,6 +33,15 @@ def devices(pid: int) -> set[str]:
     return found
 
 
+def own_nodes(pid: int) -> set[str] | None:
+    """Return the names in a process's /dev if it has its own, as in a container, or else None."""
+    folder = f"/proc/{pid}/root/dev"
+    with suppress(FileNotFoundError, ProcessLookupError):
+        if not os.path.samefile(folder, "/dev"):
+            return set(os.listdir(folder))
+    return None
+
+
 def may_use_cuda(pid: int) -> bool:
     """Return whether a process may be using CUDA. Only the driver knows for sure."""
     threads = _entries(f"/proc/{pid}/task")

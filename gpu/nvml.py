@@ -72,6 +72,7 @@ class _Library:
         return {
             "uuid": self.text("DeviceGetUUID", handle),
             "model": self.text("DeviceGetName", handle),
+            "index": index,
             "minor": minor.value,
             "free": memory[1],
             "mig": bool(mig.value),

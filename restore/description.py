@@ -98,8 +98,10 @@ class GpuProcess(_Part):
 
 class GpuState(_Part):
     driver: str
-    devices: list[Need]
+    devices: list[Need]  # The GPUs that the workload had open.
     processes: list[GpuProcess]
+    # The other GPUs that it could have opened. None if the checkpoint didn't record them.
+    unopened: list[Need] | None = None
 
 
 class HookUse(_Part):

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from snapfs.restore import registry
 from snapfs.restore.description import Description
@@ -21,6 +22,9 @@ from snapfs.restore.pager.pager import Pager, SpanTimer
 from snapfs.restore.plan import Plan
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.source import Source
+
+if TYPE_CHECKING:
+    from snapfs.restore.gpuchoice import GpuChoice
 
 
 class Replica:
@@ -56,6 +60,7 @@ class Replica:
         self.span = span
         self.fail = fail  # Ends the replica at once with this reason. Any thread may call it.
         self.pager: Pager | None = None  # None if all memory is in place from the start.
+        self.gpus: GpuChoice | None = None  # A container's GPUs, once the steps have checked.
         self.cleanup = ExitStack()  # Unwound once every process inside is gone.
         self.phases: dict[str, float] = {}
         self.child: subprocess.Popen[bytes] | None = None  # The workload, if it is our own child.

@@ -40,7 +40,8 @@ class Worker:
         lines = [driver]
         for index, gpu in enumerate(gpus):
             gpu = {"id": index + 1, "free": 80 << 30, "mig": 0, "mps": 0, "model": "H100"} | gpu
-            line = "GPU-00000000-0000-0000-0000-{id:012x} {free} {mig} {mps} NVIDIA {model}"
+            gpu.setdefault("minor", 7 - index)  # On real workers too, it is not the index.
+            line = "GPU-00000000-0000-0000-0000-{id:012x} {free} {mig} {mps} {minor} NVIDIA {model}"
             lines.append(line.format(**gpu))
         (self.folder / "gpus").write_text("\n".join(lines))
 

@@ -3,8 +3,11 @@
 import os
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from snapfs.gpu import checkpoint, footprint
 from snapfs.gpu import driver as driver_module
@@ -55,7 +58,7 @@ def test_video_memory_is_needed_where_nvml_saw_it_or_else_evenly(worker, driver,
     pid = worker.start(worker.weights(), flaws=["sees-all"])
     if listed:
         (worker.folder / "clients").write_text(f"0 {pid} {5 << 30}\n1 {os.getpid()} 7\n")
-    _, found, _ = cycle(driver, [pid])
+    found = cycle(driver, [pid]).needs
     assert [need["memory"] for need in found] == pytest.approx(needs, rel=0.2)
 
 
@@ -206,6 +209,46 @@ def test_an_old_or_unloaded_driver_is_named(worker, driver):
         driver.inventory()
     with pytest.raises(GpuError, match=r"CUDA doesn't start .*CUDA_ERROR_NO_DEVICE"):
         driver.state(os.getpid())
+
+
+@pytest.mark.parametrize("moves", [{1: 2}, {1: 2, 2: 2, 3: 3}, {1: 3, 2: 2, 3: 1}])
+def test_the_driver_refuses_pairs_that_are_partial_or_shared_or_of_two_models(
+    worker, driver, moves
+):
+    worker.install({}, {}, {"model": "L4"})
+    uuids = [gpu["uuid"] for gpu in driver.inventory()["devices"]]
+    checkpoint.suspend(driver, [pid := worker.start(worker.weights())])
+    with pytest.raises(EndedError, match="refused to move it to other GPUs"):
+        checkpoint.resume(driver, [pid], {uuids[a - 1]: uuids[b - 1] for a, b in moves.items()})
+
+
+def test_the_bindings_that_torch_pins_for_cuda_12_can_move_a_process(worker, driver):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (bindings,) = map(Requirement, project["optional-dependencies"]["gpu"])
+    assert "12.9.4" in bindings.specifier
+
+    worker.install({}, {})
+    first, second = (gpu["uuid"] for gpu in driver.inventory()["devices"])
+    checkpoint.suspend(driver, [pid := worker.start(weights := worker.weights())])
+    # Those bindings have no type for a pair. The installed ones may be newer, so it is removed.
+    script = (
+        "from cuda.bindings import driver; vars(driver).pop('CUcheckpointGpuPair', None);"
+        f"from snapfs.gpu import calls; calls.restore({pid}, { {first: second, second: first} })"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    checkpoint.resume(driver, [pid])
+    assert worker.ask(pid) == worker.expected(weights, gpu=2)
+
+
+def test_bindings_that_cannot_restore_are_refused_before_a_checkpoint(worker, driver, monkeypatch):
+    pid = worker.start(weights := worker.weights())
+    (worker.folder / "cuda").mkdir()
+    (worker.folder / "cuda/__init__.py").touch()
+    (worker.folder / "cuda/bindings.py").write_text("driver = object()")
+    monkeypatch.syspath_prepend(worker.folder)
+    with pytest.raises(GpuError, match="can't restore a process"):
+        cycle(driver, [pid])
+    assert worker.ask(pid) == worker.expected(weights)
 
 
 def test_missing_bindings_are_named(driver, monkeypatch):

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from snapfs.gpu import devices, footprint
 from snapfs.gpu.errors import GpuError
-from snapfs.restore.description import ContainerSettings, Description
-from snapfs.restore.plan import Plan
+from snapfs.restore.description import GpuState
 from snapfs.restore.steps.cuda import step
 
 DRIVER = "580.95.05"
@@ -22,9 +21,10 @@ def need(uuid, memory=10, model="H100"):
     return {"uuid": uuid, "model": model, "memory": memory << 20}
 
 
-def pair(needs, gpus, choice=None, driver=DRIVER, worker=None):
+def pair(needs, gpus, choice=None, driver=DRIVER, worker=None, unopened=()):
+    gpus = [{"index": index} | gpu for index, gpu in enumerate(gpus)]
     inventory = {"driver": worker or driver, "devices": gpus}
-    return devices.pair(driver, needs, inventory, devices.select(gpus, choice))
+    return devices.pair(driver, needs, inventory, devices.select(gpus, choice), unopened)
 
 
 def test_a_gpu_stays_put_unless_it_is_full_or_not_chosen():
@@ -36,13 +36,25 @@ def test_a_gpu_stays_put_unless_it_is_full_or_not_chosen():
         assert pairs == {"GPU-a1": "GPU-b2", "GPU-b2": "GPU-a1"}
 
 
-def test_a_containers_gpus_are_the_choice():
-    def chosen(given, kept):
-        plan = Plan(ref="model", cwd="/", inherited_env={"CUDA_VISIBLE_DEVICES": "2"}, gpus=given)
-        description = Description(container=ContainerSettings(spec={}, volumes=[], gpus=kept))
-        return step._chosen(SimpleNamespace(plan=plan, description=description))
+def test_unopened_gpus_get_pairs_too_and_stay_put_if_they_can():
+    gpus = [gpu("c"), gpu("a"), gpu("b"), gpu("d", model="L4", mig=True)]
+    unopened = [need("b", 0), need("c", 0), need("d", 0, "L4")]
+    assert pair([need("a")], gpus, "2", unopened=unopened) == {
+        "a": "b",
+        "b": "a",
+        "c": "c",
+        "d": "d",
+    }
+    assert pair([need("a")], [gpu("a")], driver="570.86", unopened=unopened) == {"a": "a"}
 
-    assert [chosen("1", "0"), chosen(None, "0"), chosen("all", "0")] == ["1", "0", "2"]
+
+def test_an_older_snapshot_has_its_original_workers_other_gpus():
+    def unopened(present, container=None):
+        state = GpuState(driver=DRIVER, devices=[need("a")], processes=[])
+        return step._unopened(SimpleNamespace(gpus=container), state, {"devices": present})
+
+    assert unopened([gpu("a"), gpu("b")]) == [need("b", 0)]
+    assert unopened([gpu("c"), gpu("b")]) == unopened([gpu("a"), gpu("b")], "chosen") == []
 
 
 @pytest.mark.parametrize(
@@ -55,6 +67,8 @@ def test_a_containers_gpus_are_the_choice():
         ([gpu("a", free=9)], {}, "needs 10 MiB of free video memory .* has 9 MiB"),
         ([gpu("a")], {"choice": ""}, "CUDA_VISIBLE_DEVICES"),
         ([gpu("b")], {"driver": "570.86"}, "can't move a process"),
+        ([gpu("a")], {"unopened": [need("b", 0)]}, "taken with 2 x H100 .* would have 1 x H100"),
+        ([gpu("a"), gpu("b")], {"unopened": [need("c", 0, "L4")]}, "1 x L4 .* have 2 x H100"),
     ],
 )
 def test_a_mismatch_names_both_sides(gpus, options, message):

@@ -1,8 +1,10 @@
 """GPU workloads through the command line, CRIU and the pager: on the fake driver and a real one."""
 
+import json
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -104,6 +106,60 @@ def test_a_replica_moves_to_another_gpu_of_its_model(cli, worker, saved):
     worker.install({"id": 2}, {"id": 3}, {"id": 4})
     replica = restore(cli, env={"CUDA_VISIBLE_DEVICES": "1"})
     assert worker.ask(replica["pid"]) == worker.expected(worker.weights(), gpu=3)
+
+
+def test_a_replica_moves_within_and_between_workers_with_several_gpus(cli, worker):
+    worker.install({}, {}, {"model": "L4"})
+    cli("checkpoint", "model", "--pid", worker.start(weights := worker.weights()))
+    replica = restore(cli, env={"CUDA_VISIBLE_DEVICES": "1"})
+    assert worker.ask(replica["pid"]) == worker.expected(weights, gpu=2)
+    cli("stop", replica["replica"], "--grace", "0s")
+
+    worker.install({"id": 4}, {"id": 5})
+    assert "taken with 2 x NVIDIA H100 and 1 x NVIDIA L4 in reach" in refused(cli)
+    worker.install({"id": 4, "model": "L4"}, {"id": 5, "free": 0}, {"id": 6})
+    assert worker.ask(restore(cli)["pid"]) == worker.expected(weights, gpu=6)
+
+
+def test_a_containers_checks_moves_and_nodes_follow_one_choice(cli, worker, tmp_path_factory):
+    root, cdi = tmp_path_factory.mktemp("root"), tmp_path_factory.mktemp("cdi")
+    for name in ("bin", "lib", "lib64"):
+        (root / name).symlink_to(f"usr/{name}")
+    entries = [
+        {
+            "name": f"card{minor}",
+            "containerEdits": {
+                "deviceNodes": [{"path": f"/dev/nvidia{minor}", "hostPath": "/dev/zero"}]
+            },
+        }
+        for minor in (5, 6, 7)
+    ]
+    (cdi / "nvidia.json").write_text(json.dumps({"kind": "nvidia.com/gpu", "devices": entries}))
+    env = {"SNAPFS_CDI_PATH": str(cdi)}
+    here, weights = Path(__file__).parent, worker.weights()
+    folders = sorted({"/usr", sys.base_prefix, str(here)})
+    volumes = [f"--volume={path}:{path}:ro" for path in folders]
+    volumes.append(f"--volume={worker.folder}:{worker.folder}")
+    variables = f"FAKE_GPU={worker.folder}", "FAKE_GPU_CONTAINER=1"
+    python = os.path.realpath(sys.executable)
+    command = "env", *variables, python, here / "workload.py", worker.folder / "answers", weights
+
+    def check(replica, node, gpu):
+        assert [path.name for path in Path(f"/proc/{replica['pid']}/root/dev").glob("nvidia*")] == [
+            node
+        ]
+        assert worker.wait_for(lambda: worker.ask(replica["pid"])) == worker.expected(
+            weights, gpu=gpu
+        )
+        cli("checkpoint", "model", "--container", replica["replica"])
+
+    worker.install({}, {}, {})
+    flags = "--rootfs", root, *volumes, "--gpus=0", "--detach"
+    check(cli.json("run", "model", *flags, "--", *command, env=env), "nvidia7", 1)
+    check(restore(cli, "--gpus=nvidia.com/gpu=card5", env=env), "nvidia5", 3)
+    worker.install({"id": 4, "minor": 6})
+    assert "with --gpus nvidia.com/gpu=card5, the snapshot needs" in refused(cli, env=env)
+    check(restore(cli, "--gpus=GPU-0000", env=env), "nvidia6", 4)
 
 
 def test_a_restore_that_fails_or_hangs_leaves_nothing(cli, worker, saved):

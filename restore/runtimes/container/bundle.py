@@ -16,7 +16,7 @@ import tempfile
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec.structs import replace
 
@@ -27,6 +27,9 @@ from snapfs.restore.linux import deadlines, syscalls
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtimes.container import spec, volumes
+
+if TYPE_CHECKING:
+    from snapfs.restore.gpuchoice import GpuChoice
 
 # With the first three features off, the upper folder holds each changed file in full and under its
 # own name, so a checkpoint can read it from there. "volatile" skips syncs, which is safe because
@@ -94,8 +97,8 @@ class Bundle:
             taken = {mount["destination"] for mount in mounts}
             config["mounts"] += [m for m in self._name_files() if m["destination"] not in taken]
         config["mounts"] += mounts
-        if wanted := plan.gpus or kept.gpus:
-            self._add_gpus(kept, wanted)
+        if replica.gpus:
+            self._add_gpus(kept, replica.gpus)
         replica.entry.notes.container = kept
         return kept
 
@@ -144,12 +147,12 @@ class Bundle:
                 file.write(more)
         return [spec.bind(os.path.join(self.path, name), f"/etc/{name}") for name in own]
 
-    def _add_gpus(self, kept: ContainerSettings, wanted: str) -> None:
+    def _add_gpus(self, kept: ContainerSettings, choice: "GpuChoice") -> None:
         # This is imported here so that a start without GPUs doesn't pay for it.
         from snapfs.restore.runtimes.container import gpus
 
         before = len(self.config["mounts"])
-        gpus.add(self.config, wanted)
+        gpus.add(self.config, choice)
         files = [mount["destination"] for mount in self.config["mounts"][before:]]
         if kept.driver_files is None:
             kept.driver_files = files
@@ -158,7 +161,7 @@ class Bundle:
                 f"the snapshot uses the GPU driver's {missing[0]}, which this worker doesn't "
                 "provide. Restore it on a worker with the same driver, installed in the same way."
             )
-        kept.gpus = wanted
+        kept.gpus = choice.wanted
 
 
 def _new_settings(replica: Replica, rootfs: Rootfs) -> ContainerSettings:

@@ -5,26 +5,23 @@ A driver's libraries must match the running kernel module, so none of this is ta
 """
 
 import contextlib
-import json
 import os
 import re
 import shutil
 import stat
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
 
 from snapfs.restore.description import Json
 from snapfs.restore.errors import RestoreError
+from snapfs.restore.gpuchoice import GpuChoice
 from snapfs.restore.linux import deadlines, processes
 from snapfs.restore.runtimes.container import spec
 
-# A specification in a later folder overrides one in an earlier folder.
-CDI_FOLDERS = "/etc/cdi:/var/run/cdi"
-CDI_KIND = "nvidia.com/gpu"
 DEVICE_FOLDER = "/dev"
 # CUDA images look for a mounted driver in this folder, and some hosts install theirs here.
 DRIVER_HOME = "/usr/local/nvidia"
 
+_CARD = re.compile(r"nvidia\d+")
 _CONTROL_DEVICES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
 # Only the libraries for compute and video are mounted, because each mount slows a restore a little.
 _LIBRARY = re.compile(
@@ -32,11 +29,10 @@ _LIBRARY = re.compile(
 )
 
 
-def add(config: Json, wanted: str) -> None:
-    """Give a container the GPUs in `wanted`, which is "all" or a comma-separated list of names."""
-    names = [name.strip() for name in wanted.split(",")]
+def add(config: Json, choice: GpuChoice) -> None:
+    """Give a container the chosen GPUs."""
     process, linux = config["process"], config["linux"]
-    for edits in _from_cdi(names) or [_from_driver(names, process.get("env", ()))]:
+    for edits in choice.edits or [_from_driver(choice.minors, process.get("env", ()))]:
         more = spec.variables(edits.get("env") or ())
         process["env"] = spec.with_variables(process.get("env", ()), more)
         if groups := edits.get("additionalGids"):
@@ -57,6 +53,7 @@ def add(config: Json, wanted: str) -> None:
 
 def renew_devices(config: Json, pid: int) -> None:
     """Recreate the GPU nodes in a restored /dev, because device numbers differ between hosts."""
+    _remove_cards(config, pid)
     for device in config["linux"].get("devices", ()):
         *parents, name = device["path"].strip("/").split("/")
         with contextlib.ExitStack() as opened:
@@ -77,6 +74,20 @@ def renew_devices(config: Json, pid: int) -> None:
             os.chmod(f"/proc/self/fd/{node}", device["fileMode"])
 
 
+def _remove_cards(config: Json, pid: int) -> None:
+    """Remove the original's GPU nodes. A later checkpoint would count them as the replica's."""
+    mounted = {os.path.normpath(item["destination"]): item.get("type") for item in config["mounts"]}
+    if mounted.get("/dev") != "tmpfs":  # The nodes in a volume belong to the worker.
+        return
+    folder = os.open(f"/proc/{pid}/root/dev", os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        for name in filter(_CARD.fullmatch, os.listdir(folder)):
+            if f"/dev/{name}" not in mounted:
+                os.unlink(name, dir_fd=folder)
+    finally:
+        os.close(folder)
+
+
 def _device(path: str, host_path: str) -> Json:
     try:
         number = os.stat(host_path).st_rdev
@@ -89,67 +100,18 @@ def _device(path: str, host_path: str) -> Json:
     return {"path": path, "type": "c", "major": major, "minor": minor, "fileMode": 0o666}
 
 
-def _from_cdi(names: Sequence[str]) -> list[Json]:
-    """Return the CDI container edits for these GPUs, or [] if no specification lists a GPU."""
-    known: dict[str, list[Json]] = {}
-    for path, document in _cdi_documents():
-        try:
-            for device in document["devices"]:
-                edits = (document.get("containerEdits"), device.get("containerEdits"))
-                known[str(device["name"])] = [item for item in edits if item]
-        except (AttributeError, KeyError, TypeError) as error:
-            raise RestoreError(f"{path} is not a valid CDI specification: {error!r}.") from error
-    if not known:
-        return []
-    if "all" in names and "all" not in known:
-        names = list(known)
-    found: list[Json] = []
-    for name in names:
-        if name not in known:
-            raise _no_such_gpu(name, list(known))
-        found += [edits for edits in known[name] if edits not in found]
-    return found
-
-
-def _cdi_documents() -> Iterator[tuple[str, Any]]:
-    for folder in os.environ.get("SNAPFS_CDI_PATH", CDI_FOLDERS).split(":"):
-        for name in sorted(processes.listing(folder)):
-            if not name.endswith((".json", ".yaml")):
-                continue
-            path = os.path.join(folder, name)
-            with open(path, encoding="utf-8-sig", errors="replace") as file:
-                text = file.read()
-            if "nvidia.com" in text:
-                document = _parse(path, text)
-                if isinstance(document, dict) and document.get("kind") == CDI_KIND:
-                    yield path, document
-
-
-def _parse(path: str, text: str) -> Any:
-    import yaml  # This import is slow, and only a worker with a CDI specification needs it.
-
-    try:
-        if path.endswith(".json"):
-            return json.loads(text)
-        return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except (ValueError, yaml.YAMLError) as error:
-        raise RestoreError(f"{path} is not a valid CDI specification: {error}") from error
-
-
-def _from_driver(names: Sequence[str], environment: Sequence[str]) -> Json:
+def _from_driver(minors: Collection[int] | None, environment: Sequence[str]) -> Json:
     present = processes.listing(DEVICE_FOLDER)
-    minors = sorted(int(name[6:]) for name in present if re.fullmatch(r"nvidia\d+", name))
-    cards = {str(index): f"nvidia{minor}" for index, minor in enumerate(minors)}
+    cards = sorted(filter(_CARD.fullmatch, present))
     folder = _driver_folder() if cards else None
     if folder is None:
         raise RestoreError(
             "the container needs a GPU, and this worker has no NVIDIA driver with one: there is "
             f"no CDI specification, and no {'libcuda.so.1' if cards else '/dev/nvidia0'}."
         )
-    names = list(cards) if "all" in names else names
-    if missing := [name for name in names if name not in cards]:
-        raise _no_such_gpu(missing[0], [*cards, "all"])
-    nodes = [*(name for name in _CONTROL_DEVICES if name in present), *map(cards.get, names)]
+    if minors is not None:
+        cards = [f"nvidia{minor}" for minor in sorted(minors)]
+    nodes = [*(name for name in _CONTROL_DEVICES if name in present), *cards]
     files = {
         f"{DRIVER_HOME}/lib64/{name}": os.path.realpath(os.path.join(folder, name))
         for name in sorted(os.listdir(folder))
@@ -183,7 +145,3 @@ def _driver_folder() -> str | None:
         yield f"{DRIVER_HOME}/lib64"
 
     return next((path for path in folders() if os.path.exists(f"{path}/libcuda.so.1")), None)
-
-
-def _no_such_gpu(name: str, known: Sequence[str]) -> RestoreError:
-    return RestoreError(f"this worker has no GPU {name!r}. Give --gpus one of: {', '.join(known)}.")

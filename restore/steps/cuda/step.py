@@ -28,6 +28,7 @@ from snapfs.restore.step import Step
 
 if TYPE_CHECKING:
     from snapfs.gpu.checkpoint import Suspended
+    from snapfs.gpu.devices import Inventory, Need
     from snapfs.gpu.driver import Driver
 
 
@@ -42,6 +43,7 @@ class GpuStep(Step):
 
     def check(self, replica: Replica) -> None:
         if not replica.plan.is_restore or (state := replica.description.gpu) is None:
+            _choose(replica, self._inventory)
             return
         from snapfs.gpu import devices
         from snapfs.gpu.driver import Driver
@@ -59,8 +61,27 @@ class GpuStep(Step):
         except GpuError as error:
             needs = f"{devices.models(state.devices)} with driver {state.driver}"
             raise RestoreError(f"the snapshot needs {needs}, and {error}") from error
-        allowed = devices.select(worker["devices"], _chosen(replica))
-        self._moves = devices.pair(state.driver, state.devices, worker, allowed)
+        _choose(replica, lambda: worker)
+        visible = replica.plan.inherited_env.get("CUDA_VISIBLE_DEVICES")
+        choice = replica.gpus
+        allowed = devices.select(
+            worker["devices"], None if choice and not choice.is_all else visible
+        )
+        if choice:  # A container can't open any other GPU, not even one that it keeps nothing on.
+            worker["devices"] = choice.among(worker["devices"])
+        unopened = _unopened(replica, state, worker)
+        try:
+            self._moves = devices.pair(state.driver, state.devices, worker, allowed, unopened)
+        except GpuError as error:
+            if choice and not choice.is_all:
+                raise GpuError(f"with --gpus {choice.wanted}, {error}") from error
+            raise
+
+    def _inventory(self) -> "Inventory":
+        from snapfs.gpu.driver import Driver
+
+        with Driver(self._deadline) as driver:
+            return driver.inventory()
 
     def begin(self, replica: Replica) -> None:
         if self._driver:
@@ -119,7 +140,7 @@ class GpuStep(Step):
     def describe(self, dump: Dump) -> None:
         if not self._suspended:
             return
-        driver, needs, state = self._suspended
+        driver, needs, unopened, state = self._suspended
         memories = pagemaps.memories(dump.images)
         processes: list[GpuProcess] = []
         for process in dump.processes():
@@ -130,7 +151,9 @@ class GpuStep(Step):
                 processes.append(
                     GpuProcess(pid=process.own, mappings=mappings, path=path, ranges=ranges)
                 )
-        dump.description.gpu = GpuState(driver=driver, devices=needs, processes=processes)
+        dump.description.gpu = GpuState(
+            driver=driver, devices=needs, processes=processes, unopened=unopened
+        )
 
     def resume(self, dump: Dump) -> None:
         if not (self._driver and self._driver.watched):
@@ -151,11 +174,32 @@ class GpuStep(Step):
             self._driver.close()
 
 
-def _chosen(replica: Replica) -> str | None:
-    """Return the GPUs that a replica may use, as CUDA_VISIBLE_DEVICES would name them."""
-    container = replica.description.container
-    wanted = replica.plan.gpus or (container and container.gpus) or "all"
-    return replica.plan.inherited_env.get("CUDA_VISIBLE_DEVICES") if "all" in wanted else wanted
+def _choose(replica: Replica, inventory: Callable[[], "Inventory"]) -> None:
+    """Choose a container's GPUs. The runtime refuses --gpus for a snapshot that had none."""
+    wanted = replica.plan.gpus
+    if replica.plan.is_restore:
+        container = replica.description.container
+        wanted = (wanted or container.gpus) if container and container.gpus else None
+    if wanted:
+        from snapfs.restore import gpuchoice
+
+        replica.gpus = gpuchoice.choose(wanted, inventory)
+
+
+def _unopened(replica: Replica, state: GpuState, worker: "Inventory") -> list["Need"]:
+    """Return the GPUs that the workload could have opened, and didn't.
+
+    Older snapshots don't list them. For a plain process that is restored on its original worker,
+    they are that worker's other GPUs. Anywhere else they can't be known.
+    """
+    from snapfs.gpu import devices
+
+    if state.unopened is not None:
+        return state.unopened
+    present = {device["uuid"] for device in worker["devices"]}
+    if replica.gpus or any(need["uuid"] not in present for need in state.devices):
+        return []
+    return devices.besides(state.devices, worker["devices"])
 
 
 @contextmanager

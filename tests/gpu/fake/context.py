@@ -15,6 +15,7 @@ import threading
 import time
 import uuid
 from pathlib import Path
+from typing import NamedTuple
 
 RUNNING, LOCKED, CHECKPOINTED, FAILED = range(4)
 INVALID_VALUE, ILLEGAL_STATE, NOT_READY, NOT_SUPPORTED = 1, 401, 600, 801
@@ -27,9 +28,19 @@ MOVES = {
 FOLDER = Path(os.environ["FAKE_GPU"])
 
 
+class Gpu(NamedTuple):
+    node: str
+    model: str
+
+
 def gpus():
-    lines = (FOLDER / "gpus").read_text().splitlines()[1:]
-    return [uuid.UUID(line.split()[0][4:]).hex for line in lines]
+    """Return the GPUs that this process can open, by UUID. A container needs a node for each."""
+    found = {}
+    for line in (FOLDER / "gpus").read_text().splitlines()[1:]:
+        name, _, _, _, minor, model = line.split(maxsplit=5)
+        if "FAKE_GPU_CONTAINER" not in os.environ or os.path.exists(f"/dev/nvidia{minor}"):
+            found[uuid.UUID(name[4:]).hex] = Gpu(f"nvidia{minor}", model)
+    return found
 
 
 def open_device(name):
@@ -41,7 +52,7 @@ class Context:
         self.state = RUNNING
         self.changed = threading.Condition()
         self.flaws = flaws
-        self.gpu = gpus()[0]
+        self.gpu = next(iter(gpus()))
         self.attach(content)
         pools = 2 if "managed" in flaws else 1
         self.managed = [self.map_uvm() for _ in range(pools)]
@@ -67,8 +78,8 @@ class Context:
         self.video = FOLDER / "video" / uuid.uuid4().hex
         with self.video.open("wb") as file:
             file.write(content)
-        seen = range(len(gpus())) if "sees-all" in self.flaws else [gpus().index(self.gpu)]
-        names = ("nvidiactl", "nvidia-uvm", *(f"nvidia{index}" for index in seen))
+        seen = gpus().values() if "sees-all" in self.flaws else [gpus()[self.gpu]]
+        names = ("nvidiactl", "nvidia-uvm", *(gpu.node for gpu in seen))
         self.devices = [open_device(name) for name in names]
 
     def serve(self):
@@ -117,15 +128,20 @@ class Context:
             self.saved = mmap.mmap(-1, self.video.stat().st_size, mmap.MAP_PRIVATE)
             file.readinto(self.saved)
         self.video.unlink()
+        self.recorded = gpus()
         for fd in self.devices:
             os.close(fd)
         return 0
 
     def restore(self, *pairs):
-        target = dict(zip(pairs[::2], pairs[1::2], strict=True)).get(self.gpu, self.gpu)
-        if target not in gpus() or (pairs and self.gpu not in pairs[::2]):
+        """Pairs must map every recorded GPU, open or not, to a GPU of its own of the same model."""
+        old, new = (pairs[::2], pairs[1::2]) if pairs else (list(self.recorded),) * 2
+        moves, present = dict(zip(old, new, strict=True)), gpus()
+        if sorted(old) != sorted(self.recorded) or len(present.keys() & new) != len(new):
             return INVALID_VALUE
-        self.gpu = target
+        if any(self.recorded[gpu].model != present[moves[gpu]].model for gpu in old):
+            return INVALID_VALUE
+        self.gpu = moves[self.gpu]
         self.attach(self.saved)
         self.saved.close()
         return 0

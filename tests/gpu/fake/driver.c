@@ -15,7 +15,7 @@
 enum { INVALID_VALUE = 1, NOT_INITIALIZED = 3, NO_DEVICE = 100, OPERATING_SYSTEM = 304 };
 enum { REQUESTS = 900, REPLIES = 903 };
 
-static struct gpu { char uuid[96], model[96]; unsigned long long free; int mig, mps; } gpus[8];
+static struct gpu { char uuid[96], model[96]; unsigned long long free; int mig, mps, minor; } gpus[8];
 static char version[32];
 static unsigned count;
 static int initialized;
@@ -28,7 +28,8 @@ static int load(void) {
     count = 0;
     if (fscanf(file, "%31s", version) == 1)
         for (struct gpu *g = gpus; count < 8; g++, count++)
-            if (fscanf(file, "%95s %llu %d %d %95[^\n]", g->uuid, &g->free, &g->mig, &g->mps, g->model) != 5)
+            if (fscanf(file, "%95s %llu %d %d %d %95[^\n]",
+                       g->uuid, &g->free, &g->mig, &g->mps, &g->minor, g->model) != 6)
                 break;
     fclose(file);
     return 1;
@@ -82,6 +83,8 @@ int cuCheckpointProcessRestore(int pid, struct restore_args *args) {
 }
 
 int cuGetProcAddress_v2(const char *name, void **function, int wanted, long flags, int *status) {
+    /* Some releases of the bindings look this function up through itself, by its plain name. */
+    if (!strcmp(name, "cuGetProcAddress")) name = "cuGetProcAddress_v2";
     *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name);
     if (status) *status = !*function;
     return 0;
@@ -93,7 +96,7 @@ const char *nvmlErrorString(int code) { return "Driver Not Loaded"; }
 int nvmlSystemGetDriverVersion(char *text, int size) { strcpy(text, version); return 0; }
 int nvmlDeviceGetCount_v2(unsigned *number) { *number = count; return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, struct gpu **g) { *g = gpus + index; return 0; }
-int nvmlDeviceGetMinorNumber(struct gpu *g, unsigned *minor) { *minor = g - gpus; return 0; }
+int nvmlDeviceGetMinorNumber(struct gpu *g, unsigned *minor) { *minor = g->minor; return 0; }
 int nvmlDeviceGetMigMode(struct gpu *g, unsigned *now, unsigned *next) { *now = g->mig; return 0; }
 int nvmlDeviceGetUUID(struct gpu *g, char *text, int size) { strcpy(text, g->uuid); return 0; }
 int nvmlDeviceGetName(struct gpu *g, char *text, int size) { strcpy(text, g->model); return 0; }

@@ -10,6 +10,8 @@ import urllib.request
 
 import pytest
 
+from snapfs.gpu.errors import GpuError
+from snapfs.restore import gpuchoice
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.runtimes.container import gpus
 from tests.ports import free_port
@@ -39,6 +41,34 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
 """
+
+
+def inventory():
+    cards = [{"index": 0, "minor": 5, "uuid": "GPU-a1"}, {"index": 1, "minor": 3, "uuid": "GPU-a2"}]
+    return {"driver": "580.1", "devices": cards}
+
+
+def test_a_name_is_an_index_or_a_uuid_or_else_a_cdi_name(tmp_path, monkeypatch):
+    def edits(*nodes):
+        return {"deviceNodes": [{"path": f"/dev/{node}"} for node in nodes]}
+
+    def unloaded():
+        raise GpuError("this worker has no NVIDIA driver.")
+
+    monkeypatch.setenv("SNAPFS_CDI_PATH", str(tmp_path))
+    with pytest.raises(RestoreError, match="needs a GPU, and this worker has no NVIDIA driver"):
+        gpuchoice.choose("0", unloaded)
+    # The specification is out of date: its "0" is now GPU 1.
+    known = {"0:0": edits("nvidia3", "nvidia-caps/nvidia-cap12"), "0": edits("nvidia3")}
+    entries = [{"name": name, "containerEdits": item} for name, item in known.items()]
+    (tmp_path / "a.json").write_text(json.dumps({"kind": "nvidia.com/gpu", "devices": entries}))
+    for name, entry in [("1", "0"), ("GPU-a2", "0"), ("nvidia.com/gpu=1", "0"), ("0:0", "0:0")]:
+        choice = gpuchoice.choose(name, inventory)
+        assert (choice.minors, choice.edits) == ({3}, [known[entry]])
+    assert gpuchoice.choose("0", unloaded).edits == [known["0"]]
+    for name, message in [("0", "GPU 0 is /dev/nvidia5, which"), ("GPU-a", "of several GPUs")]:
+        with pytest.raises(RestoreError, match=message):
+            gpuchoice.choose(name, inventory)
 
 
 def test_devices_and_libraries_come_from_each_workers_specification(cli, rootfs, tmp_path):
@@ -75,7 +105,7 @@ def test_without_a_specification_they_come_from_the_driver(tmp_path, monkeypatch
 
     def add(wanted):
         config = {"process": {"env": []}, "mounts": [], "linux": {"resources": {"devices": []}}}
-        gpus.add(config, wanted)
+        gpus.add(config, gpuchoice.choose(wanted, inventory))
         return config
 
     with pytest.raises(RestoreError, match="no NVIDIA driver"):
@@ -86,7 +116,7 @@ def test_without_a_specification_they_come_from_the_driver(tmp_path, monkeypatch
         (tmp_path / name).touch()
     (tmp_path / "libcuda.so.1").symlink_to("libcuda.so.580.1")
 
-    config = add("1")
+    config = add("0")
     assert [item["path"] for item in config["linux"]["devices"]] == [
         "/dev/nvidiactl",
         "/dev/nvidia5",
