@@ -2,8 +2,8 @@
 
 The parent kills this process when it no longer needs it. So if stdin reaches its end, the parent
 has died. This process then resumes the CUDA processes that the last request listed as watched,
-which would otherwise stay locked. The modules for that are imported only then, because a restore
-waits for this process to start.
+which would otherwise stay locked, and gives back the memory that they have lent. The modules for
+that are imported only then, because a restore waits for this process to start.
 """
 
 import ctypes
@@ -13,6 +13,7 @@ import os
 import select
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -27,7 +28,7 @@ class _RestoreArgs(ctypes.Structure):
 
 
 @functools.cache
-def _cuda() -> Any:
+def cuda() -> Any:
     try:
         from cuda.bindings import driver  # type: ignore[import-untyped]
     except ImportError as error:
@@ -41,13 +42,13 @@ def _cuda() -> Any:
             "Upgrade it: pip install --upgrade cuda-bindings"
         )
     try:
-        _checked("cuInit", driver.cuInit(0))
+        checked("cuInit", driver.cuInit(0))
     except (RuntimeError, DriverError) as error:
         raise GpuError(f"CUDA doesn't start on this worker ({error}). Try nvidia-smi.") from error
     return driver
 
 
-def _checked(name: str, result: tuple[Any, ...]) -> Any:
+def checked(name: str, result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise DriverError(f"{name} gave {result[0].name}", result[0].name)
     return result[-1]
@@ -55,7 +56,7 @@ def _checked(name: str, result: tuple[Any, ...]) -> Any:
 
 def _call(verb: str, pid: int, *arguments: object) -> Any:
     name = f"cuCheckpointProcess{verb}"
-    return _checked(name, getattr(_cuda(), name)(pid, *arguments))
+    return checked(name, getattr(cuda(), name)(pid, *arguments))
 
 
 def state(pid: int) -> str:
@@ -64,7 +65,7 @@ def state(pid: int) -> str:
 
 
 def lock(pid: int, seconds: float) -> None:
-    arguments = _cuda().CUcheckpointLockArgs()
+    arguments = cuda().CUcheckpointLockArgs()
     arguments.timeoutMs = max(1, int(seconds * 1000))  # 0 would disable the timeout.
     _call("Lock", pid, arguments)
 
@@ -81,7 +82,7 @@ def restore(pid: int, moves: dict[str, str]) -> None:
     # directly. Each pair is the 16 bytes of the old UUID and then those of the new one.
     digits = "".join(uuid.removeprefix("GPU-") for pair in moves.items() for uuid in pair)
     pairs = ctypes.create_string_buffer(bytes.fromhex(digits.replace("-", "")))
-    arguments = _cuda().CUcheckpointRestoreArgs()
+    arguments = cuda().CUcheckpointRestoreArgs()
     fields = _RestoreArgs.from_address(arguments.getPtr())
     fields.gpuPairs, fields.gpuPairsCount = ctypes.addressof(pairs), len(moves)
     _call("Restore", pid, arguments)
@@ -96,9 +97,9 @@ CALLS: dict[str, Any] = {
 }
 
 
-def _answer(name: str, arguments: list[Any]) -> dict[str, object]:
+def answer(call: Callable[..., object], arguments: list[Any]) -> dict[str, Any]:
     try:
-        return {"value": CALLS[name](*arguments)}
+        return {"value": call(*arguments)}
     except DriverError as error:
         return {"error": str(error), "code": error.code}
     except GpuError as error:
@@ -123,13 +124,13 @@ def _enforce_deadline(watched: list[int], answered: threading.Event, deadline: f
         os._exit(1)
 
 
-def main(deadline: float, cuda: bool) -> None:
+def main(deadline: float, starts_cuda: bool, keepsakes: list[Any]) -> None:
     # The driver's libraries may print to stdout, so the replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    if cuda:
+    if starts_cuda:
         with suppress(GpuError):  # The first call that needs CUDA reports the error.
-            _cuda()
+            cuda()
     watched: list[int] = []
     answered = threading.Event()
     threading.Thread(
@@ -138,7 +139,7 @@ def main(deadline: float, cuda: bool) -> None:
     with suppress(BrokenPipeError):
         for line in sys.stdin:
             name, arguments, watched[:] = json.loads(line)
-            print(json.dumps(_answer(name, arguments)), file=replies)
+            print(json.dumps(answer(CALLS[name], arguments)), file=replies)
     answered.set()
     if watched:
         from snapfs.gpu.checkpoint import resume
@@ -151,9 +152,16 @@ def main(deadline: float, cuda: bool) -> None:
                 resume(driver, watched)
             except GpuError as error:
                 print(f"snapfs: {error}", file=sys.stderr)
+    if keepsakes:
+        from snapfs.gpu import blocks
+
+        for door, slabs in keepsakes:
+            # A process that hasn't lent its memory ignores this, and one that has ended needs none.
+            with suppress(OSError):
+                blocks.send(door, slabs, deadline)
     # A normal exit would flush `replies`, and fail again if a reply could not be written.
     os._exit(0)
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]), sys.argv[2] == "1")
+    main(float(sys.argv[1]), sys.argv[2] == "1", json.loads(sys.argv[3]))

@@ -10,6 +10,13 @@ from snapfs.gpu.errors import GpuError
 # The first driver that can restore a process onto a different GPU from the one it ran on.
 MOVING_DRIVER = 580
 
+# The driver takes about a second to restore this much video memory.
+LARGE_SHARE = 4 << 30
+USE_BLOCKS = (
+    "A torch program restores much sooner if it loads its model inside `with app.weights():`, "
+    "and allocates its caches inside `with app.scratch():`."
+)
+
 
 class Device(TypedDict):
     uuid: str

@@ -14,10 +14,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from snapfs.gpu.devices import Inventory
 from snapfs.gpu.errors import DriverError, GpuError
+
+if TYPE_CHECKING:
+    from snapfs.gpu.blocks import Keepsake
 
 # The deadline of calls that copy no video memory. The slowest of them is `cuInit` on eight GPUs
 # that have to wake up.
@@ -50,6 +53,8 @@ class Driver:
         self._span = span
         # The child resumes these processes if this process dies.
         self.watched: list[int] = []
+        # It also keeps these descriptors open, and gives back the slabs. Set this before any call.
+        self.keepsakes: list[Keepsake] = []
         self._long = deadline
         self._short = min(deadline, short)
         self._child: subprocess.Popen[bytes] | None = None
@@ -68,7 +73,17 @@ class Driver:
         if self._child is None or self._child.poll() is not None:
             self.close()
             pipe = subprocess.PIPE
-            self._child = python("snapfs.gpu.calls", self._long, int(cuda), stdin=pipe, stdout=pipe)
+            slabs = json.dumps([(kept.door, kept.slabs) for kept in self.keepsakes])
+            fds = [fd for kept in self.keepsakes for fd in kept.fds]
+            self._child = python(
+                "snapfs.gpu.calls",
+                self._long,
+                int(cuda),
+                slabs,
+                stdin=pipe,
+                stdout=pipe,
+                pass_fds=fds,
+            )
 
     def inventory(self) -> Inventory:
         found: Inventory = self._call("inventory", [], self._short)
@@ -124,15 +139,28 @@ class Driver:
                     if paused():
                         start = time.monotonic()
                     elif time.monotonic() - start > seconds:
-                        raise GpuError(f"the driver's {name} call did not return in {seconds:g} s.")
+                        raise overdue(name, seconds)
             if not (line := child.stdout.readline()):
-                raise GpuError(f"the driver crashed in its {name} call. `dmesg` may show why.")
+                raise crashed(name)
         except BaseException:
             self.close()  # A late reply would be mistaken for the reply to the next call.
             raise
-        reply = json.loads(line)
-        if "code" in reply:
-            raise DriverError(reply["error"], reply["code"])
-        if "error" in reply:
-            raise GpuError(reply["error"])
-        return reply["value"]
+        return value_of(line)
+
+
+def value_of(line: bytes) -> Any:
+    """Return the value in a child's reply, or raise its error."""
+    reply = json.loads(line)
+    if "code" in reply:
+        raise DriverError(reply["error"], reply["code"])
+    if "error" in reply:
+        raise GpuError(reply["error"])
+    return reply["value"]
+
+
+def overdue(name: str, seconds: float) -> GpuError:
+    return GpuError(f"the driver's {name} call did not return in {seconds:g} s.")
+
+
+def crashed(name: str) -> GpuError:
+    return GpuError(f"the driver crashed in its {name} call. `dmesg` may show why.")

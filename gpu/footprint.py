@@ -48,6 +48,15 @@ def may_use_cuda(pid: int) -> bool:
     return bool(devices(pid)) or any(THREAD.fullmatch(_text(f"{t}/comm")) for t in threads)
 
 
+def busy_threads(pid: int) -> list[int]:
+    """Return the threads that are running, or waiting for a disk or the driver."""
+    return [
+        int(os.path.basename(thread))
+        for thread in _entries(f"/proc/{pid}/task")
+        if _text(f"{thread}/stat").rpartition(") ")[2][:1] in ("R", "D")
+    ]
+
+
 def mappings(pid: int) -> list[Mapping]:
     found = []
     for line in _text(f"/proc/{pid}/maps").split("\n")[:-1]:

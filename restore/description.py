@@ -4,7 +4,7 @@ The field names are the keys of the stored JSON object, so they never change. A 
 default value is left out, and a key that this release doesn't know is ignored.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -89,11 +89,25 @@ class ContainerSettings(_Part):
     driver_files: list[str] | None = None  # The GPU driver's files that were mounted into it.
 
 
+class GpuArea(_Part):
+    """The memory of a process's `weights` or `scratch` blocks of one kind on one GPU."""
+
+    kind: Literal["weights", "shared", "scratch"]
+    gpu: str  # Its UUID.
+    slabs: list[tuple[int, int]]  # The address and size of each allocation.
+    path: str | None = None  # The file that holds the slabs end to end. Scratch memory has none.
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size in self.slabs)
+
+
 class GpuProcess(_Part):
     pid: int  # As the process sees itself.
     mappings: list[tuple[int, int]]  # Where its video memory lies in its memory: start and end.
     path: str  # The file in the snapshot that holds its pages.
     ranges: list[tuple[int, int]]  # Where its video memory lies in that file: offset and size.
+    areas: list[GpuArea] = []  # Its other video memory, which the driver doesn't handle.
 
 
 class GpuState(_Part):
@@ -102,6 +116,15 @@ class GpuState(_Part):
     processes: list[GpuProcess]
     # The other GPUs that it could have opened. None if the checkpoint didn't record them.
     unopened: list[Need] | None = None
+
+    def areas(self) -> list[tuple[int, GpuArea]]:
+        """Return the areas of all processes, each with its process's pid."""
+        return [(process.pid, area) for process in self.processes for area in process.areas]
+
+    @property
+    def driver_bytes(self) -> int:
+        """The driver's share: the video memory that lies in no area."""
+        return sum(end - start for process in self.processes for start, end in process.mappings)
 
 
 class HookUse(_Part):

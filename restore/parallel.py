@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -21,6 +22,20 @@ class Turns:
 
     def __exit__(self, *_: object) -> None:
         self._free.put(None)
+
+
+def background(name: str, work: Callable[[], T]) -> "Future[T]":
+    """Do some work on a thread that doesn't keep the process from ending."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
 
 
 def each(

@@ -7,6 +7,7 @@ memfds. So snapfs makes those calls through this module on every build.
 import ctypes
 import errno
 import os
+import resource
 import select
 import signal
 from collections.abc import Iterable
@@ -74,6 +75,12 @@ def copy_fd(pid: int, fd: int) -> int | None:
         return None if copy < 0 and ctypes.get_errno() == errno.EBADF else _checked(copy)
     finally:
         os.close(process)
+
+
+def allow_most_files() -> None:
+    """Raise this process's limit of open files as far as it may."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def trim_heap() -> None:

@@ -15,11 +15,21 @@ idle thread, through which snapfs reaches the hooks, even in a program that snap
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, overload
 
 from snapfs.app import _hooks, _listener
 
-__all__ = ["after_restore", "before_snapshot", "keep_random_state", "method", "ready", "replica_id"]
+__all__ = [
+    "after_restore",
+    "before_snapshot",
+    "keep_random_state",
+    "method",
+    "ready",
+    "replica_id",
+    "scratch",
+    "weights",
+]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -77,3 +87,26 @@ def replica_id() -> str | None:
 def keep_random_state() -> None:
     """Don't reseed `random`, numpy and torch in replicas: all of them draw the same numbers."""
     _listener.current.reseeds = False
+
+
+def weights(*, shared: bool = False) -> AbstractContextManager[None]:
+    """Store the CUDA tensors that are made in this block, and stream them straight to the GPU.
+
+    With `shared`, they are read-only from the first snapshot on, and the snapshot's replicas on one
+    GPU map a single copy. A write to them then fails with CUDA's "illegal memory access".
+
+    The block covers torch's current device, on every thread. Without a GPU it has no effect.
+    """
+    from snapfs.app import _blocks
+
+    return _blocks.block("shared" if shared else "weights")
+
+
+def scratch() -> AbstractContextManager[None]:
+    """Never store the CUDA tensors that are made in this block. In a replica they hold zeros.
+
+    The block covers torch's current device, on this thread. Without a GPU it has no effect.
+    """
+    from snapfs.app import _blocks
+
+    return _blocks.block("scratch")

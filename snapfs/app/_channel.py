@@ -24,7 +24,7 @@ NOTICE_SIZE = 256
 
 
 class Channel:
-    def __init__(self, **flags: bool) -> None:
+    def __init__(self, **flags: int) -> None:
         with ExitStack() as undo:
             self._notice = _linux.memfd_create("snapfs-app")
             undo.callback(os.close, self._notice)
@@ -46,7 +46,7 @@ class Channel:
             self.announce(**flags)
             undo.pop_all()
 
-    def announce(self, **flags: bool) -> None:
+    def announce(self, **flags: int) -> None:
         os.pwrite(self._notice, json.dumps(self._fields | flags).encode().ljust(NOTICE_SIZE), 0)
 
     def receive(self, timeout: float) -> dict[str, Any] | None:

@@ -72,7 +72,7 @@ class Listener:
         # The hooks of `snapfs serve`. They run first before a snapshot, and last after it.
         self.outermost: list[Hook] = []
         self._channel: Channel | None = None
-        self._flags: dict[str, bool] = {}
+        self._flags: dict[str, int] = {}
         self._failure: str | None = None  # The last failure that was reported.
         self._usual_name = b""  # The name of the thread that started the listener.
         self._pause: _Pause | None = None
@@ -105,7 +105,7 @@ class Listener:
         self.reseeds, self._replaced, self.past_ready = reseeds, replaced, past_ready
         self.start()
 
-    def announce(self, **flags: bool) -> None:
+    def announce(self, **flags: int) -> None:
         self._flags |= flags
         if (channel := self._channel) and channel.is_intact():
             channel.announce(**self._flags)

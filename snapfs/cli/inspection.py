@@ -80,6 +80,13 @@ def _facts(found: "Inspection") -> Iterator[tuple[str, str]]:
     yield from (("part", f"{size(count)} in {name}/") for name, count in found["parts"].items())
     if found["gpu_bytes"]:
         yield "gpu state", f"{size(found['gpu_bytes'])} of memory/"
+    if video := found["gpu_memory"]:
+        shared_weights = f", of which replicas share {size(video['shared'])}" * bool(
+            video["shared"]
+        )
+        yield "gpu weights", size(video["weights"] + video["shared"]) + shared_weights
+        yield "gpu scratch", f"{size(video['scratch'])}, not stored"
+        yield "gpu driver", f"{size(video['driver'])}, which the driver copies"
     yield "zeros", size(found["hole_bytes"])
     yield "distinct", f"{size(found['distinct_bytes'])} in {_count(found['chunks'], 'chunk')}"
     yield "stored", f"{size(found['stored_bytes'])} in {_count(found['packs'], 'pack')}"

@@ -13,9 +13,14 @@ from snapfs.doctor.finding import Finding, finding
 from snapfs.doctor.worker import free_space
 from snapfs.errors import NotFoundError, SnapfsError
 from snapfs.gpu import footprint
+from snapfs.gpu.devices import LARGE_SHARE, USE_BLOCKS
+from snapfs.gpu.driver import Driver
+from snapfs.gpu.errors import GpuError
 from snapfs.replicas import lookup
+from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import processes
 from snapfs.restore.runtimes import sessions, strays
+from snapfs.restore.steps.hooks import workload
 from snapfs.settings import Settings
 
 # CRIU can dump these kinds of anonymous inode, and no others.
@@ -63,10 +68,41 @@ def _of_tree(settings: Settings, tree: list[int]) -> Iterator[Finding]:
     for cause, fix in sessions.obstacles(pid):
         yield finding("process", "problem", cause, fix)
     yield from _daemons(settings, pid)
+    weights = 0
+    try:
+        notices = {notice.pid: notice for notice in workload.find(tree)}
+        weights = sum(notice.weights for notice in notices.values())
+        yield from _video_memory(settings, tree, notices)
+    except (GpuError, RestoreError) as error:
+        yield finding("process", "problem", str(error))
     memory = sum(_field(member, "RssAnon") + _field(member, "RssShmem") for member in tree) << 10
+    memory += weights
     if memory > (free := free_space(settings.state)):
         detail = f"its dump takes {text.size(memory)}, and {settings.state} has {text.size(free)}"
         yield finding("space", "problem", detail, "Point SNAPFS_STATE at a larger disk.")
+
+
+def _video_memory(
+    settings: Settings, tree: list[int], notices: dict[int, workload.Notice]
+) -> Iterator[Finding]:
+    if not (users := [pid for pid in tree if footprint.may_use_cuda(pid)]):
+        return
+    with Driver(settings.gpu_deadline) as driver:
+        gpus = driver.inventory()["devices"]
+    for pid in users:
+        notice = notices.get(pid)
+        weights, scratch = (notice.weights, notice.scratch) if notice else (0, 0)
+        total = sum(dict(gpu["clients"]).get(pid, 0) for gpu in gpus)
+        share = total - weights - scratch
+        rest = text.size(share) if share > 0 else "an unknown amount"
+        detail = (
+            f"{pid} has {text.size(weights)} of weights, {text.size(scratch)} of scratch memory, "
+            f"and {rest} that the driver copies"
+        )
+        if share < LARGE_SHARE:
+            yield finding("gpu", "ok", detail)
+        else:
+            yield finding("gpu", "warning", detail, USE_BLOCKS)
 
 
 def _daemons(settings: Settings, pid: int) -> Iterator[Finding]:

@@ -15,6 +15,7 @@ from snapfs.format.workset import WorkingSet
 from snapfs.maintenance.results import (
     ClonedGenerator,
     Gpu,
+    GpuMemory,
     Hot,
     HotFile,
     Inspection,
@@ -66,6 +67,7 @@ def inspect(snapshot: Snapshot, ref: Ref, workset: WorkingSet | None) -> Inspect
         packs=len(head.packs),
         parts=dict(parts),
         gpu_bytes=_gpu_bytes(described),
+        gpu_memory=_gpu_memory(described),
         shared=_sharing(snapshot, ref, stored),
         hot=_hot(workset) if workset else None,
         needs=_needs(described),
@@ -147,6 +149,15 @@ def _hot(workset: WorkingSet) -> Hot:
 def _gpu_bytes(described: Description) -> int:
     processes = described.gpu.processes if described.gpu else ()
     return sum(size for process in processes for _, size in process.ranges)
+
+
+def _gpu_memory(described: Description) -> GpuMemory | None:
+    if not described.gpu:
+        return None
+    sizes = GpuMemory(weights=0, shared=0, scratch=0, driver=described.gpu.driver_bytes)
+    for _, area in described.gpu.areas():
+        sizes[area.kind] += area.size
+    return sizes
 
 
 def _cloned_generators(described: Description) -> list[ClonedGenerator] | None:

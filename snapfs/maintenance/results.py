@@ -33,6 +33,15 @@ class Gpu(TypedDict):
     memory: int
 
 
+class GpuMemory(TypedDict):
+    """A workload's bytes of video memory."""
+
+    weights: int  # From `app.weights()`.
+    shared: int  # From `app.weights(shared=True)`.
+    scratch: int  # From `app.scratch()`.
+    driver: int  # The rest, which the driver copies.
+
+
 class Needs(TypedDict):
     runtime: str
     machine: str | None
@@ -67,6 +76,7 @@ class Inspection(TypedDict):
     packs: int
     parts: dict[str, int]  # Bytes in memory/, rootfs/ and the like. Empty for plain files.
     gpu_bytes: int  # The part of memory/ that is GPU state.
+    gpu_memory: GpuMemory | None  # None without GPU state.
     shared: Sharing | None  # None where the store can't be listed.
     hot: Hot | None  # None without a working set.
     needs: Needs | None  # None if it can't be restored.

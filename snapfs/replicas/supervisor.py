@@ -11,7 +11,6 @@ walks through the states, in `run`. Other threads never change the state. They c
 
 import logging
 import os
-import resource
 import signal
 import threading
 import time
@@ -199,8 +198,7 @@ class Supervisor:
             replica.guard.skip_pids(images.tree(replica.images).last_pid)
             if is_lazy:
                 # The pager holds a descriptor for each fork. CRIU sets the workload's own limit.
-                most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-                resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+                syscalls.allow_most_files()
                 replica.pager = Pager(
                     replica.source,
                     memories,

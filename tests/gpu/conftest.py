@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import signal
 import subprocess
@@ -62,15 +63,15 @@ class Worker:
     def start(self, *weights, flaws=()):
         """Start a workload with one CUDA process for each file, and return the first one's pid."""
         command = [sys.executable, HERE / "workload.py", self.folder / "answers", *weights]
-        command += [f"--flaw={flaw}" for flaw in flaws]
+        return self.launch([*command, *(f"--flaw={flaw}" for flaw in flaws)], len(weights))
+
+    def launch(self, command, count=1):
         with open(self.folder / "log", "ab") as log:
             child = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
         self.started.append(child)
-        wait_for(
-            lambda: sum(self._answer(p).exists() for p in self.tree(child.pid)) == len(weights)
-        )
+        wait_for(lambda: sum(self._answer(p).exists() for p in self.tree(child.pid)) == count)
         return child.pid
 
     def tree(self, pid):
@@ -123,3 +124,30 @@ def worker(request, tmp_path, monkeypatch):
         yield worker
     with contextlib.suppress(FileNotFoundError):
         print((tmp_path / "log").read_text())
+
+
+@pytest.fixture
+def container(worker, tmp_path_factory, fake_driver):
+    """The arguments of `run` that start Python in a container with GPU 0, and its variables."""
+    root, cdi = tmp_path_factory.mktemp("root"), tmp_path_factory.mktemp("cdi")
+    for name in ("bin", "lib", "lib64"):
+        (root / name).symlink_to(f"usr/{name}")
+    entries = [
+        {
+            "name": f"card{minor}",
+            "containerEdits": {
+                "deviceNodes": [{"path": f"/dev/nvidia{minor}", "hostPath": "/dev/zero"}]
+            },
+        }
+        for minor in (5, 6, 7)
+    ]
+    (cdi / "nvidia.json").write_text(json.dumps({"kind": "nvidia.com/gpu", "devices": entries}))
+    project = HERE.parent.parent
+    folders = sorted({"/usr", sys.base_prefix, str(project), str(fake_driver)})
+    volumes = [f"--volume={path}:{path}:ro" for path in folders]
+    volumes.append(f"--volume={worker.folder}:{worker.folder}")
+    variables = f"FAKE_GPU={worker.folder}", "FAKE_GPU_CONTAINER=1"
+    paths = f"PYTHONPATH={project}", f"LD_LIBRARY_PATH={fake_driver}"
+    python = "env", *variables, *paths, os.path.realpath(sys.executable)
+    flags = "--rootfs", root, *volumes, "--gpus=0", "--detach", "--", *python
+    return flags, {"SNAPFS_CDI_PATH": str(cdi)}

@@ -1,24 +1,13 @@
 """GPU workloads through the command line, CRIU and the pager: on the fake driver and a real one."""
 
-import json
 import os
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-on_both = pytest.mark.parametrize(
-    "worker", ["fake", pytest.param("real", marks=pytest.mark.gpu)], indirect=True
-)
-
-
-@pytest.fixture(autouse=True)
-def _stop_replicas(cli, home, worker):
-    yield
-    for replica in cli.json("ps") if (home / "state").exists() else ():
-        cli("stop", replica["replica"], "--grace", "0s")
+from tests.gpu.scenario import on_both, refused, restore, stop_replicas  # noqa: F401
 
 
 @pytest.fixture
@@ -27,17 +16,6 @@ def saved(cli, worker):
     weights = worker.weights()
     cli("checkpoint", "model", "--pid", worker.start(weights))
     return worker.expected(weights)
-
-
-def restore(cli, *flags, **options):
-    return cli.json("restore", "model", "--detach", *flags, **options)
-
-
-def refused(cli, **options):
-    """Run a restore that must fail, check that no replica is left, and return the message."""
-    message = cli.fails("restore", "model", "--detach", **options)
-    assert cli.json("ps") == []
-    return message
 
 
 @on_both
@@ -121,28 +99,9 @@ def test_a_replica_moves_within_and_between_workers_with_several_gpus(cli, worke
     assert worker.ask(restore(cli)["pid"]) == worker.expected(weights, gpu=6)
 
 
-def test_a_containers_checks_moves_and_nodes_follow_one_choice(cli, worker, tmp_path_factory):
-    root, cdi = tmp_path_factory.mktemp("root"), tmp_path_factory.mktemp("cdi")
-    for name in ("bin", "lib", "lib64"):
-        (root / name).symlink_to(f"usr/{name}")
-    entries = [
-        {
-            "name": f"card{minor}",
-            "containerEdits": {
-                "deviceNodes": [{"path": f"/dev/nvidia{minor}", "hostPath": "/dev/zero"}]
-            },
-        }
-        for minor in (5, 6, 7)
-    ]
-    (cdi / "nvidia.json").write_text(json.dumps({"kind": "nvidia.com/gpu", "devices": entries}))
-    env = {"SNAPFS_CDI_PATH": str(cdi)}
-    here, weights = Path(__file__).parent, worker.weights()
-    folders = sorted({"/usr", sys.base_prefix, str(here)})
-    volumes = [f"--volume={path}:{path}:ro" for path in folders]
-    volumes.append(f"--volume={worker.folder}:{worker.folder}")
-    variables = f"FAKE_GPU={worker.folder}", "FAKE_GPU_CONTAINER=1"
-    python = os.path.realpath(sys.executable)
-    command = "env", *variables, python, here / "workload.py", worker.folder / "answers", weights
+def test_a_containers_checks_moves_and_nodes_follow_one_choice(cli, worker, container):
+    (python, env), weights = container, worker.weights()
+    command = *python, Path(__file__).with_name("workload.py"), worker.folder / "answers", weights
 
     def check(replica, node, gpu):
         assert [path.name for path in Path(f"/proc/{replica['pid']}/root/dev").glob("nvidia*")] == [
@@ -154,8 +113,7 @@ def test_a_containers_checks_moves_and_nodes_follow_one_choice(cli, worker, tmp_
         cli("checkpoint", "model", "--container", replica["replica"])
 
     worker.install({}, {}, {})
-    flags = "--rootfs", root, *volumes, "--gpus=0", "--detach"
-    check(cli.json("run", "model", *flags, "--", *command, env=env), "nvidia7", 1)
+    check(cli.json("run", "model", *command, env=env), "nvidia7", 1)
     check(restore(cli, "--gpus=nvidia.com/gpu=card5", env=env), "nvidia5", 3)
     worker.install({"id": 4, "minor": 6})
     assert "with --gpus nvidia.com/gpu=card5, the snapshot needs" in refused(cli, env=env)

@@ -1,1 +1,1 @@
-"""GPU state in checkpoints and restores. `step` calls the driver, and `fill` fetches the state."""
+"""GPU state in checkpoints and restores. `step` orders the work of the other modules."""

@@ -5,9 +5,12 @@ A restore does three things at once: CRIU rebuilds the process, the driver start
 fetched. The driver's restore is called while the state is still arriving, and blocks on any page
 that is not there yet.
 
+The memory of `weights` and `scratch` blocks goes around the driver, in `saving` and `loading`.
+
 This module is loaded for every workload, so it imports the GPU modules only when they are needed.
 """
 
+import logging
 import os
 import signal
 import threading
@@ -17,6 +20,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import TYPE_CHECKING
 
+from snapfs.gpu.devices import LARGE_SHARE, USE_BLOCKS
 from snapfs.gpu.errors import EndedError, GpuError
 from snapfs.restore.addresses import AddressMap, joined
 from snapfs.restore.criu import images, pagemaps
@@ -25,11 +29,16 @@ from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.replica import Replica
 from snapfs.restore.step import Step
+from snapfs.restore.steps.hooks import workload
 
 if TYPE_CHECKING:
     from snapfs.gpu.checkpoint import Suspended
     from snapfs.gpu.devices import Inventory, Need
     from snapfs.gpu.driver import Driver
+    from snapfs.restore.steps.cuda.loading import Loading
+    from snapfs.restore.steps.cuda.saving import Saving
+
+log = logging.getLogger(__name__)
 
 
 class GpuStep(Step):
@@ -38,6 +47,9 @@ class GpuStep(Step):
         self._driver: Driver | None = None
         self._suspended: Suspended | None = None
         self._placed: Future[None] | None = None  # The state, in a lazy restore.
+        self._saving: Saving | None = None
+        self._loading: Loading | None = None
+        self._folder: str | None = None  # That of the replica whose first snapshot this is.
         self._moves: dict[str, str] = {}
         self._uninterrupted: Callable[[], AbstractContextManager[None]] = _signals_deferred
 
@@ -57,6 +69,10 @@ class GpuStep(Step):
                 driver.prepare()
                 self._driver.prepare(cuda=True)
                 replica.source.expect(sum(n for one in state.processes for _, n in one.ranges))
+                if state.areas():
+                    from snapfs.restore.steps.cuda.loading import Loading
+
+                    self._loading = Loading(replica, state, self._deadline)
                 worker = driver.inventory()
         except GpuError as error:
             needs = f"{devices.models(state.devices)} with driver {state.driver}"
@@ -70,6 +86,8 @@ class GpuStep(Step):
         if choice:  # A container can't open any other GPU, not even one that it keeps nothing on.
             worker["devices"] = choice.among(worker["devices"])
         unopened = _unopened(replica, state, worker)
+        if self._loading:
+            self._loading.count_shared(worker["devices"])
         try:
             self._moves = devices.pair(state.driver, state.devices, worker, allowed, unopened)
         except GpuError as error:
@@ -86,6 +104,8 @@ class GpuStep(Step):
     def begin(self, replica: Replica) -> None:
         if self._driver:
             replica.source.stream_working_set()
+        if self._loading:
+            self._loading.start(self._moves)
 
     def staged(self, replica: Replica) -> None:
         if self._driver:
@@ -107,7 +127,11 @@ class GpuStep(Step):
             raise RestoreError(f"process {missing[0]} ended before its GPU state was restored.")
         pids = [hosts[pid] for pid in wanted]
         with replica.phase("gpu"), self._driver as driver:
-            checkpoint.resume(driver, pids, self._moves, self._is_arriving, self._await_state)
+            if self._loading:
+                self._loading.make_room()
+            checkpoint.resume(driver, pids, self._moves, self._is_arriving, self._await_all)
+            if self._loading:
+                self._loading.deliver(hosts)
 
     def _is_arriving(self) -> bool:
         if self._placed and not self._placed.done():
@@ -119,7 +143,13 @@ class GpuStep(Step):
         if self._placed:
             self._placed.result()
 
+    def _await_all(self) -> None:
+        self._await_state()
+        if self._loading:
+            self._loading.wait()
+
     def before_first_snapshot(self, replica: Replica) -> None:
+        self._folder = replica.folder
         # A supervisor's signal handlers stop the workload, and interrupt no call.
         self._uninterrupted = nullcontext
 
@@ -134,8 +164,18 @@ class GpuStep(Step):
             from snapfs.gpu.driver import Driver
 
             self._driver = Driver(self._deadline)
+            if doors := workload.gpu_doors(pids):
+                from snapfs.restore.steps.cuda.saving import Saving
+
+                self._saving = Saving(dump, self._deadline)
+                self._driver.keepsakes = self._saving.export(doors)
             with self._uninterrupted():
+                self._driver.prepare(cuda=True)
+                if self._saving:
+                    self._saving.take()
                 self._suspended = checkpoint.suspend(self._driver, pids)
+            if self._saving:
+                self._saving.start_copying()
 
     def describe(self, dump: Dump) -> None:
         if not self._suspended:
@@ -154,24 +194,41 @@ class GpuStep(Step):
         dump.description.gpu = GpuState(
             driver=driver, devices=needs, processes=processes, unopened=unopened
         )
+        if self._saving:
+            self._saving.describe(dump.description.gpu)
+        if (share := dump.description.gpu.driver_bytes) >= LARGE_SHARE:
+            log.warning(
+                "the driver has to copy %.1f GiB of video memory. %s", share / 2**30, USE_BLOCKS
+            )
+
+    def stored(self, dump: Dump) -> None:
+        if self._saving and self._folder and dump.snapshot and dump.description.gpu:
+            self._saving.offer_shared(self._folder, dump.snapshot, dump.description.gpu)
 
     def resume(self, dump: Dump) -> None:
-        if not (self._driver and self._driver.watched):
+        if not self._driver:
             return
         from snapfs.gpu import checkpoint
 
         processes = dump.processes()
         with self._uninterrupted():
             try:
+                if self._saving:
+                    self._saving.stop_copying()
                 checkpoint.resume(self._driver, self._driver.watched)
+                if self._saving:
+                    self._saving.give_back()
             except EndedError:
                 # One of the workload's processes has been ended, so the rest are killed too.
                 checkpoint.kill(process.host for process in processes)
                 raise
+        self._driver.close()
 
     def finish(self, dump: Dump) -> None:
         if self._driver:
             self._driver.close()
+        if self._saving:
+            self._saving.close()
 
 
 def _choose(replica: Replica, inventory: Callable[[], "Inventory"]) -> None:

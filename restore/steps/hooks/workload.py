@@ -38,11 +38,22 @@ class Notice(NamedTuple):
     replies: int
     ready: bool  # Whether the process is waiting in `app.ready()`.
     served: bool  # Whether the process has answered a real request.
+    # If it has `weights` or `scratch` blocks: the number of the socket through which it lends their
+    # memory, and how many bytes they take.
+    gpu: int | None
+    weights: int
+    scratch: int
 
 
 def find(pids: Iterable[int]) -> list[Notice]:
     """Return a notice for each of these processes that speaks the protocol, in the same order."""
     return [notice for pid in pids if (notice := _notice(pid))]
+
+
+def gpu_doors(pids: Iterable[int]) -> dict[int, int]:
+    """Return a copy of the socket of each of these processes that has GPU memory to lend."""
+    lenders = [(notice.pid, notice.gpu) for notice in find(pids) if notice.gpu is not None]
+    return {pid: door for pid, number in lenders if (door := syscalls.copy_fd(pid, number))}
 
 
 class Hooks:
@@ -224,7 +235,9 @@ def _notice(pid: int) -> Notice | None:
                 "Install the same release of snapfs in the workload and on the worker."
             )
         ready, served = bool(fields.get("ready")), bool(fields.get("served"))
-        return Notice(pid, int(name), requests, replies, ready, served)
+        numbers = {key: value for key, value in fields.items() if type(value) is int}
+        sizes = numbers.get("weights", 0), numbers.get("scratch", 0)
+        return Notice(pid, int(name), requests, replies, ready, served, numbers.get("gpu"), *sizes)
     return None
 
 

@@ -1,7 +1,7 @@
 /* The caller's side of a fake NVIDIA driver: both libcuda.so.1 and libnvidia-ml.so.1.
  *
  * The real CUDA bindings load it. As in the real driver, a call on a process is a message to a
- * thread in that process: see context.py. The worker's GPUs are listed in $FAKE_GPU/gpus.
+ * thread in that process: see context.c. The worker's GPUs are listed in $FAKE_GPU/gpus.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -20,10 +20,14 @@ static char version[32];
 static unsigned count;
 static int initialized;
 
+static const char *path_of(const char *folder, const char *name) {
+    static __thread char path[4096];
+    snprintf(path, sizeof path, "%s/%s/%s", getenv("FAKE_GPU"), folder, name);
+    return path;
+}
+
 static int load(void) {
-    char path[4096];
-    snprintf(path, sizeof path, "%s/gpus", getenv("FAKE_GPU"));
-    FILE *file = fopen(path, "r");
+    FILE *file = fopen(path_of(".", "gpus"), "r");
     if (!file) return 0;
     count = 0;
     if (fscanf(file, "%31s", version) == 1)
@@ -77,15 +81,22 @@ int cuCheckpointProcessRestore(int pid, struct restore_args *args) {
     if (!initialized) return NOT_INITIALIZED;
     if (args && args->count > 8) return INVALID_VALUE;
     for (unsigned pair = 0; args && pair < args->count; pair++)
-        for (int byte = 0; byte < 32; byte++)
-            end += sprintf(end, byte % 16 ? "%02x" : " %02x", args->pairs[pair][byte]);
+        for (int byte = 0; byte < 32; byte++) {
+            int at = byte % 16;
+            const char *before = !at ? " GPU-" : at >= 4 && at <= 10 && at % 2 == 0 ? "-" : "";
+            end += sprintf(end, "%s%02x", before, args->pairs[pair][byte]);
+        }
     return ask(pid, request, NULL);
 }
 
+#include "context.c"
+#include "memory.c"
+
 int cuGetProcAddress_v2(const char *name, void **function, int wanted, long flags, int *status) {
-    /* Some releases of the bindings look this function up through itself, by its plain name. */
-    if (!strcmp(name, "cuGetProcAddress")) name = "cuGetProcAddress_v2";
-    *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name);
+    char newer[128];
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    snprintf(newer, sizeof newer, "%s_v2", name);
+    *function = dlsym(library, newer) ?: dlsym(library, name);
     if (status) *status = !*function;
     return 0;
 }
@@ -106,9 +117,7 @@ int nvmlDeviceGetMemoryInfo(struct gpu *g, long long *memory) { memory[1] = g->f
 struct client { unsigned pid; unsigned long long memory; unsigned instances[2]; };
 
 int nvmlDeviceGetComputeRunningProcesses_v3(struct gpu *g, unsigned *n, struct client *list) {
-    char path[4096];
-    snprintf(path, sizeof path, "%s/clients", getenv("FAKE_GPU"));
-    FILE *file = fopen(path, "r");
+    FILE *file = fopen(path_of(".", "clients"), "r");
     if (!file) return 3;
     *n = 0;
     for (int index; fscanf(file, "%d %u %llu", &index, &list[*n].pid, &list[*n].memory) == 3;)
