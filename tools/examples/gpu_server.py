@@ -4,23 +4,18 @@
     python gpu_server.py serve /data/2b --port 8000
     curl localhost:8000/9707,11,847,829,374      # a prompt, as tokens
 
-It doesn't use snapfs. Each answer carries a digest of its logits and the number of graphs compiled
-so far. A caller can thus check that a replica computes the same bits and recompiles nothing.
+It stands for a program that knows nothing of snapfs. With `--blocks`, it serves the class in llm.py
+instead, which is the same model inside `app.weights()` and `app.scratch()`.
 """
 
 import argparse
-import hashlib
 import json
 import os
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import torch
-from torch._inductor.async_compile import shutdown_compile_workers
+from decoder import DEVICE, Decoder, allocate_cache, load_model
 from transformers import AutoConfig, AutoModelForCausalLM
-
-# A CUDA graph replays one shape, so every prompt is padded to this many tokens.
-WINDOW = 128
-NEW_TOKENS = 4
 
 # The published model of each size, and its shape, for hosts that can't download it.
 SHAPE = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -29,7 +24,6 @@ MODELS = {
     "2b": ("Qwen/Qwen3-1.7B", "qwen3", (2048, 6144, 28, 16, 8)),
     "7b": ("Qwen/Qwen2.5-7B", "qwen2", (3584, 18944, 28, 28, 4)),
 }
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def save_weights(size: str, folder: str) -> None:
@@ -49,45 +43,22 @@ def save_weights(size: str, folder: str) -> None:
     print(json.dumps({"weights": origin, "parameters": model.num_parameters()}))
 
 
-class Model:
-    def __init__(self, folder: str) -> None:
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(DEVICE)
-        self.forward = torch.compile(self.logits, mode="reduce-overhead")
-        self.answer([0])  # The first call compiles, and the next ones record the CUDA graph.
+def build(folder: str, cache_gib: float, blocks: bool):
+    """Return an object whose `generate` method answers a prompt."""
+    if blocks:
+        from llm import Model  # Only this import brings in snapfs.
 
-    def logits(self, window: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
-        return self.model(window, use_cache=False, logits_to_keep=last).logits[0, 0].float()
-
-    @torch.inference_mode()
-    def answer(self, prompt: list[int]) -> dict[str, object]:
-        vocabulary = range(self.model.config.vocab_size)
-        if not 0 < len(prompt) <= WINDOW - NEW_TOKENS or not all(t in vocabulary for t in prompt):
-            raise ValueError(f"give 1 to {WINDOW - NEW_TOKENS} tokens, each in {vocabulary}")
-        tokens, digest = list(prompt), hashlib.sha256()
-        for _ in range(NEW_TOKENS):
-            window = torch.tensor([tokens + [0] * (WINDOW - len(tokens))], device=DEVICE)
-            logits = self.forward(window, torch.tensor([len(tokens) - 1], device=DEVICE)).cpu()
-            digest.update(logits.numpy().tobytes())
-            tokens.append(int(logits.numpy().argmax()))
-        counters = torch._dynamo.utils.counters
-        return {
-            "tokens": tokens[len(prompt) :],
-            "logits": digest.hexdigest(),
-            "compiled_graphs": counters["stats"]["unique_graphs"],
-            "cuda_graphs": DEVICE == "cuda" and not counters["inductor"]["cudagraph_skips"],
-            "weights": getattr(self.model.config, "origin", "given"),
-        }
+        return Model(folder, cache_gib)
+    model = load_model(folder)
+    return Decoder(model, allocate_cache(model, cache_gib))
 
 
-def serve(folder: str, port: int) -> None:
-    model = Model(folder)
-    # The compiler's worker processes are idle from here on, and each holds its own copy of torch.
-    shutdown_compile_workers()
-
+def serve(model, port: int) -> None:
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             try:
-                status, reply = 200, model.answer([int(word) for word in self.path[1:].split(",")])
+                prompt = [int(word) for word in self.path[1:].split(",")]
+                status, reply = 200, model.generate(prompt)
             except ValueError as error:
                 status, reply = 400, {"error": f"{error}. Ask like this: GET /9707,11,847"}
             body = json.dumps(reply).encode()
@@ -111,8 +82,10 @@ if __name__ == "__main__":
     serving = commands.add_parser("serve")
     serving.add_argument("folder")
     serving.add_argument("--port", type=int, default=8000)
+    serving.add_argument("--cache-gib", type=float, default=0, help="the KV cache (one slot)")
+    serving.add_argument("--blocks", action="store_true", help="serve the class in llm.py")
     args = parser.parse_args()
     if args.command == "weights":
         save_weights(args.size, args.folder)
     else:
-        serve(args.folder, args.port)
+        serve(build(args.folder, args.cache_gib, args.blocks), args.port)
