@@ -1,7 +1,5 @@
 """The lab of the fast profile: everything on a RAM disk, and a bucket behind TLS with no limit."""
 
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -9,7 +7,7 @@ from pathlib import Path
 
 from tools import servers
 from tools.benchmarks import bucket, peers
-from tools.benchmarks.lab import Lab
+from tools.benchmarks.lab import Lab, ram_disk
 from tools.benchmarks.weights import BLOCK, Weights
 
 # The name of the weights' snapshot, and of the folder in the bucket that has them as they are.
@@ -47,12 +45,5 @@ class FastLab(Lab):
 
 @contextmanager
 def open_fast_lab(gib: float, runs: int, only=(), traces=None) -> Iterator[FastLab]:
-    with ExitStack() as stack:
-        # /dev/shm would not do, because a replica has its own.
-        folder = Path(tempfile.mkdtemp(prefix="snapfs-bench-", dir="/var/tmp"))
-        stack.callback(folder.rmdir)
-        subprocess.run(
-            ["mount", "-t", "tmpfs", "-o", "size=80%,mode=700", "ram", folder], check=True
-        )
-        stack.callback(subprocess.run, ["umount", "--lazy", folder], check=True)
+    with ram_disk() as folder, ExitStack() as stack:
         yield FastLab(gib, folder, stack, runs, only, traces)

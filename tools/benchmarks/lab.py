@@ -55,6 +55,10 @@ class Result:
     def median(self) -> float:
         return statistics.median(self.values) if self.values else float("nan")
 
+    @property
+    def file_name(self) -> str:
+        return "-".join("".join(c if c.isalnum() else " " for c in self.name).split())
+
     def is_settled(self, runs: int) -> bool:
         """Tell whether the rest of `runs` runs would not be worth their time."""
         if (runs, len(self.values)) == (3, 2) and self.elapsed > QUICK:
@@ -121,9 +125,12 @@ class Trial:
         """Run a command to its end, and return what it printed."""
         return _run(command, self.env, self._meter if watch else None)
 
-    def start_replica(self, *arguments: object) -> subprocess.Popen:
+    def start_replica(
+        self, *arguments: object, watch: bool = True, trace: bool = True
+    ) -> subprocess.Popen:
         """Start a snapfs command that leaves a replica, which is stopped when the trial ends."""
-        process = self.start(*SNAPFS, *arguments, "--detach", "--json", *self.tracing())
+        flags = "--detach", "--json", *(self.tracing() if trace else ())
+        process = self.start(*SNAPFS, *arguments, *flags, watch=watch)
 
         def watch_supervisor() -> None:
             if process.wait() == 0:
@@ -135,8 +142,9 @@ class Trial:
                 self.snapfs("stop", self.result_of(process)["replica"], "--grace=0")
 
         self.cleanup.callback(stop)
-        self._waiters.append(threading.Thread(target=watch_supervisor))
-        self._waiters[-1].start()
+        if watch:
+            self._waiters.append(threading.Thread(target=watch_supervisor))
+            self._waiters[-1].start()
         return process
 
     def start(self, *command: object, watch: bool = True) -> subprocess.Popen:
@@ -164,8 +172,7 @@ class Trial:
         if not self.lab.traces:
             return []
         self.lab.traces.mkdir(parents=True, exist_ok=True)
-        name = "-".join("".join(c if c.isalnum() else " " for c in self.result.name).split())
-        return ["--trace", str(self.lab.traces.resolve() / f"{name}.json")]
+        return ["--trace", str(self.lab.traces.resolve() / f"{self.result.file_name}.json")]
 
 
 class Lab:
@@ -281,6 +288,19 @@ def open_lab(runs: int, only: Sequence[str] = (), traces: Path | None = None) ->
         # /tmp is often too small, and is often in memory.
         folder = tempfile.TemporaryDirectory(prefix="snapfs-bench-", dir="/var/tmp")
         yield LinkLab(Path(stack.enter_context(folder)), stack, runs, only, traces)
+
+
+@contextmanager
+def ram_disk() -> Iterator[Path]:
+    with ExitStack() as stack:
+        # /dev/shm would not do, because a replica has its own.
+        folder = Path(tempfile.mkdtemp(prefix="snapfs-bench-", dir="/var/tmp"))
+        stack.callback(folder.rmdir)
+        subprocess.run(
+            ["mount", "-t", "tmpfs", "-o", "size=80%,mode=700", "ram", folder], check=True
+        )
+        stack.callback(subprocess.run, ["umount", "--lazy", folder], check=True)
+        yield folder
 
 
 def callers_settings() -> dict[str, str]:

@@ -32,12 +32,34 @@ ROUND_TRIPS = 4
 _SILENT = "sh", "-c", 'exec "$@" >/dev/null 2>&1', "sh"
 # A restored process needs its old pid, so it gets a new PID namespace. Ending the namespace also
 # ends every process in it.
-_OWN_PIDS = "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"
+OWN_PIDS = "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"
 _LAZILY = """
 "$0" lazy-pages -D "$1" -W "$2" &
 until [ -S "$2/lazy-pages.socket" ]; do sleep 0.005; done
 "$0" restore --lazy-pages -D "$1" -W "$2"
 """
+
+
+def get(port: int, route: str) -> str:
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT)
+    try:
+        connection.request("GET", route)
+        reply = connection.getresponse()
+        expect(reply.status, 200)
+        return reply.read().decode()
+    finally:
+        connection.close()
+
+
+def ask(port: int, route: str, starter: subprocess.Popen | None = None) -> str:
+    """Return the answer to a route. Wait for a listener, unless `starter` has failed."""
+
+    def attempt() -> list[str]:
+        if starter and starter.poll():
+            raise RuntimeError(f"the start failed with status {starter.returncode}")
+        return [get(port, route)]
+
+    return wait_until(attempt, f"an answer on port {port}")[0]
 
 
 class Workload:
@@ -49,21 +71,7 @@ class Workload:
         self._prefetched: set[str] = set()
 
     def ask(self, route: str, starter: subprocess.Popen | None = None) -> str:
-        """Return the answer to a route. Wait for a listener, unless `starter` has failed."""
-
-        def attempt() -> list[str]:
-            if starter and starter.poll():
-                raise RuntimeError(f"the start failed with status {starter.returncode}")
-            connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)
-            try:
-                connection.request("GET", route)
-                reply = connection.getresponse()
-                expect(reply.status, 200)
-                return [reply.read().decode()]
-            finally:
-                connection.close()
-
-        return wait_until(attempt, f"an answer on port {self.port}")[0]
+        return ask(self.port, route, starter)
 
     @contextmanager
     def running(self, *routes: str) -> Iterator[int]:
@@ -163,7 +171,7 @@ class Workload:
                 eager = program, "restore", "-D", images, "-W", trial.folder
                 command = ("sh", "-c", _LAZILY, program, images, trial.folder) if lazy else eager
                 trial.cleanup.callback(wait_until, self._port_is_free, "the port to be free")
-                process = trial.start(*_OWN_PIDS, *command, watch=False)
+                process = trial.start(*OWN_PIDS, *command, watch=False)
                 expect(self.ask(route, process), self.right[route])
 
         return contender

@@ -1,0 +1,1 @@
+"""The GPU benchmark, which `tools/bench-gpu` runs."""
