@@ -2,11 +2,12 @@
 
 The driver needs every byte, and reads faster than one process can place pages. It doesn't move this
 memory meanwhile. So the pager lends these ranges out, and worker processes copy what they decode
-straight into the replica, through its userfaultfd.
+straight into the replica, through its userfaultfd. Zeros take no memory, whether the checkpoint has
+dropped them or they are holes in the pages file.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ def lent(file: SourceFile, space: Space, start: int, end: int) -> Iterator[Loan]
     """Borrow a range. If the block exits without an exception, its pages count as placed."""
     ranges, fd, placed = space.lend(start, end - start), space.duplicate_fd(), False
     try:
+        space.settle_zeros(start, end - start)
         yield Loan(file, fd, AddressMap(ranges))
         if space.disturbed:
             raise RestoreError("the process moved memory that was still being placed.")
@@ -56,10 +58,20 @@ def place(loans: Sequence[Loan], threads: int) -> None:
     parallel.each("gpu", threads, pieces, lambda piece: _place_piece(*piece), joins=True)
 
 
+def hole_bytes(file: SourceFile, spans: Iterable[tuple[int, int]]) -> int:
+    """Return how much of these (offset, size) of a pages file `place` maps to the zero page."""
+    pieces = (piece for span in spans for piece in blocks(*span, PIECE))
+    return sum(size for offset, size in pieces if _is_hole(file, offset, size))
+
+
+def _is_hole(file: SourceFile, offset: int, size: int) -> bool:
+    return all(extent.hole for extent in file.extents(offset, size))
+
+
 def _place_piece(loan: Loan, offset: int, size: int) -> None:
     file, fd, missing = loan
     parts = [part._replace(offset=part.offset - offset) for part in missing.stored_at(offset, size)]
-    if all(extent.hole for extent in file.extents(offset, size)):
+    if _is_hole(file, offset, size):
         for part in parts:
             # The call stops early if a page is in place or has moved. `copy_all` handles both.
             if (done := max(userfaultfd.zero(fd, part.address, part.size), 0)) < part.size:

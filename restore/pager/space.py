@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import product
+from itertools import pairwise, product
 
 from snapfs.restore.addresses import PAGE, AddressMap, Range
 from snapfs.restore.errors import LostPagesError, UnknownOrderError
@@ -32,6 +32,9 @@ MAX_COPY = 2 << 20
 # A fault on fresh memory maps up to this many zeros. Such memory is mostly used in ascending order,
 # and each fault on it costs a trip through Python.
 ZERO_AHEAD = 2 << 20
+# `settle_zeros` unregisters runs of at least this size. Each adds two mappings, so even 140 GiB of
+# video memory can't use more than half of the kernel's default limit on their number.
+MIN_UNREGISTERED = 8 << 20
 # The kernel doesn't signal the end of a call. A round polls for it rapidly for this long after the
 # last event, and more slowly after that.
 BRIEF_CALL = 0.002
@@ -203,6 +206,23 @@ class Space:
             self._lent = AddressMap([*self._lent, *parts])
             self._loans.add((address, size))
             return parts
+
+    def settle_zeros(self, address: int, size: int) -> None:
+        """Keep the pages of a loan that have no data from faulting through the pager.
+
+        Long runs are left to the kernel, which can map its huge zero page there. That splits the
+        mapping, so it is only for memory that the process won't move. The kernel still reports one
+        event when the whole range is unmapped. If a request fails, the pager answers those faults.
+        """
+        # A copy that began before the loan must not find its page unregistered.
+        with self._lock.exclusive():
+            with self._map_lock:
+                lent = [(part.address, part.size) for part in self._lent.at(address, size)]
+            for (start, length), (end, _) in pairwise([(address, 0), *lent, (address + size, 0)]):
+                gap = start + length, end - start - length
+                is_long = gap[1] >= MIN_UNREGISTERED
+                if gap[1] and not (is_long and userfaultfd.unregister(self.fd, *gap)):
+                    userfaultfd.zero(self.fd, *gap)
 
     def take_back(self, address: int, size: int, *, placed: bool) -> None:
         """End a loan. Unless its pages were `placed`, the pager serves them again."""

@@ -20,6 +20,7 @@ FAULT, FORK, REMAP, REMOVE, UNMAP = range(0x12, 0x17)
 
 # The kernel's UFFDIO_* requests, and its `struct uffd_msg`.
 _WAKE, _COPY, _ZEROPAGE, _CONTINUE = 0x8010AA02, 0xC028AA03, 0xC020AA04, 0xC020AA07
+_UNREGISTER = 0x8010AA01
 _EVENT = struct.Struct("=B7xQQQ")
 
 # The kernel refuses copies while the process changes its mappings, which lasts about as long as
@@ -88,6 +89,11 @@ def copy(fd: int, address: int, source: int, size: int) -> int:
 def zero(fd: int, address: int, size: int) -> int:
     """Map the kernel's shared page of zeros, which costs no memory."""
     return _call(fd, _ZEROPAGE, address, size, 0)
+
+
+def unregister(fd: int, address: int, size: int) -> bool:
+    """Leave a range's faults to the kernel, waiting ones too. Return whether that succeeded."""
+    return not _call(fd, _UNREGISTER, address, size)
 
 
 def wake(fd: int, address: int, size: int = PAGE) -> None:

@@ -15,6 +15,7 @@ from snapfs.restore.description import Host
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import memory
+from snapfs.restore.pager import gpustate
 from snapfs.restore.replica import Replica
 from snapfs.restore.source import Source
 from snapfs.restore.step import Step
@@ -41,7 +42,10 @@ class HostStep(Step):
             if self._memory_check:
                 room = memory.room()
                 if needed.memory > room.bytes:
-                    check_memory(needed.resident or _largest_image(replica.source), room)
+                    resident = needed.resident or _largest_image(replica.source)
+                    if resident > room.bytes:
+                        resident -= _gpu_holes(replica)
+                    check_memory(resident, room)
 
     def describe(self, dump: Dump) -> None:
         with os.scandir(dump.images) as images:
@@ -115,6 +119,17 @@ def _largest_image(source: Source) -> int:
     """Return the largest image's size, a lower bound for a snapshot without a resident size."""
     names = source.names(b"memory")
     return max((source.open(b"memory/" + name).size for name in names), default=0)
+
+
+def _gpu_holes(replica: Replica) -> int:
+    """Return how much of the dumped GPU state is zeros that will take no memory."""
+    state = replica.description.gpu
+    if state is None or replica.plan.eager:
+        return 0
+    return sum(
+        gpustate.hole_bytes(replica.source.open(os.fsencode(process.path)), process.ranges)
+        for process in state.processes
+    )
 
 
 def _fields(path: str) -> dict[str, str]:
