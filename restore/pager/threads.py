@@ -6,7 +6,6 @@ signal that the program could see. Threads in an interruptible sleep are left al
 system calls could fail with EINTR. The kernel releases all held threads when their tracer exits.
 """
 
-import ctypes
 import os
 import sys
 import threading
@@ -17,12 +16,11 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from snapfs.restore.addresses import PAGE
-from snapfs.restore.linux import mappings, processes, syscalls
+from snapfs.restore.linux import mappings, processes, ptrace
 from snapfs.restore.pager.changes import Mremap
 
 T = TypeVar("T")
 
-_PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
 # The numbers of system calls. Other architectures use the generic table, which has no `fork`.
 _MREMAP, _CLONE, _FORK = {"x86_64": (25, 56, 57), "ppc64le": (163, 120, 2)}.get(
     os.uname().machine, (216, 220, None)
@@ -141,11 +139,14 @@ class Hold:
         for pid, tid in threads:
             if tid in self._held:
                 self._blocked.add(pid)
-            elif _state(pid, tid) in states:
+            elif ptrace.state(pid, tid) in states:
                 self._blocked.add(pid)
-                if self._allowed and _seize(tid):
+                if self._allowed and ptrace.seize(tid):
                     self._held[tid] = pid
-                elif _state(pid, tid) in (_BLOCKED, _RUNNING):  # A debugger may be tracing it.
+                elif ptrace.state(pid, tid) in (
+                    _BLOCKED,
+                    _RUNNING,
+                ):  # A debugger may be tracing it.
                     self.is_complete = False
                     if (call := _syscall(pid, tid)) is None or call.is_fork():
                         self.unheld.append(mappings.registered(pid))
@@ -199,14 +200,14 @@ class Hold:
         return found
 
     def _is_alive(self) -> bool:
-        return any(_state(pid, tid) not in (b"", _DEAD) for tid, pid in self._held.items())
+        return any(ptrace.state(pid, tid) not in (b"", _DEAD) for tid, pid in self._held.items())
 
     def _ended_calls(self, timeout: float) -> Iterator[_Syscall]:
         """Yield each stopped thread's call, waiting up to `timeout` for threads that still run."""
         deadline = time.monotonic() + timeout
         for tid, pid in self._held.items():
             while pid in self.pids and tid not in self._calls:
-                if (state := _state(pid, tid)) == _STOPPED:
+                if (state := ptrace.state(pid, tid)) == _STOPPED:
                     self._calls[tid] = _syscall(pid, tid)
                 elif state != _RUNNING or time.monotonic() >= deadline:
                     break
@@ -218,12 +219,12 @@ class Hold:
     def _reap(self) -> None:
         """Reap held threads that have died, which prevents a deadlock.
 
-        An `execve` waits until the process's other threads are reaped, and `_seize` waits for the
+        An `execve` waits until the process's other threads are reaped, and `seize` waits for the
         `execve`.
         """
         for tid, pid in self._held.copy().items():
             # Only dead ones: waiting for a stopped thread would consume its pending signal.
-            if tid != pid and _state(pid, tid) == _DEAD:
+            if tid != pid and ptrace.state(pid, tid) == _DEAD:
                 with suppress(ChildProcessError):
                     os.waitid(os.P_PID, tid, os.WEXITED | os.WNOHANG)
 
@@ -234,14 +235,3 @@ def _syscall(pid: int, tid: int) -> _Syscall | None:
     if len(words) < 5:
         return None
     return _Syscall(pid, tid, int(words[0]), [int(word, 16) for word in words[1:5]])
-
-
-def _seize(tid: int) -> bool:
-    return all(
-        syscalls.libc.ptrace(*map(ctypes.c_long, (request, tid, 0, 0))) == 0
-        for request in (_PTRACE_SEIZE, _PTRACE_INTERRUPT)
-    )
-
-
-def _state(pid: int, tid: int) -> bytes:
-    return processes.read(f"/proc/{pid}/task/{tid}/stat").rpartition(b") ")[2][:1]
