@@ -111,10 +111,13 @@ class GpuStep(Step):
         if pids:
             from snapfs.gpu import checkpoint
             from snapfs.gpu.driver import Driver
+            from snapfs.restore.steps.cuda import zeros
 
             self._driver = Driver(self._deadline)
             with self._uninterrupted():
                 self._suspended = checkpoint.suspend(self._driver, pids)
+                if self._suspended:
+                    zeros.drop(self._suspended.state)
 
     def describe(self, dump: Dump) -> None:
         if not self._suspended:
