@@ -29,6 +29,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
+from snapfs.restore import parallel
 from snapfs.restore.addresses import PAGE, AddressMap, joined
 from snapfs.restore.criu.images import Memory
 from snapfs.restore.errors import LostPagesError, RestoreError
@@ -180,16 +181,8 @@ class Pager:
                     self._fail(f"can't fetch the GPU state: {error}")
                     raise
 
-        def run() -> None:
-            try:
-                place()
-                placed.set_result(None)
-            except Exception as error:
-                placed.set_exception(error)
-
-        placed = self._gpu_state = Future[None]()
-        threading.Thread(target=run, name="gpu state", daemon=True).start()
-        return placed
+        self._gpu_state = parallel.background("gpu state", place)
+        return self._gpu_state
 
     def close(self) -> None:
         """Stop serving, and end all waits. The descriptors stay open until this process ends."""

@@ -97,7 +97,7 @@ def test_a_write_to_shared_weights_fails_and_harms_no_other_replica(cli, worker,
 def test_the_first_replica_of_run_shares_its_weights_with_the_next(cli, model):
     command = "run", "model", "--detach", "--ready", "app", "--", *model.command, "ready"
     first = cli.json(*command)
-    second = cli.json(*command)
+    print(cli("--log-level=info",*command).stderr); second = cli.json(*command)
     assert (first["restored"], second["restored"]) == (False, True)
     model.check(first["pid"], "ones")
     model.check(second["pid"], "zeros")

@@ -162,6 +162,7 @@ class GpuStep(Step):
         if pids:
             from snapfs.gpu import checkpoint
             from snapfs.gpu.driver import Driver
+            from snapfs.restore.steps.cuda import zeros
 
             self._driver = Driver(self._deadline)
             if doors := workload.gpu_doors(pids):
@@ -174,8 +175,10 @@ class GpuStep(Step):
                 if self._saving:
                     self._saving.take()
                 self._suspended = checkpoint.suspend(self._driver, pids)
-            if self._saving:
-                self._saving.start_copying()
+                if self._saving:
+                    self._saving.start_copying()
+                if self._suspended:
+                    zeros.drop(self._suspended.state)
 
     def describe(self, dump: Dump) -> None:
         if not self._suspended:
