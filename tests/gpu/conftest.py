@@ -34,6 +34,9 @@ class Worker:
         self.started = []
         for name in ("dev", "video", "faults", "answers"):
             (folder / name).mkdir()
+        # These stand for device nodes, so a cold start must not find them changed.
+        for name in ("ctl", "-uvm", *range(8)):
+            (folder / f"dev/nvidia{name}").touch()
         self.install({})
 
     def install(self, *gpus, driver="580.95.05"):

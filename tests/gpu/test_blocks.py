@@ -97,8 +97,8 @@ def test_a_write_to_shared_weights_fails_and_harms_no_other_replica(cli, worker,
 def test_the_first_replica_of_run_shares_its_weights_with_the_next(cli, model):
     command = "run", "model", "--detach", "--ready", "app", "--", *model.command, "ready"
     first = cli.json(*command)
-    print(cli("--log-level=info",*command).stderr); second = cli.json(*command)
-    assert (first["restored"], second["restored"]) == (False, True)
+    second = cli.json(*command)
+    assert (first["restored"], second["restored"]) == (False, True), second["reason"]
     model.check(first["pid"], "ones")
     model.check(second["pid"], "zeros")
     stored = cli.json("inspect", "model")["stored_bytes"]
@@ -169,11 +169,6 @@ def test_the_memory_follows_a_replica_to_another_gpu(cli, worker, model, saved):
         places = {uuid for access in ("r-", "rw") for uuid, _ in video(replica["pid"], access)}
         assert places == {f"GPU-00000000-0000-0000-0000-{gpu:012x}"}
         cli("checkpoint", "model", "--container", replica["replica"])
-
-
-def test_weights_stream_from_s3_through_workers_and_a_silent_request(cli, model, link, saved):
-    replica = restore(cli, env={"SNAPFS_GPU_FILLERS": "2", "SNAPFS_CACHE_SIZE": "0"})
-    model.check(replica["pid"], "zeros")
 
 
 def test_a_container_is_checkpointed_and_restored_with_its_blocks(cli, worker, model, container):

@@ -13,6 +13,7 @@ import pytest
 
 from snapfs.restore.linux import processes, ptrace
 from snapfs.restore.steps.cuda import zeros
+from tests.gpu.scenario import on_both, stop_replicas  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not ptrace.CAN_BORROW, reason="zeros are kept on this architecture")
 
@@ -132,7 +133,7 @@ def test_a_range_that_is_no_longer_plain_memory_is_left_alone(caplog):
 
 
 @pytest.fixture
-def weights(cli, home, worker):
+def weights(worker):
     """Video memory with a long run of zeros and a short one between its data."""
     path = worker.weights()
     data = path.read_bytes()
@@ -140,9 +141,7 @@ def weights(cli, home, worker):
         for gap in (ZEROS, 4 * MIB):
             file.seek(file.seek(0, os.SEEK_END) + gap)
             file.write(data)
-    yield path
-    for replica in cli.json("ps") if (home / "state").exists() else ():
-        cli("stop", replica["replica"], "--grace", "0s")
+    return path
 
 
 def patched(folder, code):
