@@ -94,15 +94,15 @@ def test_a_write_to_shared_weights_fails_and_harms_no_other_replica(cli, worker,
 
 
 @on_both
-def test_the_first_replica_of_run_shares_its_weights_with_the_next(cli, model):
-    command = "run", "model", "--detach", "--ready", "app", "--", *model.command, "ready"
-    first = cli.json(*command)
-    second = cli.json(*command)
+def test_the_first_replica_of_run_shares_its_weights_with_the_next(cli, model, tmp_path):
+    command = "--detach", "--ready", "app", "--", *model.command, "ready"
+    first = cli.json("run", "model", *command)
+    second = cli.json("run", "model", "--trace", tmp_path / "trace.json", *command)
     assert (first["restored"], second["restored"]) == (False, True), second["reason"]
     model.check(first["pid"], "ones")
     model.check(second["pid"], "zeros")
-    stored = cli.json("inspect", "model")["stored_bytes"]
-    assert second["fetched_bytes"] < stored - 15 * MIB
+    spans = (tmp_path / "trace.json").read_text()
+    assert "stream weights" in spans and "stream shared" not in spans
 
 
 def test_weights_are_stored_once_and_neither_freed_memory_nor_scratch_is(cli, model):

@@ -13,7 +13,7 @@ import pytest
 
 from snapfs.restore.linux import processes, ptrace
 from snapfs.restore.steps.cuda import zeros
-from tests.gpu.scenario import on_both, stop_replicas  # noqa: F401
+from tests.gpu.scenario import stop_replicas  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not ptrace.CAN_BORROW, reason="zeros are kept on this architecture")
 

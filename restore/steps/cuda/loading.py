@@ -79,7 +79,7 @@ class Loading:
         for pid, deliveries in slabs.items():
             if not (doors := workload.gpu_doors([pid])):
                 raise RestoreError(f"process {pid} ended before it had its weights.")
-            with socket.socket(fileno=doors[pid]) as door:
+            with socket.socket(fileno=doors[pid]) as door, self._replica.span("gpu", "map"):
                 seconds = min(self._deadline, SHORT_DEADLINE)
                 blocks.deliver(pid, door.fileno(), deliveries, seconds)
         for number, area in enumerate(self._areas):
@@ -96,7 +96,7 @@ class Loading:
 
     def _load_or_fail(self) -> None:
         try:
-            with self._replica.span("gpu", "weights"):
+            with self._replica.span("gpu", "blocks"):
                 self._load()
         except Exception as error:
             is_full = isinstance(error, DriverError) and error.code == "CUDA_ERROR_OUT_OF_MEMORY"
@@ -143,8 +143,9 @@ class Loading:
 
         def prepare() -> Window:
             sizes = [size for _, size in area.slabs]
-            window = self._copier.map(self._moves[area.gpu], sizes, self._create(number))
-            self._copier.clear(window, area.size)
+            with self._replica.span("gpu", "allocate weights"):
+                window = self._copier.map(self._moves[area.gpu], sizes, self._create(number))
+                self._copier.clear(window, area.size)
             return window
 
         window = parallel.background("weights", prepare)
@@ -152,5 +153,6 @@ class Loading:
         file = source.open(os.fsencode(area.path or ""))
         if file.size != area.size:
             raise RestoreError(f"{area.path} is not as long as the snapshot's description says.")
-        streaming.stream(file, self._copier, source.gpu_threads, window.result)
-        window.result()
+        with self._replica.span("gpu", f"stream {area.kind}"):
+            streaming.stream(file, self._copier, source.gpu_threads, window.result)
+            window.result()
