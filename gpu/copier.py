@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 from snapfs.gpu.driver import SHORT_DEADLINE, crashed, overdue, python, value_of
 from snapfs.gpu.errors import GpuError
 
-# A copy of this size reaches the full rate of PCIe.
-SLOT = 8 << 20
+# A larger ring takes longer to pin, and a smaller one makes more pieces to keep track of.
+RING = 384 << 20
+MAX_SLOT = 32 << 20
 MAX_REPLY = 4096
 # How long to wait for the killed child's exit, which frees the video memory of its contexts.
 EXIT_SECONDS = 5.0
@@ -49,7 +50,8 @@ class Copier:
         """Start the child, without waiting for it. `ring` is an empty memfd, and is now ours."""
         self.ring = ring
         self._lines: list[socket.socket] = []
-        os.ftruncate(ring, slots * SLOT)
+        self.slot_size = min(RING // slots >> 20 << 20, MAX_SLOT)
+        os.ftruncate(ring, slots * self.slot_size)
         with ExitStack() as stack:
             fds = [ring]
             for _ in range(slots + 1):
@@ -63,7 +65,7 @@ class Copier:
         self._control, *lines = self._lines
         self._free: SimpleQueue[Slot] = SimpleQueue()
         for index, line in enumerate(lines):
-            self._free.put(Slot(index * SLOT, line))
+            self._free.put(Slot(index * self.slot_size, line))
 
     def create(self, gpu: str, size: int) -> int:
         """Return a descriptor of new video memory, which lives as long as any holder or mapping."""

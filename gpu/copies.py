@@ -51,7 +51,7 @@ def _locate(location: Any, gpu: str) -> None:
 
 class Copies:
     def __init__(self, ring: int) -> None:
-        self._ring = mmap.mmap(ring, 0)
+        self._fd, self._ring = ring, mmap.mmap(ring, 0)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._ring))
         self._is_pinned = False
 
@@ -67,6 +67,8 @@ class Copies:
         return fd
 
     def reserve(self, gpu: str, size: int) -> int:
+        if not self._is_pinned:  # The ring's pages are allocated while the context is being made.
+            threading.Thread(target=os.posix_fallocate, args=[self._fd, 0, len(self._ring)]).start()
         _call("cuCtxSetCurrent", _context(gpu))
         if not self._is_pinned:
             flags = cuda().CU_MEMHOSTREGISTER_PORTABLE

@@ -52,8 +52,10 @@ class SourceFile(Protocol):
     def read_parts(self, offset: int, size: int, urgency: Urgency) -> Sequence[bytes | memoryview]:
         """Like `read`, but without the copy that would join the parts."""
 
-    def read_into(self, offset: int, size: int, sink: Sink, fd: int, argument: object) -> None:
-        """Read a range of GPU memory into a sink, in another process if one is free."""
+    def read_into(
+        self, extents: Sequence[Any], offset: int, size: int, sink: Sink, fd: int, argument: object
+    ) -> None:
+        """Read a range of GPU memory, given its extents, in another process if one is free."""
 
     def prefetch(self, offset: int, size: int, urgency: Urgency) -> None:
         """Start fetching a range, and don't wait for it."""

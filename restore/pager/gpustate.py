@@ -16,7 +16,7 @@ from snapfs.restore.addresses import AddressMap, Range, blocks, joined
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.pager import userfaultfd
 from snapfs.restore.pager.space import Space
-from snapfs.restore.source import SourceFile
+from snapfs.restore.source import SourceExtent, SourceFile
 
 # A chunk that spans two pieces may be decoded twice, which adds 3% at this size.
 PIECE = 8 << 20
@@ -61,23 +61,23 @@ def place(loans: Sequence[Loan], threads: int) -> None:
 def hole_bytes(file: SourceFile, spans: Iterable[tuple[int, int]]) -> int:
     """Return how much of these (offset, size) of a pages file `place` maps to the zero page."""
     pieces = (piece for span in spans for piece in blocks(*span, PIECE))
-    return sum(size for offset, size in pieces if _is_hole(file, offset, size))
+    return sum(size for offset, size in pieces if _is_hole(file.extents(offset, size)))
 
 
-def _is_hole(file: SourceFile, offset: int, size: int) -> bool:
-    return all(extent.hole for extent in file.extents(offset, size))
+def _is_hole(extents: Sequence[SourceExtent]) -> bool:
+    return all(extent.hole for extent in extents)
 
 
 def _place_piece(loan: Loan, offset: int, size: int) -> None:
     file, fd, missing = loan
     parts = [part._replace(offset=part.offset - offset) for part in missing.stored_at(offset, size)]
-    if _is_hole(file, offset, size):
+    if _is_hole(extents := file.extents(offset, size)):
         for part in parts:
             # The call stops early if a page is in place or has moved. `copy_all` handles both.
             if (done := max(userfaultfd.zero(fd, part.address, part.size), 0)) < part.size:
                 userfaultfd.copy_all(fd, part.address + done, bytes(part.size - done))
     else:
-        file.read_into(offset, size, _placing, fd, parts)
+        file.read_into(extents, offset, size, _placing, fd, parts)
 
 
 @contextmanager

@@ -123,7 +123,10 @@ class Blocks:
     def _announce(self) -> None:
         scratch = sum(region.size for region in self._regions if region.kind == "scratch")
         weights = sum(region.size for region in self._regions) - scratch
-        _listener.current.announce(gpu=self._lender.descriptor, weights=weights, scratch=scratch)
+        slabs = [slab for region in self._regions for slab in region.slabs]
+        imported = sum(slab.size for slab in slabs if slab.descriptor is not None)
+        sizes = {"weights": weights, "scratch": scratch, "imported": imported}
+        _listener.current.announce(gpu=self._lender.descriptor, **sizes)
 
     @contextmanager
     def _frozen(self) -> Iterator[list[Lot]]:
@@ -143,3 +146,4 @@ class Blocks:
             )
             with self._changing:
                 yield [Lot(r, list(r.offsets(used))) for r in self._regions if r.slabs]
+                self._announce()

@@ -66,17 +66,20 @@ class Lender:
         with line, suppress(OSError):
             try:
                 with self._frozen() as lots:
-                    self._lend(line, lots)
+                    is_mapped = self._lend(line, lots)
+                if is_mapped:
+                    self._door.send(b"mapped")
             except Exception as error:
                 line.send(b"error " + os.fsencode(str(error)), socket.MSG_NOSIGNAL)
 
-    def _lend(self, line: socket.socket, lots: list[Lot]) -> None:
+    def _lend(self, line: socket.socket, lots: list[Lot]) -> bool:
+        """Return whether the memory was given away and has been mapped again."""
         arrivals = [_Arrival(slab, region.kind) for region, _ in lots for slab in region.slabs]
         _send(line, b"layout", _layout(lots), *_alarm())
         for arrival in arrivals:
             _send(line, b"slab", arrival.slab.export())
         if line.recv(16) != b"hold":
-            return
+            return False
         idle = [call for d in {lot.region.device for lot in lots} for call in _cuda.synchronize(d)]
         # snapfs answers "go" once the other threads have come to rest.
         answer = bind_libc("recv", line.fileno(), byref(c_int()), c_size_t(2), 0, expected=2)
@@ -97,7 +100,7 @@ class Lender:
             arrival.slab.descriptor = arrival.descriptor.value
         for region, _ in lots:
             region.seal()  # A shared region's slabs are read-only now.
-        self._door.send(b"mapped")
+        return True
 
     @contextmanager
     def _waiter(self) -> Iterator[Call]:

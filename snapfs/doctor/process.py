@@ -93,7 +93,8 @@ def _video_memory(
         notice = notices.get(pid)
         weights, scratch = (notice.weights, notice.scratch) if notice else (0, 0)
         total = sum(dict(gpu["clients"]).get(pid, 0) for gpu in gpus)
-        share = total - weights - scratch
+        # NVML doesn't count memory that a process has imported.
+        share = total + (notice.imported if notice else 0) - weights - scratch
         rest = text.size(share) if share > 0 else "an unknown amount"
         detail = (
             f"{pid} has {text.size(weights)} of weights, {text.size(scratch)} of scratch memory, "

@@ -8,7 +8,7 @@ there is one, the snapshot switches to it and the read is repeated, even in a fi
 import stat
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -293,10 +293,18 @@ class File:
         """Like `read`, but leave the bytes where they are, in as few parts as that allows."""
         return self.snapshot.with_repair(lambda head: self._read(head, offset, size, urgency))
 
-    def read_into(self, offset: int, size: int, sink: Sink, fd: int, argument: object) -> None:
+    def read_into(
+        self,
+        extents: Sequence[Extent],
+        offset: int,
+        size: int,
+        sink: Sink,
+        fd: int,
+        argument: object,
+    ) -> None:
         slices = [
             (chunk, max(offset - at, 0), min(offset + size - at, length))
-            for at, length, chunk in self.extents(offset, size)
+            for at, length, chunk in extents
         ]
         if self.snapshot.handover.run(slices, sink, fd, argument):
             return

@@ -38,11 +38,16 @@ _LAZILY = """
 until [ -S "$2/lazy-pages.socket" ]; do sleep 0.005; done
 "$0" restore --lazy-pages -D "$1" -W "$2"
 """
+# A replica drops SYNs until its hooks have run, and TCP would send the next only after a second.
+# With this timeout, the client tries again about as soon as after a refused connection.
+CONNECT_TIMEOUT = 0.01
 
 
 def get(port: int, route: str) -> str:
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=CONNECT_TIMEOUT)
     try:
+        connection.connect()
+        connection.sock.settimeout(TIMEOUT)
         connection.request("GET", route)
         reply = connection.getresponse()
         expect(reply.status, 200)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
 from snapfs.gpu.blocks import Borrower, Keepsake, LentArea
-from snapfs.gpu.copier import SLOT, Copier
+from snapfs.gpu.copier import Copier
 from snapfs.gpu.driver import SHORT_DEADLINE
 from snapfs.gpu.errors import EndedError, GpuError
 from snapfs.restore import addresses, parallel
@@ -116,7 +116,9 @@ def _copy(copier: Copier, area: LentArea, fds: Sequence[int], path: str) -> None
     sizes = [size for _, size in area.slabs]
     window = copier.map(area.gpu, sizes, fds)
     pieces = (
-        piece for run in addresses.joined(area.used) for piece in addresses.blocks(*run, SLOT)
+        piece
+        for run in addresses.joined(area.used)
+        for piece in addresses.blocks(*run, copier.slot_size)
     )
     with open(path, "xb") as file, mmap.mmap(copier.ring, 0) as ring:
 

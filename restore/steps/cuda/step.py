@@ -183,11 +183,14 @@ class GpuStep(Step):
     def describe(self, dump: Dump) -> None:
         if not self._suspended:
             return
+        from snapfs.restore.steps.cuda import reservations
+
         driver, needs, unopened, state = self._suspended
         memories = pagemaps.memories(dump.images)
         processes: list[GpuProcess] = []
         for process in dump.processes():
             if (mappings := state.get(process.host)) is not None:
+                reservations.exempt(dump.images, process.own)
                 memory = memories[process.own]
                 ranges = _in_file(mappings, memory)
                 path = os.fsdecode(memory.path)

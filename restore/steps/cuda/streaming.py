@@ -8,9 +8,9 @@ import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from snapfs.gpu.copier import SLOT, Copier, Window
+from snapfs.gpu.copier import Copier, Window
 from snapfs.restore import parallel
-from snapfs.restore.source import SourceFile
+from snapfs.restore.source import SourceExtent, SourceFile
 
 # Extents are listed in spans of this size. Each span may cost a round trip, during which no new
 # piece starts.
@@ -22,27 +22,33 @@ _MADV_POPULATE_READ = 22
 def stream(file: SourceFile, copier: Copier, threads: int, window: Callable[[], Window]) -> None:
     """Upload all but the holes. `window()` may wait, while the first pieces are being read."""
 
-    def move(piece: tuple[int, int]) -> None:
+    def move(extents: list[SourceExtent]) -> None:
+        piece = extents[0].offset, _end(extents[-1]) - extents[0].offset
         with copier.slot() as slot:
-            file.read_into(*piece, _in_ring, copier.ring, slot.offset)
+            file.read_into(extents, *piece, _in_ring, copier.ring, slot.offset)
             slot.upload(window(), *piece)
 
-    parallel.each("weights", threads, _pieces(file), move, joins=True)
+    parallel.each("weights", threads, _pieces(file, copier.slot_size), move, joins=True)
 
 
-def _pieces(file: SourceFile) -> Iterator[tuple[int, int]]:
-    """Yield the (offset, size) of runs of whole chunks that fit a slot."""
-    start = end = listed = 0
-    while listed < file.size:
-        for extent in file.extents(listed, SPAN):
-            listed = extent.offset + extent.size
-            if extent.hole:
-                continue
-            if extent.offset > end or listed - start > SLOT:
-                yield from [(start, end - start)] if start < end else ()
-                start = extent.offset
-            end = listed
-    yield from [(start, end - start)] if start < end else ()
+def _pieces(file: SourceFile, limit: int) -> Iterator[list[SourceExtent]]:
+    """Yield runs of chunks with no hole between them, of at most `limit` bytes."""
+    run: list[SourceExtent] = []
+    end = 0
+    while end < file.size:
+        for extent in file.extents(end, SPAN):
+            end = _end(extent)
+            if run and (extent.hole or end - run[0].offset > limit):
+                yield run
+                run = []
+            if not extent.hole:
+                run.append(extent)
+    if run:
+        yield run
+
+
+def _end(extent: SourceExtent) -> int:
+    return extent.offset + extent.size
 
 
 @contextmanager

@@ -39,10 +39,11 @@ class Notice(NamedTuple):
     ready: bool  # Whether the process is waiting in `app.ready()`.
     served: bool  # Whether the process has answered a real request.
     # If it has `weights` or `scratch` blocks: the number of the socket through which it lends their
-    # memory, and how many bytes they take.
+    # memory, how many bytes they take, and how many of those it has mapped from descriptors.
     gpu: int | None
     weights: int
     scratch: int
+    imported: int
 
 
 def find(pids: Iterable[int]) -> list[Notice]:
@@ -236,7 +237,7 @@ def _notice(pid: int) -> Notice | None:
             )
         ready, served = bool(fields.get("ready")), bool(fields.get("served"))
         numbers = {key: value for key, value in fields.items() if type(value) is int}
-        sizes = numbers.get("weights", 0), numbers.get("scratch", 0)
+        sizes = (numbers.get(key, 0) for key in ("weights", "scratch", "imported"))
         return Notice(pid, int(name), requests, replies, ready, served, numbers.get("gpu"), *sizes)
     return None
 

@@ -6,7 +6,7 @@
  * While $FAKE_GPU/faults/NAME exists, the call of that name fails with the code in that file.
  */
 enum { INVALID_CONTEXT = 201, GRANULE = 2 << 20, IMPORTED = 1 << 30 };
-enum { RESERVED = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE };
+enum { RESERVED = MAP_PRIVATE | MAP_ANONYMOUS }; /* The real driver gives no MAP_NORESERVE either. */
 typedef unsigned long long word;
 
 static __thread word contexts[8];
