@@ -100,6 +100,7 @@ class Copier:
         """Call this once no other thread uses the ring or a slot."""
         self.kill()
         if self._lines:
+            os.ftruncate(self.ring, 0)  # This frees it, even where it is still mapped.
             os.close(self.ring)
         while self._lines:
             self._lines.pop().close()

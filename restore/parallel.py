@@ -10,7 +10,11 @@ T = TypeVar("T")
 
 
 class Turns:
-    """A semaphore for hot paths. Unlike `threading.Semaphore`, it runs no Python under a lock."""
+    """A semaphore for hot paths. Unlike `threading.Semaphore`, it runs no Python under a lock.
+
+    A waiting thread takes its turn only once it has the GIL. A `threading.Lock` would be held by a
+    thread that still waits for the GIL, and all others would queue up behind it.
+    """
 
     def __init__(self, count: int) -> None:
         self._free: SimpleQueue[None] = SimpleQueue()

@@ -131,7 +131,10 @@ class PagesFile:
             parts = self.file.read_parts(start, length, urgency)
             if sum(map(len, parts)) != length:
                 raise RestoreError(f"{self.memory.name} ends too early.")
-            with self._placing_in_bulk(start, length) if urgency == "fill" else nullcontext():
+            with (
+                self.claim(start, length) if urgency == "fill" else nullcontext(),
+                nullcontext() if urgency == "demand" else self._bulk_copies,
+            ):
                 for data in _in_whole_pages(parts):
                     for space in spaces:
                         space.place(start, data)
@@ -159,11 +162,6 @@ class PagesFile:
         finally:
             self._claims.pop((offset, size), None)
             released.set()
-
-    @contextmanager
-    def _placing_in_bulk(self, offset: int, size: int) -> Iterator[None]:
-        with self.claim(offset, size), self._bulk_copies:
-            yield
 
     def next_missing(self, offset: int) -> int | None:
         """Return the offset of the first missing page at or after `offset`."""

@@ -26,6 +26,7 @@ from snapfs.restore.pager.changes import Effect, Evidence, Inheritance
 from snapfs.restore.pager.forks import children_of_multithreaded, require_agreement, withheld
 from snapfs.restore.pager.threads import PAUSE, Hold, Owner
 from snapfs.restore.pager.userfaultfd import FAULT, FORK, Event
+from snapfs.restore.parallel import Turns
 
 # No event or fault can be read during a copy. Copying this much takes about a millisecond.
 MAX_COPY = 2 << 20
@@ -53,7 +54,7 @@ class Space:
         self._lent = AddressMap()  # Missing pages that the caller of `lend` will place.
         self.disturbed = False  # Whether pages were moved to or from a range on loan.
         self._loans: set[tuple[int, int]] = set()
-        self._map_lock = threading.Lock()  # Copies run in parallel, and each changes the map.
+        self._map_lock = Turns(1)  # Copies run in parallel, and each changes the map.
         self._lock = _SharedLock()
         self._up_to_date = threading.Event()  # Cleared during a round.
         self._up_to_date.set()
