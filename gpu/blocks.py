@@ -45,10 +45,10 @@ class Delivery(NamedTuple):
     zeros: int = 0  # How many of its bytes the process is to clear.
 
 
-class Keepsake(NamedTuple):
+class Backup(NamedTuple):
     """What another process needs to give back the slabs, should the borrower be killed."""
 
-    door: int
+    control: int
     slabs: list[Delivery]
     # All descriptors to keep open. They include a pipe, whose closing tells the process that it has
     # lost its memory.
@@ -58,29 +58,29 @@ class Keepsake(NamedTuple):
 class Borrower:
     """Takes the slabs of one process. Closing it frees those that no process has mapped."""
 
-    def __init__(self, pid: int, door: int, seconds: float) -> None:
-        """`door` is a copy of the process's socket, and is now ours. Each wait gets `seconds`."""
-        self._pid, self._door, self._seconds = pid, door, seconds
+    def __init__(self, pid: int, control: int, seconds: float) -> None:
+        """`control` is a copy of the process's socket, and is now ours. Waits get `seconds`."""
+        self._pid, self._control, self._seconds = pid, control, seconds
         self.areas: list[tuple[LentArea, list[int]]] = []  # Each with its slabs' descriptors.
-        self._fds = [door]
+        self._fds = [control]
         self._is_lent = False
         self._line, self._theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._line.settimeout(seconds)
 
     @property
-    def keepsake(self) -> Keepsake:
+    def backup(self) -> Backup:
         slabs = [
             Delivery(address, fd)
             for area, fds in self.areas
             for (address, _), fd in zip(area.slabs, fds, strict=True)
         ]
-        return Keepsake(self._door, slabs, self._fds)
+        return Backup(self._control, slabs, self._fds)
 
     def export(self) -> None:
         """Get the slabs' descriptors. The process still has its memory, and still runs."""
         with _explained(self._pid, "lend"):
-            with self._theirs, _opened(self._door, self._seconds) as door:
-                socket.send_fds(door, [b"lend"], [self._theirs.fileno()])
+            with self._theirs, _opened(self._control, self._seconds) as control:
+                socket.send_fds(control, [b"lend"], [self._theirs.fileno()])
             text = os.pread(self._expect(b"layout", 3)[0], MAX_LAYOUT, 0)
             for area in msgspec.json.decode(text, type=list[LentArea]):
                 size = sum(size for _, size in area.slabs)
@@ -89,21 +89,28 @@ class Borrower:
                 self.areas.append((area, [self._expect(b"slab", 1)[0] for _ in area.slabs]))
 
     def take(self) -> None:
-        """Have the process stop its threads and unmap the slabs."""
+        """Have the process stop its threads and unmap the slabs, if it has any.
+
+        This also waits until it has closed its end of the line, which CRIU couldn't dump.
+        """
         with _explained(self._pid, "lend"), self._line:
+            if not self.areas:
+                self._line.shutdown(socket.SHUT_WR)
+                self._line.recv(1)
+                return
             self._line.send(b"hold")
             self._expect(b"held")
             self._await_rest()
             self._is_lent = True
             self._line.send(b"go")
             self._expect(b"released")
-            self._line.recv(1)  # CRIU can't dump the process until it has closed its end.
+            self._line.recv(1)
 
     def give_back(self) -> None:
         """Undo `take`, even if that failed half-way."""
         if self._is_lent:
             self._is_lent = False
-            deliver(self._pid, self._door, self.keepsake.slabs, self._seconds)
+            deliver(self._pid, self._control, self.backup.slabs, self._seconds)
 
     def close(self) -> None:
         self._line.close()
@@ -133,17 +140,17 @@ class Borrower:
             time.sleep(REST_INTERVAL)
 
 
-def deliver(pid: int, door: int, slabs: Iterable[Delivery], seconds: float) -> None:
+def deliver(pid: int, control: int, slabs: Iterable[Delivery], seconds: float) -> None:
     """Have a process map its slabs, in the order in which it lent them. Its threads then run on."""
-    with _explained(pid, "map"), _opened(door, seconds) as channel:
+    with _explained(pid, "map"), _opened(control, seconds) as channel:
         with suppress(ConnectionError):  # The process has ended, and its last message says why.
-            send(door, slabs, seconds)
+            send(control, slabs, seconds)
         _check(channel.recv(MAX_MESSAGE), b"mapped")
 
 
-def send(door: int, slabs: Iterable[Delivery], seconds: float) -> None:
+def send(control: int, slabs: Iterable[Delivery], seconds: float) -> None:
     """Like `deliver`, but don't wait for the outcome."""
-    with socket.socket(fileno=os.dup(door)) as channel:
+    with socket.socket(fileno=os.dup(control)) as channel:
         channel.settimeout(seconds)
         for address, fd, zeros in slabs:
             socket.send_fds(channel, [struct.pack("=QQ", address, zeros)], [fd])
@@ -159,8 +166,8 @@ def _check(message: bytes, expected: bytes) -> None:
 
 
 @contextmanager
-def _opened(door: int, seconds: float) -> Iterator[socket.socket]:
-    with socket.socket(fileno=os.dup(door)) as channel:
+def _opened(control: int, seconds: float) -> Iterator[socket.socket]:
+    with socket.socket(fileno=os.dup(control)) as channel:
         channel.setblocking(False)
         with suppress(BlockingIOError):
             while channel.recv(MAX_MESSAGE):  # A checkpoint that was killed has left its answer.

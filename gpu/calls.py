@@ -124,7 +124,7 @@ def _enforce_deadline(watched: list[int], answered: threading.Event, deadline: f
         os._exit(1)
 
 
-def main(deadline: float, starts_cuda: bool, keepsakes: list[Any]) -> None:
+def main(deadline: float, starts_cuda: bool, backups: list[Any]) -> None:
     # The driver's libraries may print to stdout, so the replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
@@ -152,13 +152,13 @@ def main(deadline: float, starts_cuda: bool, keepsakes: list[Any]) -> None:
                 resume(driver, watched)
             except GpuError as error:
                 print(f"snapfs: {error}", file=sys.stderr)
-    if keepsakes:
+    if backups:
         from snapfs.gpu import blocks
 
-        for door, slabs in keepsakes:
+        for control, slabs in backups:
             # A process that hasn't lent its memory ignores this, and one that has ended needs none.
             with suppress(OSError):
-                blocks.send(door, slabs, deadline)
+                blocks.send(control, slabs, deadline)
     # A normal exit would flush `replies`, and fail again if a reply could not be written.
     os._exit(0)
 

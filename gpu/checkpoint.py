@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from snapfs.gpu import footprint
-from snapfs.gpu.devices import Device, Need, besides, major
+from snapfs.gpu.devices import Device, Inventory, Need, besides, major
 from snapfs.gpu.driver import Driver
 from snapfs.gpu.errors import DriverError, EndedError, GpuError
 
@@ -35,18 +35,23 @@ class Suspended(NamedTuple):
     state: dict[int, list[footprint.Range]]
 
 
-def suspend(driver: Driver, pids: Sequence[int]) -> Suspended | None:
-    """Checkpoint those of the processes that use CUDA, if any do.
-
-    Whether this returns or raises, `resume(driver, driver.watched)` undoes it.
-    """
+def check(driver: Driver, pids: Sequence[int]) -> tuple[Inventory, list[int]]:
+    """Return the worker's GPUs and the processes that use CUDA. Raise if one is known to fail."""
     worker = driver.inventory()
     if major(worker["driver"]) < OLDEST_DRIVER:
         raise GpuError(
             f"NVIDIA driver {worker['driver']} can't checkpoint. Use {OLDEST_DRIVER} or newer."
         )
-    gpus = {pid: _opened(pid, worker["devices"]) for pid in pids}
-    users = [pid for pid in pids if _uses_cuda(driver, pid, gpus[pid])]
+    return worker, [pid for pid in pids if _uses_cuda(driver, pid, _opened(pid, worker["devices"]))]
+
+
+def suspend(driver: Driver, pids: Sequence[int]) -> Suspended | None:
+    """Checkpoint those of the processes that use CUDA, if any do.
+
+    Whether this returns or raises, `resume(driver, driver.watched)` undoes it.
+    """
+    worker, users = check(driver, pids)
+    gpus = {pid: _opened(pid, worker["devices"]) for pid in users}
     for pid in users:
         _lock(driver, pid)
     state = {pid: _checkpoint(driver, pid, gpus[pid]) for pid in users}

@@ -20,7 +20,7 @@ from snapfs.gpu.devices import Inventory
 from snapfs.gpu.errors import DriverError, GpuError
 
 if TYPE_CHECKING:
-    from snapfs.gpu.blocks import Keepsake
+    from snapfs.gpu.blocks import Backup
 
 # The deadline of calls that copy no video memory. The slowest of them is `cuInit` on eight GPUs
 # that have to wake up.
@@ -54,7 +54,7 @@ class Driver:
         # The child resumes these processes if this process dies.
         self.watched: list[int] = []
         # It also keeps these descriptors open, and gives back the slabs. Set this before any call.
-        self.keepsakes: list[Keepsake] = []
+        self.backups: list[Backup] = []
         self._long = deadline
         self._short = min(deadline, short)
         self._child: subprocess.Popen[bytes] | None = None
@@ -73,8 +73,8 @@ class Driver:
         if self._child is None or self._child.poll() is not None:
             self.close()
             pipe = subprocess.PIPE
-            slabs = json.dumps([(kept.door, kept.slabs) for kept in self.keepsakes])
-            fds = [fd for kept in self.keepsakes for fd in kept.fds]
+            slabs = json.dumps([(kept.control, kept.slabs) for kept in self.backups])
+            fds = [fd for kept in self.backups for fd in kept.fds]
             self._child = python(
                 "snapfs.gpu.calls",
                 self._long,

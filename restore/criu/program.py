@@ -161,6 +161,9 @@ def explanation(log: str) -> str:
     for line in lines:
         if (found := re.search(_CAUSE, line)) and not re.search(_HARMLESS, line):
             return found[1]
+    with suppress(OSError):
+        if not lines and not os.statvfs(log).f_bavail:
+            return "No space left on the disk, even for its log"
     return lines[-1] if lines else "it exited with no error message"
 
 

@@ -92,8 +92,8 @@ def keep_random_state() -> None:
 def weights(*, shared: bool = False) -> AbstractContextManager[None]:
     """Store the CUDA tensors that are made in this block, and stream them straight to the GPU.
 
-    With `shared`, they are read-only from the first snapshot on, and the snapshot's replicas on one
-    GPU map a single copy. A write to them then fails with CUDA's "illegal memory access".
+    With `shared`, they are read-only once a checkpoint has begun, and the snapshot's replicas on
+    one GPU map a single copy. A write to them then fails with CUDA's "illegal memory access".
 
     The block covers torch's current device, on every thread. Without a GPU it has no effect.
     """

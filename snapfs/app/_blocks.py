@@ -17,7 +17,7 @@ from functools import cache
 from typing import Any
 
 from snapfs.app import _cuda, _listener
-from snapfs.app._lender import Lender, Lot
+from snapfs.app._lender import Lender, UsedRegion
 from snapfs.app._regions import Region
 
 # From this release on, the innermost pool wins.
@@ -26,10 +26,14 @@ OLDEST_TORCH = "2.10"
 _ALLOCATE = CFUNCTYPE(c_void_p, c_size_t, c_int, c_void_p)
 _FREE = CFUNCTYPE(None, c_void_p, c_size_t, c_int, c_void_p)
 
+_starting = threading.Lock()  # A process must have only one `Blocks`.
+
 
 @contextmanager
 def block(kind: str) -> Iterator[None]:
-    if blocks := _blocks():
+    with _starting:
+        blocks = _blocks()
+    if blocks:
         with blocks.opened(kind):
             yield
     else:
@@ -44,10 +48,12 @@ def _blocks() -> "Blocks | None":
         return None
     if not (sys.platform == "linux" and torch.version.cuda and torch.cuda.is_available()):
         return None
-    if torch.__version__ < OLDEST_TORCH or torch.cuda.get_allocator_backend() != "native":
+    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+    is_native = torch.cuda.get_allocator_backend() == "native"
+    if torch.__version__ < OLDEST_TORCH or not (has_gil and is_native):
         warnings.warn(
             f"app.weights() and app.scratch() have no effect. They need torch {OLDEST_TORCH} or "
-            "newer, with the native backend in PYTORCH_CUDA_ALLOC_CONF.",
+            "newer, with the native backend in PYTORCH_CUDA_ALLOC_CONF, and a Python with the GIL.",
             stacklevel=4,
         )
         return None
@@ -59,12 +65,17 @@ class Blocks:
         self._torch = torch
         self._allocators: dict[tuple[str, int], Any] = {}
         self._regions: list[Region] = []
-        # torch calls the allocators under its own lock, so no call of torch is made under this one.
+        # torch frees segments under its own lock, so no call of torch is made under this one.
         self._changing = threading.RLock()
         self._entering = threading.RLock()  # No block begins while the memory is on loan.
         self._open = 0
         self._pools: list[Any] = []
         self._lender = Lender(self._frozen)
+        # The callbacks need the GIL. If torch called them under its lock, they would deadlock with
+        # a thread that holds the GIL and wants that lock, as in `torch.cuda.memory_allocated()`.
+        chosen = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+        settings = filter(None, [chosen, "release_lock_on_cudamalloc:True"])
+        torch._C._accelerator_setAllocatorSettings(",".join(settings))
 
     @contextmanager
     def opened(self, kind: str) -> Iterator[None]:
@@ -129,7 +140,7 @@ class Blocks:
         _listener.current.announce(gpu=self._lender.descriptor, **sizes)
 
     @contextmanager
-    def _frozen(self) -> Iterator[list[Lot]]:
+    def _frozen(self) -> Iterator[list[UsedRegion]]:
         """Yield each region with the parts of it that tensors use. No slab changes meanwhile."""
         with self._entering:
             if self._open:
@@ -145,5 +156,5 @@ class Blocks:
                 if block["state"] != "inactive"
             )
             with self._changing:
-                yield [Lot(r, list(r.offsets(used))) for r in self._regions if r.slabs]
+                yield [UsedRegion(r, list(r.offsets(used))) for r in self._regions if r.slabs]
                 self._announce()

@@ -19,6 +19,8 @@ from typing import Any
 from snapfs.app import _linux
 
 VERSION = 1
+# A process with GPU blocks announces this version, so that a worker that can't handle them says so.
+GPU_VERSION = 2
 # The notice is rewritten in place, padded to one size, so that a reader never finds it empty.
 NOTICE_SIZE = 256
 
@@ -36,7 +38,6 @@ class Channel:
             self._requests, _, _, self._replies = self._pipes
             self._pending = b""
             self._fields = {
-                "version": VERSION,
                 "pid": os.getpid(),
                 "requests": self._requests,
                 "replies": self._replies,
@@ -47,7 +48,8 @@ class Channel:
             undo.pop_all()
 
     def announce(self, **flags: int) -> None:
-        os.pwrite(self._notice, json.dumps(self._fields | flags).encode().ljust(NOTICE_SIZE), 0)
+        notice = self._fields | flags | {"version": GPU_VERSION if "gpu" in flags else VERSION}
+        os.pwrite(self._notice, json.dumps(notice).encode().ljust(NOTICE_SIZE), 0)
 
     def receive(self, timeout: float) -> dict[str, Any] | None:
         """Return the next request, or None after `timeout` seconds.

@@ -1,7 +1,7 @@
 """The CUDA driver's virtual memory calls, through ctypes.
 
-A `Call` has its arguments bound in advance, and runs without releasing the GIL or executing any
-Python code. `_lender` relies on both.
+A `BoundCall` has its arguments bound in advance, and runs without releasing the GIL or executing
+any Python code. `_lender` relies on both.
 """
 
 import ctypes
@@ -23,27 +23,28 @@ libc = ctypes.PyDLL(None)
 
 
 class CudaError(RuntimeError):
-    def __init__(self, name: str, code: int) -> None:
-        super().__init__(f"{name} failed with error {code}")
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(message)
         self.code = code
 
 
-class Call(NamedTuple):
-    name: str
+class BoundCall(NamedTuple):
     run: Callable[[], int]
-    expected: int = 0  # The result that means success.
+    failure: str  # The message, in which {} stands for the result.
+    expected: tuple[int, ...] = (0,)  # The results that mean success.
 
     def __call__(self) -> None:
-        if (code := self.run()) != self.expected:
-            raise CudaError(self.name, code)
+        if (code := self.run()) not in self.expected:
+            raise CudaError(self.failure.format(code), code)
 
 
-def bind(name: str, *arguments: object) -> Call:
-    return Call(name, partial(_library()[name], *arguments))
+def bind(name: str, *arguments: object) -> BoundCall:
+    failure = f"{name} failed with CUDA error {{}}, and `dmesg` may show why"
+    return BoundCall(partial(_library()[name], *arguments), failure)
 
 
-def bind_libc(name: str, *arguments: object, expected: int = 0) -> Call:
-    return Call(name, partial(libc[name], *arguments), expected)
+def bind_libc(name: str, *arguments: object, expected: tuple[int, ...] = (0,)) -> BoundCall:
+    return BoundCall(partial(libc[name], *arguments), f"{name} returned {{}}", expected)
 
 
 @cache
@@ -68,12 +69,12 @@ def reserve(size: int) -> int:
     return at.value
 
 
-def synchronize(device: int) -> list[Call]:
+def synchronize(device: int) -> list[BoundCall]:
     """Return the calls that wait for all work on a device."""
     return within(device, bind("cuCtxSynchronize"))
 
 
-def within(device: int, *calls: Call) -> list[Call]:
+def within(device: int, *calls: BoundCall) -> list[BoundCall]:
     push = bind("cuCtxPushCurrent_v2", context(device))
     return [push, *calls, bind("cuCtxPopCurrent_v2", byref(c_void_p()))]
 
@@ -92,8 +93,13 @@ class Slab:
         # A CUmemAllocationProp, whose other fields are zero.
         properties = (c_int * 8)(_PINNED, _POSIX_DESCRIPTOR, _DEVICE, self.device)
         bind("cuMemCreate", byref(self._handle), self._range[1], properties, _NO_FLAGS)()
-        for call in self._map(_READ_WRITE):
-            call()
+        try:
+            for call in self._map(_READ_WRITE):
+                call()
+        except CudaError:
+            for call in self.release():
+                call.run()
+            raise
 
     def export(self) -> int:
         """Return a new descriptor, which keeps the memory alive."""
@@ -103,12 +109,12 @@ class Slab:
         bind("cuMemExportToShareableHandle", *arguments)()
         return found.value
 
-    def release(self) -> list[Call]:
+    def release(self) -> list[BoundCall]:
         """Return the calls that give up the memory. Its addresses stay reserved."""
         calls = [bind("cuMemUnmap", *self._range), bind("cuMemRelease", self._handle)]
         return calls if self.descriptor is None else [*calls, bind_libc("close", self.descriptor)]
 
-    def adopt(self, descriptor: c_void_p, zeros: c_uint64, is_read_only: bool) -> list[Call]:
+    def adopt(self, descriptor: c_void_p, zeros: c_uint64, is_read_only: bool) -> list[BoundCall]:
         """Return the calls that map a descriptor's memory here, and clear its first bytes."""
         arguments = byref(self._handle), descriptor, _POSIX_DESCRIPTOR
         calls = [bind("cuMemImportFromShareableHandle", *arguments)]
@@ -117,7 +123,7 @@ class Slab:
         clear = bind("cuMemsetD8_v2", self._range[0], 0, zeros)
         return [*calls, *self._map(_READ_WRITE), *within(self.device, clear)]
 
-    def _map(self, access: int) -> list[Call]:
+    def _map(self, access: int) -> list[BoundCall]:
         description = (c_int * 3)(_DEVICE, self.device, access)  # A CUmemAccessDesc.
         return [
             bind("cuMemMap", *self._range, _NO_FLAGS, self._handle, _NO_FLAGS),

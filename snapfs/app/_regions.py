@@ -39,8 +39,10 @@ class Region:
             self._reserved = self._mapped + reservation
         if (missing := self._next + size - self._mapped) > 0:
             usual = min(_round_up(self.size // 2), SLAB, self._reserved - self._mapped)
-            slab = Slab(self.device, self._mapped, max(missing, usual))
-            slab.create()
+            try:
+                (slab := Slab(self.device, self._mapped, max(missing, usual))).create()
+            except _cuda.CudaError:  # The GPU may still have room for the segment alone.
+                (slab := Slab(self.device, self._mapped, missing)).create()
             self.slabs.append(slab)
             self._mapped += slab.size
         address, self._next = self._next, self._next + size

@@ -81,10 +81,8 @@ def _facts(found: "Inspection") -> Iterator[tuple[str, str]]:
     if found["gpu_bytes"]:
         yield "gpu state", f"{size(found['gpu_bytes'])} of memory/"
     if video := found["gpu_memory"]:
-        shared_weights = f", of which replicas share {size(video['shared'])}" * bool(
-            video["shared"]
-        )
-        yield "gpu weights", size(video["weights"] + video["shared"]) + shared_weights
+        sharing = f", of which replicas share {size(video['shared'])}" if video["shared"] else ""
+        yield "gpu weights", size(video["weights"] + video["shared"]) + sharing
         yield "gpu scratch", f"{size(video['scratch'])}, not stored"
         yield "gpu driver", f"{size(video['driver'])}, which the driver copies"
     yield "zeros", size(found["hole_bytes"])

@@ -10,10 +10,12 @@ import ctypes
 import hashlib
 import json
 import os
+import resource
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 
@@ -31,6 +33,7 @@ from snapfs import app  # noqa: E402 - its thread must start with the signals bl
 
 CACHE = 24 << 20
 PART = 7 << 20
+OPEN_BLOCKS = ExitStack()
 cuda = ctypes.CDLL("libcuda.so.1")
 
 
@@ -64,7 +67,7 @@ class Model:
     def __init__(self):
         with app.weights(shared=True), open(os.environ["WEIGHTS"], "rb") as file:
             freed = [Buffer(os.urandom(size)) for size in (500_000, 20 << 20)]
-            with ThreadPoolExecutor(1) as loader:
+            with watching_the_allocator(), ThreadPoolExecutor(1) as loader:
                 self.parts = list(loader.map(Buffer, iter(lambda: file.read(PART), b"")))
             self.parts.append(Buffer(b"tail"))
             with app.scratch():
@@ -90,17 +93,49 @@ class Model:
                 buffer.read()
 
 
+class Empty:
+    def __init__(self):
+        with app.weights():
+            pass
+
+    def answer(self):
+        return {}
+
+    def keep_reading(self):
+        pass
+
+
+@contextmanager
+def watching_the_allocator():
+    """Keep taking torch's lock with the GIL held, as a thread that reports metrics does."""
+
+    def watch():
+        while not done.wait(0.0001):
+            torch.cuda.memory_allocated()
+
+    done = threading.Event()
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 def main(answers, weights, *flaws):
     os.environ["WEIGHTS"] = weights
-    model = Model()
-    threading.Thread(target=model.keep_reading, daemon=True).start()
+    model = Empty() if "empty" in flaws else Model()
+    for _ in range(4 if "crowd" in flaws else 1):
+        threading.Thread(target=model.keep_reading, daemon=True).start()
+    if "files" in flaws:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 6,) * 2)
     if "spins" in flaws:  # A thread that never comes back from a call.
         libc, lock = ctypes.CDLL(None), byref(ctypes.c_int())
         libc.pthread_spin_init(lock, 0)
         libc.pthread_spin_lock(lock)
         threading.Thread(target=libc.pthread_spin_lock, args=[lock], daemon=True).start()
     if "inside" in flaws:
-        (block := app.scratch()).__enter__()
+        OPEN_BLOCKS.enter_context(app.scratch())
     if "ready" in flaws:
         app.ready()
     Path("/proc/self/comm").write_text("computes")
@@ -111,7 +146,6 @@ def main(answers, weights, *flaws):
         draft.rename(answer)
         if signal.sigwait(SIGNALS) == signal.SIGUSR2:
             model.parts[-1].write(b"oops")
-    return block
 
 
 if __name__ == "__main__":

@@ -14,8 +14,10 @@ from urllib.request import urlopen
 
 import pytest
 
-from snapfs import app
+from snapfs import Client, app
 from snapfs.restore.linux import processes
+from snapfs.restore.steps.cuda import step
+from tests.disks import small_disk
 from tests.gpu.scenario import on_both, refused, restore, stop_replicas  # noqa: F401
 
 PROGRAM = Path(__file__).with_name("blocks_workload.py")
@@ -133,6 +135,15 @@ def test_doctor_shows_where_a_process_has_its_video_memory(cli, worker, model):
     assert "app.weights()" in shown(plain)[-1]["fix"]
 
 
+def test_a_checkpoint_points_to_the_blocks_only_if_the_drivers_share_is_large(
+    home, worker, caplog, monkeypatch
+):
+    monkeypatch.setattr(step, "LARGE_SHARE", 16 * MIB)
+    for size in (8 * MIB, 16 * MIB):
+        Client().checkpoint("model", pid=worker.start(worker.weights(size=size)))
+        assert ("app.weights()" in caplog.text) == (size == 16 * MIB)
+
+
 def test_replicas_that_start_together_map_one_copy_which_outlives_its_loader(cli, model, saved):
     with ThreadPoolExecutor(3) as pool:
         replicas = list(pool.map(lambda _: restore(cli), range(3)))
@@ -238,7 +249,11 @@ def test_a_checkpoint_that_fails_at_any_step_leaves_the_memory_whole(cli, worker
 
 @pytest.mark.parametrize(
     ("flaw", "words"),
-    [("spins", "has kept running outside Python"), ("inside", "it is inside app.")],
+    [
+        ("spins", "has kept running outside Python"),
+        ("inside", "it is inside app."),
+        ("files", "a higher `ulimit -n`"),
+    ],
 )
 def test_a_workload_that_cannot_lend_its_memory_is_told_why(cli, model, flaw, words):
     pid = model.start(flaw)
@@ -248,11 +263,45 @@ def test_a_workload_that_cannot_lend_its_memory_is_told_why(cli, model, flaw, wo
 
 
 def test_a_workload_that_cannot_map_its_memory_again_ends_with_the_reason(cli, worker, model):
-    pid = model.start()
+    pid = model.start("crowd")
     worker.inject("cuMemImportFromShareableHandle", "999")
-    cli.fails("checkpoint", "model", "--pid", pid, "--leave-running")
-    assert worker.ended(pid)
+    worker.inject("lock", "999")
+    message = cli.fails("checkpoint", "model", "--pid", pid, "--leave-running")
+    assert "cuMemImportFromShareableHandle failed with CUDA error 999" in message
+    assert worker.started[0].wait(60) == 1
     assert "cuMemImportFromShareableHandle failed" in (worker.folder / "log").read_text()
+
+
+def test_blocks_that_hold_nothing_cost_only_a_warning(cli, worker, model):
+    pid = model.start("empty")
+    done = cli("checkpoint", "model", "--pid", pid, "--leave-running")
+    assert "hold no video memory" in done.stderr
+    assert worker.ask(pid) == worker.ask(restore(cli)["pid"]) == ["{}"]
+
+
+def test_a_refused_checkpoint_leaves_shared_weights_writable(cli, worker, model):
+    pid = model.start()
+    worker.install({"mig": 1})
+    assert "MIG" in cli.fails("checkpoint", "model", "--pid", pid)
+    assert video(pid, "rw") and not video(pid, "r-")
+
+
+def test_a_disk_that_the_weights_fill_is_named_and_the_original_runs_on(cli, model, tmp_path):
+    pid = model.start()
+    with small_disk(tmp_path / "small", "size=20m") as disk:
+        message = cli.fails("checkpoint", "model", "--pid", pid, env={"SNAPFS_STATE": str(disk)})
+    assert "SNAPFS_STATE" in message
+    model.check(pid, "ones")
+
+
+def test_a_kill_while_the_process_unmaps_its_memory_gives_it_back(cli, worker, model):
+    pid = model.start()
+    worker.inject("cuMemUnmap", "late")
+    with subprocess.Popen([*cli.command, "checkpoint", "model", "--pid", str(pid)]) as checkpoint:
+        worker.wait_for(lambda: (worker.folder / "faults/waiting").exists())
+        checkpoint.kill()
+    (worker.folder / "faults/cuMemUnmap").unlink()
+    model.check(pid, "ones")
 
 
 @pytest.mark.parametrize("verb", ["lock", "checkpoint", "restore"])

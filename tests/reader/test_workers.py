@@ -13,6 +13,9 @@ import pytest
 from snapfs import Client
 from snapfs.errors import CorruptError, SnapfsError
 from snapfs.format.ref import Ref
+from snapfs.reader import handover
+from snapfs.restore.linux import syscalls
+from snapfs.restore.steps.cuda.streaming import _in_ring
 from snapfs.telemetry import trace
 from tests import snapshots
 from tests.disks import small_disk
@@ -99,6 +102,39 @@ def test_a_fault_of_the_store_in_a_worker_costs_a_retry(link, opened, fault):
     link.inject(fault, 2, path="/packs/")
     assert file.read(0, file.size, "ahead") == DATA
     assert [request.fault for request in link.requests()].count(fault) == 2
+
+
+def place(file, offset, size):
+    """Read a range the way weights are read, and return it."""
+    with open(syscalls.memfd_create("ring"), "rb") as ring:
+        os.ftruncate(ring.fileno(), size)
+        file.read_into(file.extents(offset, size), offset, size, _in_ring, ring.fileno(), 0)
+        return ring.read()
+
+
+@pytest.mark.parametrize("fault", ["reset", "stall", "flip"])
+def test_a_fault_of_the_store_while_gpu_memory_is_placed_costs_a_retry(link, opened, fault):
+    snapshots.write("big", {"file": DATA})
+    file = opened()
+    file.extents(0, file.size)
+    link.inject(fault, 2, path="/packs/")
+    assert place(file, 9 * MIB + 5, 6 * MIB) == DATA[9 * MIB + 5 :][: 6 * MIB]
+    assert [request.fault for request in link.requests()].count(fault) == 2
+
+
+@pytest.mark.parametrize(("fast_store", "is_kept"), [(1e12, True), (1, False)])
+def test_gpu_memory_is_cached_only_from_a_slow_store(
+    link, opened, monkeypatch, fast_store, is_kept
+):
+    monkeypatch.setattr(handover, "FAST_STORE", fast_store)
+    snapshots.write("big", {"file": DATA})
+    file, before = opened(), worker_jobs()
+    place(file, 0, MIB)  # This shows how fast the store is.
+    for _ in range(2):
+        link.reset()
+        assert place(file, 4 * MIB, 4 * MIB) == DATA[4 * MIB : 8 * MIB]
+    assert worker_jobs() == before + 3
+    assert (link.counters().fetched_bytes == 0) == is_kept
 
 
 def test_damage_that_a_worker_finds_fails_that_chunk_alone(home, opened):

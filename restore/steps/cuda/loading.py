@@ -77,11 +77,11 @@ class Loading:
                 zeros = size if area.kind == "scratch" else 0
                 slabs.setdefault(hosts[pid], []).append(Delivery(address, fd, zeros))
         for pid, deliveries in slabs.items():
-            if not (doors := workload.gpu_doors([pid])):
+            if not (controls := workload.gpu_sockets([pid])):
                 raise RestoreError(f"process {pid} ended before it had its weights.")
-            with socket.socket(fileno=doors[pid]) as door, self._replica.span("gpu", "map"):
+            with socket.socket(fileno=controls[pid]) as control, self._replica.span("gpu", "map"):
                 seconds = min(self._deadline, SHORT_DEADLINE)
-                blocks.deliver(pid, door.fileno(), deliveries, seconds)
+                blocks.deliver(pid, control.fileno(), deliveries, seconds)
         for number, area in enumerate(self._areas):
             for fd in self._fds[number] if area.kind != "shared" else ():
                 os.close(fd)
@@ -152,7 +152,9 @@ class Loading:
         source.expect(area.size)
         file = source.open(os.fsencode(area.path or ""))
         if file.size != area.size:
-            raise RestoreError(f"{area.path} is not as long as the snapshot's description says.")
+            raise RestoreError(
+                f"{area.path} is not as long as its description says. Take the snapshot again."
+            )
         with self._replica.span("gpu", f"stream {area.kind}"):
             streaming.stream(file, self._copier, source.gpu_threads, window.result)
             window.result()

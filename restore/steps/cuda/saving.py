@@ -5,24 +5,28 @@ the GPU all that time, so scratch memory is never copied. Weights are copied to 
 dumps the rest.
 """
 
+import logging
 import mmap
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 
-from snapfs.gpu.blocks import Borrower, Keepsake, LentArea
+from snapfs.gpu.blocks import Backup, Borrower, LentArea
 from snapfs.gpu.copier import Copier
 from snapfs.gpu.driver import SHORT_DEADLINE
 from snapfs.gpu.errors import EndedError, GpuError
 from snapfs.restore import addresses, parallel
 from snapfs.restore.description import GpuArea, GpuState
 from snapfs.restore.dump import Dump
+from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import syscalls
 from snapfs.restore.steps.cuda.sharing import SharedCopy
 
+log = logging.getLogger(__name__)
+
 FOLDER = "gpu"  # In the snapshot.
-# Writes to one file take turns, so a few threads are enough to keep one of them going.
-THREADS = 4
+THREADS = 8
 
 
 class Saving:
@@ -33,17 +37,23 @@ class Saving:
         self._copier: Copier | None = None
         self._copied: Future[None] | None = None
 
-    def export(self, doors: Mapping[int, int]) -> list[Keepsake]:
+    def export(self, controls: Mapping[int, int]) -> list[Backup]:
         """Get the descriptors of these processes' memory, which they go on using."""
         syscalls.allow_most_files()
         for process in self._dump.processes():
-            if process.host in doors:
-                borrower = Borrower(process.host, doors[process.host], self._seconds)
+            if process.host in controls:
+                borrower = Borrower(process.host, controls[process.host], self._seconds)
                 self._borrowers[process.own] = borrower
-        for borrower in self._borrowers.values():
+        for pid, borrower in self._borrowers.items():
             borrower.export()
+            if not borrower.areas:
+                log.warning(
+                    "the weights and scratch blocks of process %d hold no video memory. Move the "
+                    "tensors to the GPU inside the blocks.",
+                    pid,
+                )
         self._copier = Copier(syscalls.memfd_create("snapfs-ring"), THREADS, self._deadline)
-        return [borrower.keepsake for borrower in self._borrowers.values()]
+        return [borrower.backup for borrower in self._borrowers.values()]
 
     def take(self) -> None:
         for borrower in self._borrowers.values():
@@ -58,13 +68,19 @@ class Saving:
     def describe(self, state: GpuState) -> None:
         """Wait for the files, and add the areas to the description."""
         assert self._copied
-        self._copied.result()
+        try:
+            self._copied.result()
+        except GpuError as error:
+            raise GpuError(f"can't copy the weights from the GPU: {error}. Try `dmesg`.") from error
         needs = {need["uuid"]: need for need in state.devices}
         for process in state.processes:
             borrower = self._borrowers.get(process.pid)
             for index, (area, _) in enumerate(borrower.areas if borrower else ()):
                 if area.gpu not in needs:
-                    raise GpuError(f"process {process.pid} names a GPU that it doesn't have open.")
+                    raise GpuError(
+                        f"process {process.pid} has blocks on a GPU that it doesn't have open. "
+                        "Start it afresh, and take the snapshot again."
+                    )
                 path = _path(process.pid, index, area)
                 process.areas.append(
                     GpuArea(kind=area.kind, gpu=area.gpu, slabs=area.slabs, path=path)
@@ -120,13 +136,23 @@ def _copy(copier: Copier, area: LentArea, fds: Sequence[int], path: str) -> None
         for run in addresses.joined(area.used)
         for piece in addresses.blocks(*run, copier.slot_size)
     )
-    with open(path, "xb") as file, mmap.mmap(copier.ring, 0) as ring:
-
-        def move(piece: tuple[int, int]) -> None:
-            offset, size = piece
-            with copier.slot() as slot, memoryview(ring)[slot.offset :][:size] as data:
-                slot.download(window, offset, size)
-                syscalls.pwrite_all(file.fileno(), data, offset)
-
+    with open(path, "xb+") as file:
         file.truncate(sum(sizes))
+        # A filesystem runs the `write` calls to one file in turn, but page faults in parallel.
+        mapping = mmap.mmap(file.fileno(), 0)
+
+    def move(piece: tuple[int, int]) -> None:
+        offset, size = piece
+        with copier.slot() as slot, memoryview(mapping)[offset : offset + size] as target:
+            slot.download(window, offset, size)
+            # The kernel copies, so a full disk ends this call early instead of raising SIGBUS.
+            with suppress(OSError):
+                if os.preadv(copier.ring, [target], slot.offset) == size:
+                    skip = offset % mmap.PAGESIZE
+                    return mapping.madvise(mmap.MADV_DONTNEED, offset - skip, skip + size)
+        raise RestoreError(
+            f"can't write the weights to {path}. Free space there, or point SNAPFS_STATE elsewhere."
+        )
+
+    with mapping:
         parallel.each("weights", THREADS, pieces, move, joins=True)

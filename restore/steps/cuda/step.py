@@ -165,14 +165,15 @@ class GpuStep(Step):
             from snapfs.restore.steps.cuda import zeros
 
             self._driver = Driver(self._deadline)
-            if doors := workload.gpu_doors(pids):
+            if controls := workload.gpu_sockets(pids):
                 from snapfs.restore.steps.cuda.saving import Saving
 
                 self._saving = Saving(dump, self._deadline)
-                self._driver.keepsakes = self._saving.export(doors)
+                self._driver.backups = self._saving.export(controls)
             with self._uninterrupted():
                 self._driver.prepare(cuda=True)
                 if self._saving:
+                    checkpoint.check(self._driver, pids)  # A refusal must come before any change.
                     self._saving.take()
                 self._suspended = checkpoint.suspend(self._driver, pids)
                 if self._saving:

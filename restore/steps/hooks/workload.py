@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from snapfs.restore.linux import syscalls
 from snapfs.restore.steps.hooks import HookError
 
-VERSION = 1
+VERSIONS = 1, 2  # The second is the first, with `gpu` in the notice.
 NOTICE = "/memfd:snapfs-app (deleted)"
 MAX_NOTICE_SIZE = 4096
 MAX_REPLY_SIZE = 1 << 20  # A traceback is a few KiB.
@@ -51,10 +51,10 @@ def find(pids: Iterable[int]) -> list[Notice]:
     return [notice for pid in pids if (notice := _notice(pid))]
 
 
-def gpu_doors(pids: Iterable[int]) -> dict[int, int]:
+def gpu_sockets(pids: Iterable[int]) -> dict[int, int]:
     """Return a copy of the socket of each of these processes that has GPU memory to lend."""
     lenders = [(notice.pid, notice.gpu) for notice in find(pids) if notice.gpu is not None]
-    return {pid: door for pid, number in lenders if (door := syscalls.copy_fd(pid, number))}
+    return {pid: control for pid, number in lenders if (control := syscalls.copy_fd(pid, number))}
 
 
 class Hooks:
@@ -227,12 +227,12 @@ def _notice(pid: int) -> Notice | None:
             continue
         requests, replies = fields.get("requests"), fields.get("replies")
         if (
-            fields.get("version") != VERSION
+            fields.get("version") not in VERSIONS
             or type(requests) is not int
             or type(replies) is not int
         ):
             raise HookError(
-                f"process {pid} doesn't speak version {VERSION} of the hook protocol. "
+                f"process {pid} doesn't speak version 1 or 2 of the hook protocol. "
                 "Install the same release of snapfs in the workload and on the worker."
             )
         ready, served = bool(fields.get("ready")), bool(fields.get("served"))

@@ -4,6 +4,7 @@
  * unmapped or read-only ends the process. As with driver 580, new memory lives as long as any
  * descriptor or mapping, and what was imported can't be exported. Unlike there, it starts dirty.
  * While $FAKE_GPU/faults/NAME exists, the call of that name fails with the code in that file.
+ * If there is no number in it, the call creates faults/waiting, and waits until NAME is removed.
  */
 enum { INVALID_CONTEXT = 201, GRANULE = 2 << 20, IMPORTED = 1 << 30 };
 enum { RESERVED = MAP_PRIVATE | MAP_ANONYMOUS }; /* The real driver gives no MAP_NORESERVE either. */
@@ -16,7 +17,10 @@ static int begin(const char *name) {
     int code = 0;
     while (state != RUNNING) usleep(1000);
     FILE *file = fopen(path_of("faults", name), "re");
-    if (file && fscanf(file, "%d", &code) != 1) pause();
+    if (file && fscanf(file, "%d", &code) != 1) {
+        close(creat(path_of("faults", "waiting"), 0600));
+        while (!access(path_of("faults", name), F_OK)) usleep(1000);
+    }
     if (file) fclose(file);
     return code;
 }

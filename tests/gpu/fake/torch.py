@@ -90,6 +90,7 @@ _C = SimpleNamespace(
         (pool, threading.get_ident())
     ),
     _cuda_endAllocateToPool=lambda _, pool: _routes.remove((pool, dict(_routes)[pool])),
+    _accelerator_setAllocatorSettings=lambda _: None,
     _cuda_releasePool=lambda *_: None,
 )
 cuda = SimpleNamespace(
@@ -99,5 +100,9 @@ cuda = SimpleNamespace(
     current_device=lambda: 0,
     current_blas_handle=lambda: 0,
     empty_cache=empty_cache,
+    memory=SimpleNamespace(
+        _snapshot=lambda: {"allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": ""}}
+    ),
+    memory_allocated=lambda: len(_segments),
     memory_snapshot=lambda: _segments,
 )
