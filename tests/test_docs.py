@@ -49,9 +49,10 @@ def test_the_readme_names_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in README.read_text()] == []
 
 
-def test_the_readmes_class_is_the_example_that_the_tests_serve():
-    example = (ROOT / "tools/examples/embedder.py").read_text()
-    for line in blocks(README, "python")[0].splitlines():
+@pytest.mark.parametrize(("page", "name"), [("README.md", "embedder"), ("docs/gpu.md", "llm")])
+def test_a_pages_class_is_the_example_that_the_tests_serve(page, name):
+    example = (ROOT / f"tools/examples/{name}.py").read_text()
+    for line in blocks(ROOT / page, "python")[0].splitlines():
         assert line.partition("  #")[0].rstrip() in example
 
 
