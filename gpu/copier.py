@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from snapfs.gpu.driver import SHORT_DEADLINE, crashed, overdue, python, value_of
-from snapfs.gpu.errors import GpuError
+from snapfs.gpu.errors import DriverError, GpuError
 
 # A larger ring takes longer to pin, and a smaller one makes more pieces to keep track of.
 RING = 384 << 20
@@ -104,6 +104,15 @@ class Copier:
             os.close(self.ring)
         while self._lines:
             self._lines.pop().close()
+
+
+def explain(error: GpuError) -> str:
+    """Return the message of a failed call of the copier, with the way out."""
+    if not isinstance(error, DriverError):
+        return str(error)
+    if error.code == "CUDA_ERROR_OUT_OF_MEMORY":
+        return f"{error}. Stop another workload: `nvidia-smi` lists them."
+    return f"{error}. `dmesg` may show why."
 
 
 def _ask(

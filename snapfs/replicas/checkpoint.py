@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from snapfs.format import description
 from snapfs.format.ref import Ref
+from snapfs.gpu.errors import EndedError
 from snapfs.publish import tree
 from snapfs.publish.exposure import warn_if_exposed
 from snapfs.publish.spool import spool
@@ -108,9 +109,13 @@ def _end_survivors(dumped: list[processes.Identity]) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
-def _resume(step: Step, dump: Dump, failure: type[BaseException] | None, *_: object) -> None:
+def _resume(step: Step, dump: Dump, _: object, failure: BaseException | None, *__: object) -> None:
     try:
         step.resume(dump)
+    except EndedError:  # This matters more than whatever made the checkpoint fail.
+        if isinstance(failure, Exception):
+            log.warning("%s", failure)
+        raise
     except Exception as error:
         if failure is None:
             raise

@@ -8,10 +8,12 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.request import urlopen
 
+import psutil
 import pytest
 
 from snapfs import Client, app
@@ -228,6 +230,19 @@ def test_a_restore_whose_memory_fails_or_hangs_leaves_nothing(cli, worker, saved
         (worker.folder / "faults" / call).unlink()
 
 
+def test_a_replica_that_is_killed_while_its_weights_stream_fails_at_once(cli, worker, saved):
+    worker.inject("cuMemcpyHtoD_v2", "hang")
+    worker.inject("restore", "")
+    with ThreadPoolExecutor(1) as pool:
+        restoring = pool.submit(refused, cli)
+        worker.wait_for(lambda: not (worker.folder / "faults/restore").exists())
+        time.sleep(2)  # The driver's restore call has begun, and takes a fraction of this.
+        for process in psutil.process_iter(["cmdline"]):
+            if str(worker.folder / "answers") in (process.info["cmdline"] or ()):
+                process.kill()
+    assert "was killed before it had its weights" in restoring.result()
+
+
 def test_a_checkpoint_that_fails_at_any_step_leaves_the_memory_whole(cli, worker, model, home):
     pid = model.start()
 
@@ -267,7 +282,7 @@ def test_a_workload_that_cannot_map_its_memory_again_ends_with_the_reason(cli, w
     worker.inject("cuMemImportFromShareableHandle", "999")
     worker.inject("lock", "999")
     message = cli.fails("checkpoint", "model", "--pid", pid, "--leave-running")
-    assert "cuMemImportFromShareableHandle failed with CUDA error 999" in message
+    assert "ended" in message.splitlines()[-1] and "CUDA error 999" in message.splitlines()[-1]
     assert worker.started[0].wait(60) == 1
     assert "cuMemImportFromShareableHandle failed" in (worker.folder / "log").read_text()
 

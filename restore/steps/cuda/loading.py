@@ -7,19 +7,19 @@ the rest. The restored process waits for the descriptors, and gets them only onc
 import os
 import socket
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 
 from snapfs.gpu import blocks
 from snapfs.gpu.blocks import Delivery
-from snapfs.gpu.copier import Copier, Window
+from snapfs.gpu.copier import Copier, Window, explain
 from snapfs.gpu.devices import Device
 from snapfs.gpu.driver import POLL_INTERVAL, SHORT_DEADLINE
-from snapfs.gpu.errors import DriverError
+from snapfs.gpu.errors import GpuError
 from snapfs.restore import parallel
 from snapfs.restore.description import GpuState
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.linux import syscalls
+from snapfs.restore.linux import processes, syscalls
 from snapfs.restore.replica import Replica
 from snapfs.restore.steps.cuda import streaming
 from snapfs.restore.steps.cuda.sharing import SharedCopy
@@ -57,17 +57,24 @@ class Loading:
         self._is_tight = any(room[moves[area.gpu]] < CONTEXT_ROOM for area in self._areas)
         self._loaded = parallel.background("weights", self._load_or_fail)
 
-    def make_room(self) -> None:
+    def make_room(self, pids: Sequence[int]) -> None:
         """On a GPU that the workload fills, wait until the copier's context is gone."""
         if self._is_tight:
-            self.wait()
+            self.wait(pids)
 
-    def wait(self) -> None:
-        """Return once all memory is complete, or raise."""
-        while not wait([self._loaded], POLL_INTERVAL).done:
+    def wait(self, pids: Sequence[int]) -> None:
+        """Return once all memory is complete. Raise if it can't be, or one of `pids` has ended."""
+        while True:
+            is_done = wait([self._loaded], POLL_INTERVAL).done
             if reason := self._replica.entry.reason:
                 raise RestoreError(reason)
-        self._loaded.result()
+            if ended := [pid for pid in pids if not processes.started(pid)]:
+                raise RestoreError(
+                    f"process {ended[0]} was killed before it had its weights. "
+                    "`dmesg` shows whether memory ran out."
+                )
+            if is_done:
+                return self._loaded.result()
 
     def deliver(self, hosts: Mapping[int, int]) -> None:
         """Have each process map its memory. `hosts` has the host's pid for each process's own."""
@@ -99,14 +106,14 @@ class Loading:
             with self._replica.span("gpu", "blocks"):
                 self._load()
         except Exception as error:
-            is_full = isinstance(error, DriverError) and error.code == "CUDA_ERROR_OUT_OF_MEMORY"
-            cause = (
-                f"{error}. Stop another workload: `nvidia-smi` lists them." if is_full else error
-            )
-            self._replica.fail(f"can't load its weights and scratch memory: {cause}")
+            self._fail(error)
             raise
         finally:
             parallel.background("copier", self._copier.close)
+
+    def _fail(self, error: Exception) -> None:
+        cause = explain(error) if isinstance(error, GpuError) else error
+        self._replica.fail(f"can't load its weights and scratch memory: {cause}")
 
     def _load(self) -> None:
         shared = {
@@ -156,5 +163,5 @@ class Loading:
                 f"{area.path} is not as long as its description says. Take the snapshot again."
             )
         with self._replica.span("gpu", f"stream {area.kind}"):
-            streaming.stream(file, self._copier, source.gpu_threads, window.result)
+            streaming.stream(file, self._copier, source.gpu_threads, window.result, self._fail)
             window.result()

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from snapfs.gpu.blocks import Backup, Borrower, LentArea
-from snapfs.gpu.copier import Copier
+from snapfs.gpu.copier import Copier, explain
 from snapfs.gpu.driver import SHORT_DEADLINE
 from snapfs.gpu.errors import EndedError, GpuError
 from snapfs.restore import addresses, parallel
@@ -71,7 +71,7 @@ class Saving:
         try:
             self._copied.result()
         except GpuError as error:
-            raise GpuError(f"can't copy the weights from the GPU: {error}. Try `dmesg`.") from error
+            raise GpuError(f"can't copy the weights from the GPU: {explain(error)}") from error
         needs = {need["uuid"]: need for need in state.devices}
         for process in state.processes:
             borrower = self._borrowers.get(process.pid)

@@ -128,8 +128,9 @@ class GpuStep(Step):
         pids = [hosts[pid] for pid in wanted]
         with replica.phase("gpu"), self._driver as driver:
             if self._loading:
-                self._loading.make_room()
-            checkpoint.resume(driver, pids, self._moves, self._is_arriving, self._await_all)
+                self._loading.make_room(pids)
+            arrived = partial(self._await_all, pids)
+            checkpoint.resume(driver, pids, self._moves, self._is_arriving, arrived)
             if self._loading:
                 self._loading.deliver(hosts)
 
@@ -143,10 +144,10 @@ class GpuStep(Step):
         if self._placed:
             self._placed.result()
 
-    def _await_all(self) -> None:
+    def _await_all(self, pids: list[int]) -> None:
         self._await_state()
         if self._loading:
-            self._loading.wait()
+            self._loading.wait(pids)
 
     def before_first_snapshot(self, replica: Replica) -> None:
         self._folder = replica.folder

@@ -24,14 +24,28 @@ _MADV_POPULATE_READ = 22
 _rings: dict[int, mmap.mmap] = {}
 
 
-def stream(file: SourceFile, copier: Copier, threads: int, window: Callable[[], Window]) -> None:
-    """Upload all but the holes. `window()` may wait, while the first pieces are being read."""
+def stream(
+    file: SourceFile,
+    copier: Copier,
+    threads: int,
+    window: Callable[[], Window],
+    on_failure: Callable[[Exception], None],
+) -> None:
+    """Upload all but the holes. `window()` may wait, while the first pieces are being read.
+
+    `on_failure` is told at once. This raises only when no other piece uses the ring any more, which
+    can take several retry deadlines.
+    """
 
     def move(extents: list[SourceExtent]) -> None:
         piece = extents[0].offset, _end(extents[-1]) - extents[0].offset
-        with copier.slot() as slot:
-            file.read_into(extents, *piece, _in_ring, copier.ring, slot.offset)
-            slot.upload(window(), *piece)
+        try:
+            with copier.slot() as slot:
+                file.read_into(extents, *piece, _in_ring, copier.ring, slot.offset)
+                slot.upload(window(), *piece)
+        except Exception as error:
+            on_failure(error)
+            raise
 
     parallel.each("weights", threads, _pieces(file, copier.slot_size), move, joins=True)
 
