@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -66,6 +67,11 @@ def home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     _isolate(monkeypatch, folder)
     return folder
+
+
+def warnings_in(stderr):
+    """Return a command's warnings, but none about a mount that a parallel test has stopped."""
+    return re.findall(r"warning: (?!the mount at).*", stderr)
 
 
 class Cli:

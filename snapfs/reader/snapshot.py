@@ -10,6 +10,7 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from snapfs.chunker.ids import Bytes
@@ -82,7 +83,10 @@ class Snapshot:
         # True from the moment that any read has failed with `CorruptError` and found no repair.
         self.is_damaged = False
         self._replacing_head = threading.Lock()
-        self.handover = Handover(reader.fetcher.workers, reader.repository.is_local)
+
+    @cached_property
+    def handover(self) -> Handover:
+        return Handover(self.reader.fetcher.workers, self.reader.repository.is_local)
 
     def find(self, path: bytes) -> Node | None:
         """Look up a path, following no symbolic link."""

@@ -20,6 +20,7 @@ from snapfs.replicas.external import checkpoint
 from snapfs.restore.description import Generators
 from snapfs.restore.step import Step
 from snapfs.restore.steps.reseed.step import ReseedStep
+from tests.conftest import warnings_in
 from tests.e2e.process.workloads import TIMEOUT, get, until
 from tests.ports import free_port
 from tests.restore.runtimes.rootfs import make_rootfs
@@ -150,7 +151,7 @@ def test_replicas_of_nginx_send_different_tls_keys(cli, client, tmp_path):
         command = nginx, "-p", tmp_path, "-c", "conf", "-e", "stderr"
         done = cli("run", "web", "--json", "--detach", ready, "--", *command)
         started = json.loads(done.stdout)
-        assert started["restored"] == restored and "warning" not in done.stderr, done.stderr
+        assert started["restored"] == restored and not warnings_in(done.stderr), done.stderr
         seen += server_hello()
         client.stop(started["replica"], grace=0)
     assert len(set(seen)) == 6

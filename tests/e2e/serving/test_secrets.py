@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from snapfs.warm.recipe import CODE_VARIABLES
+from tests.conftest import warnings_in
 from tests.restore.runtimes.rootfs import make_rootfs
 from tools.servers import KEY, SECRET
 
@@ -87,11 +88,11 @@ def test_with_a_profile_the_environments_keys_are_the_workloads(cli, home, store
     monkeypatch.setenv("SNAPFS_AWS_PROFILE", "own")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "workload")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the-workloads-secret")
-    assert "warning" not in cli("run", "nap", *NAP).stderr
+    assert not warnings_in(cli("run", "nap", *NAP).stderr)
     data = stored("nap")
     assert b"the-workloads-secret" in data and SECRET.encode() not in data
     again = cli("run", "nap", "--json", *NAP)
-    assert '"restored": true' in again.stdout and "warning" not in again.stderr
+    assert '"restored": true' in again.stdout and not warnings_in(again.stderr)
     # This succeeds only if the supervisor could store the working set, using the profile.
     cli("prefetch", "nap", "--hot")
 
