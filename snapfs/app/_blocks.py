@@ -62,6 +62,7 @@ def _blocks() -> "Blocks | None":
 
 class Blocks:
     def __init__(self, torch: Any) -> None:
+        torch.cuda.init()
         self._torch = torch
         self._allocators: dict[tuple[str, int], Any] = {}
         self._regions: list[Region] = []

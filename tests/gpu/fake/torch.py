@@ -96,6 +96,7 @@ _C = SimpleNamespace(
 cuda = SimpleNamespace(
     MemPool=MemPool,
     is_available=lambda: True,
+    init=lambda: None,
     get_allocator_backend=lambda: "native",
     current_device=lambda: 0,
     current_blas_handle=lambda: 0,
