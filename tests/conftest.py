@@ -71,7 +71,7 @@ def home(tmp_path_factory, monkeypatch):
 
 def warnings_in(stderr):
     """Return a command's warnings, but none about a mount that a parallel test has stopped."""
-    return re.findall(r"warning: (?!the mount at).*", stderr)
+    return re.findall(r"warning(?!: the mount at .* doesn't answer\. Check its server\.).*", stderr)
 
 
 class Cli:

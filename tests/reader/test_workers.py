@@ -94,14 +94,8 @@ def test_a_worker_that_dies_costs_a_retry(link, opened):
     assert trace.counters()["retries"] > before
 
 
-@pytest.mark.parametrize("fault", ["reset", "stall", "flip"])
-def test_a_fault_of_the_store_in_a_worker_costs_a_retry(link, opened, fault):
-    snapshots.write("big", {"file": DATA})
-    file = opened()
-    file.extents(0, file.size)
-    link.inject(fault, 2, path="/packs/")
-    assert file.read(0, file.size, "ahead") == DATA
-    assert [request.fault for request in link.requests()].count(fault) == 2
+def read_ahead(file, offset, size):
+    return file.read(offset, size, "ahead")
 
 
 def place(file, offset, size):
@@ -113,12 +107,16 @@ def place(file, offset, size):
 
 
 @pytest.mark.parametrize("fault", ["reset", "stall", "flip"])
-def test_a_fault_of_the_store_while_gpu_memory_is_placed_costs_a_retry(link, opened, fault):
+@pytest.mark.parametrize(
+    ("read", "offset", "size"), [(read_ahead, 0, len(DATA)), (place, 9 * MIB + 5, 6 * MIB)]
+)
+def test_a_fault_of_the_store_in_a_worker_costs_a_retry(link, opened, fault, read, offset, size):
     snapshots.write("big", {"file": DATA})
     file = opened()
     file.extents(0, file.size)
+    assert file.size == len(DATA)
     link.inject(fault, 2, path="/packs/")
-    assert place(file, 9 * MIB + 5, 6 * MIB) == DATA[9 * MIB + 5 :][: 6 * MIB]
+    assert read(file, offset, size) == DATA[offset : offset + size]
     assert [request.fault for request in link.requests()].count(fault) == 2
 
 
