@@ -176,6 +176,10 @@ class Pager:
                 ]
                 try:
                     gpustate.place(loans, self._source.gpu_threads)
+                except ProcessLookupError as error:
+                    # `_fail` would hide the reason for which the process was killed.
+                    message = "a process ended before its GPU state was restored."
+                    raise RestoreError(message) from error
                 except Exception as error:
                     # Otherwise the driver's faults would go on once the loans have ended.
                     self._fail(f"can't fetch the GPU state: {error}")

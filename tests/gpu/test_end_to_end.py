@@ -132,6 +132,39 @@ def test_a_restore_that_fails_or_hangs_leaves_nothing(cli, worker, saved):
     assert "did not return in 2 s" in refused(cli, env={"SNAPFS_GPU_DEADLINE": "2s"})
 
 
+def test_a_driver_error_is_reported_though_the_pager_finds_the_process_gone(
+    cli, worker, saved, tmp_path
+):
+    # Placing starts once the process has been killed, and fails before the supervisor goes on.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import threading, time\n"
+        "from snapfs.gpu import checkpoint\n"
+        "from snapfs.restore.pager import gpustate\n"
+        "kill, place, gone = checkpoint.kill, gpustate.place, threading.Event()\n"
+        "checkpoint.kill = lambda pids: (kill(pids), time.sleep(1), gone.set(), time.sleep(1))\n"
+        "gpustate.place = lambda *given: (gone.wait(), place(*given))\n"
+    )
+    worker.inject("state", "999")
+    assert "CUDA_ERROR_UNKNOWN" in refused(cli, env={"PYTHONPATH": str(tmp_path)})
+
+
+def test_a_process_that_is_killed_while_its_state_is_placed_fails_the_restore(
+    cli, worker, saved, tmp_path
+):
+    # The process is killed in place of the driver's restore call, and only then is it filled.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import threading, time\n"
+        "from snapfs.gpu import checkpoint\n"
+        "from snapfs.restore.pager import gpustate\n"
+        "place, gone = gpustate.place, threading.Event()\n"
+        "def restore(driver, pid, *_): checkpoint.kill([pid]); time.sleep(1); gone.set()\n"
+        "checkpoint._restore = restore\n"
+        "gpustate.place = lambda *given: (gone.wait(), place(*given))\n"
+    )
+    message = refused(cli, env={"PYTHONPATH": str(tmp_path)})
+    assert "ended before its GPU state was restored" in message
+
+
 def test_workers_place_the_state_themselves(cli, worker, saved, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "from snapfs.reader.fetcher import Fetcher\n"
