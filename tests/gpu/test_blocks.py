@@ -283,7 +283,8 @@ def test_a_workload_that_cannot_map_its_memory_again_ends_with_the_reason(cli, w
     worker.inject("lock", "999")
     message = cli.fails("checkpoint", "model", "--pid", pid, "--leave-running")
     assert "ended" in message.splitlines()[-1] and "CUDA error 999" in message.splitlines()[-1]
-    assert worker.started[0].wait(60) == 1
+    # The workload exits once it has sent the reason, and the checkpoint may kill it before that.
+    assert worker.started[0].wait(60) in (1, -signal.SIGKILL)
     assert "cuMemImportFromShareableHandle failed" in (worker.folder / "log").read_text()
 
 
