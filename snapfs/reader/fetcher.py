@@ -16,6 +16,7 @@ from snapfs.chunker.ids import Bytes
 from snapfs.errors import SnapfsError
 from snapfs.format import record
 from snapfs.format.pack import Chunk
+from snapfs.reader.handover import Handover
 from snapfs.reader.link import Link
 from snapfs.reader.queue import DEMAND, HOT, JOB_BYTES, REQUEST_BYTES, Queue, Request, Want
 from snapfs.reader.runner import MIN_JOB, Runner
@@ -75,6 +76,7 @@ class Fetcher:
         self._disk = disk
         self.memory: MemoryCache[Bytes] = MemoryCache(MEMORY_BYTES)
         self.workers = Workers(repository, _JOB_MODULES, ARENA_BYTES)
+        self.handover = Handover(self.workers, repository.is_local)
         self.link = Link(BULK_CONNECTIONS)
         self._queue = Queue(BULK_CONNECTIONS + DEMAND_CONNECTIONS, BULK_CONNECTIONS)
         self._runner = Runner(

@@ -10,7 +10,6 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from snapfs.chunker.ids import Bytes
@@ -24,7 +23,6 @@ from snapfs.format.ref import Target
 from snapfs.format.workset import WorkingSet
 from snapfs.reader.base import BaseReader
 from snapfs.reader.fetcher import BULK_CONNECTIONS, THREAD_CONNECTIONS, NotReady
-from snapfs.reader.handover import Handover
 from snapfs.reader.queue import AHEAD, DEMAND, GPU, HOT, RANKS
 from snapfs.restore.source import Sink
 from snapfs.telemetry import trace
@@ -83,10 +81,6 @@ class Snapshot:
         # True from the moment that any read has failed with `CorruptError` and found no repair.
         self.is_damaged = False
         self._replacing_head = threading.Lock()
-
-    @cached_property
-    def handover(self) -> Handover:
-        return Handover(self.reader.fetcher.workers, self.reader.repository.is_local)
 
     def find(self, path: bytes) -> Node | None:
         """Look up a path, following no symbolic link."""
@@ -310,7 +304,7 @@ class File:
             (chunk, max(offset - at, 0), min(offset + size - at, length))
             for at, length, chunk in extents
         ]
-        if self.snapshot.handover.run(slices, sink, fd, argument):
+        if self.snapshot.reader.fetcher.handover.run(slices, sink, fd, argument):
             return
         parts, at = self.read_parts(offset, size, "gpu"), 0
         with sink(sum(map(len, parts)), fd, argument) as buffer:
