@@ -174,7 +174,9 @@ class GpuStep(Step):
             with self._uninterrupted():
                 self._driver.prepare(cuda=True)
                 if self._saving:
-                    checkpoint.check(self._driver, pids)  # A refusal must come before any change.
+                    # A refusal must come before any change. `suspend` can't reuse this result,
+                    # since it measures each process's video memory once the slabs are unmapped.
+                    checkpoint.check(self._driver, pids)
                     self._saving.take()
                 self._suspended = checkpoint.suspend(self._driver, pids)
                 if self._saving:
