@@ -40,6 +40,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     # the start doesn't wait for it to be stored.
     recording: Literal["off", "on", "if missing", "by default"] = "off"
     first_snapshot: FirstSnapshot | None = None
+    is_filtered: bool = False  # Whether a cold start is refused what CRIU can't dump.
     trace: str | None = None
 
     @property

@@ -81,6 +81,7 @@ class VmaEntry:
 
     START = 1
     END = 2
+    SHMID = 4  # For a mapped file, its `FileEntry.ID`.
     FLAGS = 6
     STATUS = 7
 
@@ -131,6 +132,7 @@ class RegFileEntry:
     POS = 3
     FOWN = 5
     NAME = 6
+    SIZE = 8
     MODE = 10
 
 

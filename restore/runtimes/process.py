@@ -10,6 +10,7 @@ from snapfs.restore.criu import program as criu
 from snapfs.restore.description import ProcessDump
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
+from snapfs.restore.linux import seccomp
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtime import Runtime
 from snapfs.restore.runtimes import hostfiles, sessions, shm, strays
@@ -43,6 +44,7 @@ class ProcessRuntime(Runtime):
                 stdin=output.stdin,
                 stdout=output.stdout,
                 stderr=output.stderr,
+                preexec_fn=seccomp.installer() if plan.is_filtered else None,
             )
         except OSError as error:
             raise RestoreError(f"can't run {command[0]}: {error.strerror}.") from error
@@ -54,7 +56,6 @@ class ProcessRuntime(Runtime):
             raise RestoreError("this snapshot is no container. Leave out --volume and --gpus.")
         criu.find()  # If CRIU is missing, the start fails before anything is downloaded.
         process = replica.description.process or ProcessDump()
-        hostfiles.check_mapped(process.mapped or ())
         yield
         with replica.phase("images"):
             self._files = images.files(replica.images)
@@ -110,7 +111,6 @@ class ProcessRuntime(Runtime):
                         last_pid=images.tree(dump.images).last_pid,
                         shared=shm.save(dump, paths),
                         nodes=shm.note_nodes(dump, paths),
-                        mapped=hostfiles.note_mapped(dump),
                     )
                     hostfiles.refuse_foreign_proc_files(dump, paths)
                     strays.check_process(dump, frozen=True)

@@ -4,6 +4,7 @@ from snapfs.errors import UnsupportedError
 from snapfs.restore.runtime import Runtime
 from snapfs.restore.step import Step
 from snapfs.restore.steps.cuda.step import GpuStep
+from snapfs.restore.steps.files.step import FilesStep
 from snapfs.restore.steps.hooks.first_snapshot import FirstSnapshotHookStep
 from snapfs.restore.steps.hooks.step import HookStep
 from snapfs.restore.steps.host import HostStep
@@ -35,6 +36,7 @@ def steps(settings: Settings, *, is_first_snapshot: bool = False) -> list[Step]:
     hook_step = FirstSnapshotHookStep if is_first_snapshot else HookStep
     return [
         HostStep(settings.memory_check),
+        FilesStep(),
         ReseedStep(),
         hook_step(settings.hooks, settings.hook_deadline),
         GpuStep(settings.gpu_deadline),
