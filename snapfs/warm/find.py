@@ -215,10 +215,6 @@ class _Finder:
 
     def _settle_rootfs(self, rootfs: str | None) -> Found:
         """Check that the recipe fits `rootfs`, which is None for the host, and remember it."""
-        if rootfs and self._recipe.served:
-            raise UsageError(
-                f"{self._ref} holds a container, and `serve` runs on the host. Choose another ref."
-            )
         if not rootfs and self._needs_rootfs():
             raise NotFoundError(
                 f"{self._ref} has no root filesystem to start a container from. Give --rootfs, "
