@@ -26,10 +26,12 @@ class Host(_Part):
     features: list[str]
     memory: int  # The size of the images, which hold a shared page once for each process.
     resident: int | None = None  # The memory that the workload takes once all of it has arrived.
+    page_size: int | None = None
+    kernel: str | None = None  # Its release. A replica may run on another.
 
 
 class MappedFile(_Part):
-    """A data file of the host that the workload maps, such as a model's weights."""
+    """A data file of the host that the workload maps, and that the snapshot doesn't carry."""
 
     path: str
     size: int
@@ -61,6 +63,73 @@ class ProcessDump(_Part):
     shared: list[ShmFile] | None = None
     nodes: list[ShmNode] | None = None
     mapped: list[MappedFile] | None = None
+
+
+class LazyFile(_Part):
+    """A file that the workload only reads. Its content is in the snapshot as files/PATH."""
+
+    path: str
+    size: int
+    mode: int
+    stamp: str  # Its inode, size and times, which identify it on the worker of the checkpoint.
+    sample: int  # A checksum of parts of its content.
+    digest: str | None = None  # The hash of all of it, unless that would take too long.
+    is_own: bool = False  # Whether the workload made it.
+
+
+class OwnFile(_Part):
+    """A FIFO, or a small file that the workload made. Its content is own/DIGEST."""
+
+    path: str
+    size: int
+    mode: int  # With its type.
+    owner: tuple[int, int]
+    mtime_ns: int
+    digest: str
+    is_temporary: bool = False
+    database: str | None = None  # The database whose side file it is.
+
+
+class LogFile(_Part):
+    """A file to whose end the workload adds text."""
+
+    path: str
+    size: int
+    mode: int
+    owner: tuple[int, int]
+    is_certain: bool = False  # Whether its name says that it is a log.
+    digest: str | None = None  # If it is set, own/DIGEST is the content for a worker that has none.
+
+
+class Database(_Part):
+    path: str
+    stamp: str
+    digest: str
+
+
+class Folder(_Part):
+    path: str
+    mode: int
+    owner: tuple[int, int]
+
+
+class Files(_Part):
+    """The files of the host that a plain process's snapshot carries."""
+
+    lazy: list[LazyFile] = []
+    own: list[OwnFile] = []
+    logs: list[LogFile] = []
+    databases: list[Database] = []  # Those whose side files are in `own`.
+    sockets: list[str] = []  # Where the workload has bound Unix sockets.
+    own_folders: list[str] = []  # The folders that must exist before CRIU starts.
+    folders: list[Folder] = []  # How to make those, and any folder that leads to a file above.
+    # Whether a file on stdout or stderr is a log that the workload chose, and not its caller's.
+    keeps_streams: bool = False
+
+    @property
+    def on_host(self) -> list[OwnFile | LogFile]:
+        """The files that a restore puts on the host."""
+        return [*self.own, *self.logs]
 
 
 class Volume(_Part):
@@ -150,12 +219,17 @@ class Fingerprint(_Part):
     code: str  # The hash of the list of code files.
     rootfs: str | None = None  # The id of the snapshot that the container started cold from.
     origin: str | None = None  # What identifies the --rootfs that this was published from.
+    carried: list[str] = []  # The code files that a worker may lack, since the snapshot has them.
+    variables: dict[str, str] | None = None  # A hash of each variable that the workload inherited.
+    # Why earlier snapshots of this code failed to restore: a name for each cause, and its time.
+    failures: dict[str, int] = {}
 
 
 class Description(_Part):
     runtime: str | None = None  # None if the snapshot holds no process.
     host: Host | None = None
     process: ProcessDump | None = None
+    files: Files | None = None
     runsc: str | None = None  # The version of gVisor that wrote the images.
     image: ImageSettings | None = None
     container: ContainerSettings | None = None

@@ -39,6 +39,9 @@ class Dump:
         # This maps each top-level name in the snapshot to its content, which is either the path of
         # a folder or a `Tree` from `snapfs.publish`.
         self.trees: dict[bytes, Any] = {b"memory": self.images}
+        # The files that the snapshot holds under `files/`, each by its path in the workload.
+        # A value says where to read the file, and how it was at the dump.
+        self.files: dict[str, tuple[str, os.stat_result]] = {}
         # Whether the workload stays frozen until `trees` is uploaded or copied aside. A runtime
         # must set this if `trees` refers to files that the running workload could change.
         self.hold_for_upload = not leave_running

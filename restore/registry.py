@@ -33,6 +33,10 @@ class Notes(msgspec.Struct, omit_defaults=True):
     upper: str | None = None  # The folder that holds what a container has written.
     cgroups: list[str] = []  # Where a container's cgroups may be.
     stored: str | None = None  # The id of a cold start's first snapshot.
+    temporary: list[str] = []  # The temporary files that the workload may leave behind.
+    mountpoints: list[str] = []  # The empty folders that were made on the host for its mounts.
+    # The descriptor and the lock of the mount that serves its mapped files, for other replicas.
+    shared_mount: tuple[int, int] | None = None
 
 
 class RegistryEntry(msgspec.Struct, kw_only=True):
@@ -141,6 +145,12 @@ def every(state: str) -> list[RegistryEntry]:
     parent = os.path.join(state, "replicas")
     found = (load(os.path.join(parent, name)) for name in processes.listing(parent))
     return sorted(filter(None, found), key=lambda entry: entry.created)
+
+
+def others(entry: RegistryEntry) -> list[RegistryEntry]:
+    """Return the other replicas on this worker whose supervisors still run."""
+    found = every(os.path.dirname(os.path.dirname(entry.folder)))
+    return [one for one in found if one.replica != entry.replica and one.is_alive(one.supervisor)]
 
 
 def remove(entry: RegistryEntry) -> None:

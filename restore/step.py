@@ -52,7 +52,7 @@ class Step:
         """Bring the running workload into a state that can be dumped."""
 
     def describe(self, dump: Dump) -> None:
-        """Add to `dump.description`. The images are written and the workload is frozen."""
+        """Add to `dump.description`, in reverse order. The workload is dumped and frozen."""
 
     def stored(self, dump: Dump) -> None:
         """`dump.snapshot` is in the store. In reverse order. Unless this raises, the ref moves."""

@@ -46,6 +46,7 @@ class Settings(NamedTuple):
     # The profile that snapfs itself uses. AWS keys in the environment are then left to the
     # workload.
     aws_profile: str = ""
+    exclude: tuple[str, ...] = ()  # Files and folders that a process's snapshot doesn't carry.
     file: str = ""  # The settings file that was read, if any.
 
 
@@ -77,6 +78,13 @@ def load(
 
 def _path(text: str) -> str:
     return os.path.abspath(os.path.expanduser(text))
+
+
+def _paths(values: Iterable[object]) -> tuple[str, ...]:
+    paths = [os.fsdecode(item) if isinstance(item, str | os.PathLike) else "" for item in values]
+    if not all(path and "\0" not in path for path in paths):
+        raise UsageError("each item is the path of a file or a folder.")
+    return tuple(map(_path, paths))
 
 
 def _store(text: str) -> str:
@@ -156,11 +164,14 @@ KEYS: dict[str, Callable[[str], object]] = {
     "gpu_fillers": _processes,
     "memory_check": _switch,
     "aws_profile": _profile,
+    "exclude": lambda text: tuple(map(_path, filter(None, text.split(":")))),
 }
 
 
 def _parse(key: str, value: object, where: str) -> object:
     try:
+        if key == "exclude" and isinstance(value, list | tuple):
+            return _paths(value)
         misplaced_bool = isinstance(value, bool) and KEYS[key] is not _switch
         if misplaced_bool or not isinstance(value, str | int | float | os.PathLike):
             raise UsageError(f"it takes one string or number, not a {type(value).__name__}.")
@@ -242,6 +253,9 @@ def _items(table: Mapping[str, object], choices: Iterable[str], kind: str) -> di
 
 def _relative_to_file(file: str, key: str, value: object) -> object:
     """Resolve a relative path against the file's folder, and not against the working directory."""
+    if key == "exclude" and isinstance(value, str | list):
+        items = filter(None, value.split(":")) if isinstance(value, str) else value
+        return [_relative_to_file(file, "state", item) if item else item for item in items]
     if not isinstance(value, str) or "://" in value or "\0" in value:
         return value
     if key == "store" and _url_start(value):

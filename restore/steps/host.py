@@ -11,6 +11,7 @@ import zlib
 from contextlib import suppress
 
 from snapfs.gpu import devices
+from snapfs.restore.addresses import PAGE
 from snapfs.restore.description import Host
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
@@ -67,6 +68,8 @@ def describe(size: int = 0, cpuinfo: str = "/proc/cpuinfo") -> Host:
         cpu=fields.get("model name", "this CPU"),
         features=sorted([*flags, *fields.get("Features", "").split()]),  # Arm lists "Features".
         memory=size,
+        page_size=PAGE,
+        kernel=os.uname().release,
     )
 
 
@@ -86,6 +89,11 @@ def check_cpu(needed: Host, worker: Host) -> None:
         raise RestoreError(
             f"the snapshot needs an {needed.machine} CPU, and this worker has an "
             f"{worker.machine} one. {way_out}"
+        )
+    if needed.page_size not in (None, worker.page_size):
+        raise RestoreError(
+            f"the snapshot has pages of {needed.page_size} bytes, and this worker's kernel has "
+            f"pages of {worker.page_size}. Restore on such a kernel, or make a new snapshot here."
         )
     had, has = set(needed.features), set(worker.features)
     if missing := had - has:

@@ -5,6 +5,7 @@ publisher's or the mount's libraries to load.
 """
 
 import os
+from collections.abc import Sequence
 
 from snapfs import settings
 
@@ -24,7 +25,7 @@ class Verbs:
         cache: StrPath | None = None,
         *,
         config: StrPath | None = None,
-        **others: StrPath | float | None,
+        **others: StrPath | Sequence[StrPath] | float | None,
     ) -> None:
         """Choose a store, a cache, a settings file, or any other setting by its name.
 

@@ -8,7 +8,16 @@ from typing import Any
 from snapfs.api.client import Client
 from snapfs.settings import LOG_FORMATS, LOG_LEVELS
 
-_SETTINGS = ("store", "cache", "config", "cache_size", "log_level", "log_format", "metrics")
+_SETTINGS = (
+    "store",
+    "cache",
+    "config",
+    "cache_size",
+    "log_level",
+    "log_format",
+    "metrics",
+    "exclude",
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -71,6 +80,15 @@ def client(args: argparse.Namespace) -> Client:
 def overrides(args: argparse.Namespace) -> dict[str, Any]:
     """Return the settings that flags can give."""
     return {name: getattr(args, name) for name in _SETTINGS}
+
+
+def add_exclude_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--exclude",
+        metavar="PATH",
+        action="append",
+        help="a file or folder that a process's snapshot must not carry",
+    )
 
 
 def _add_common_flags(parser: argparse.ArgumentParser) -> None:

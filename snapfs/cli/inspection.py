@@ -104,6 +104,11 @@ def _facts(found: "Inspection") -> Iterator[tuple[str, str]]:
         yield "hot", "no working set: --record makes one"
     if found["needs"]:
         yield from (("needs", need) for need in _needs(found["needs"]))
+    for carried in found["carried"][:ROWS_SHOWN]:
+        held = f", {size(carried['bytes'])}" if carried["bytes"] else ""
+        yield "carries", f"{carried['path']} ({carried['kind']}{held})"
+    if (more := len(found["carried"]) - ROWS_SHOWN) > 0:
+        yield "carries", f"{_count(more, 'more file')}, which --json lists"
     if found["cloned_generators"] is None:
         yield "cloned", "unknown: take the snapshot again to list the random generators that repeat"
     for generator in found["cloned_generators"] or ():

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from snapfs import text
 from snapfs.api.replicas import ReplicaStatus
 from snapfs.cli import output, systemd
-from snapfs.cli.command import Commands, client
+from snapfs.cli.command import Commands, add_exclude_flag, client
 from snapfs.errors import SnapfsError, UsageError
 from snapfs.quantities import parse_duration
 from snapfs.restore.defaults import READY_TIMEOUT, STOP_GRACE
@@ -36,6 +36,7 @@ def register(commands: Commands) -> None:
     what.add_argument("--container", metavar="ID", help="a replica, or a runtime's container")
     parser.add_argument("--runtime", choices=("runc", "runsc"), help="the container's runtime")
     parser.add_argument("--leave-running", action="store_true", help="don't end the original")
+    add_exclude_flag(parser)
     parser.add_argument("--trace", metavar="FILE", help="write a timeline that Perfetto opens")
 
     parser = commands.add(

@@ -13,6 +13,7 @@ from snapfs.format.pack import Chunk
 from snapfs.format.ref import Ref
 from snapfs.format.workset import WorkingSet
 from snapfs.maintenance.results import (
+    CarriedFile,
     ClonedGenerator,
     Gpu,
     GpuMemory,
@@ -26,7 +27,7 @@ from snapfs.maintenance.results import (
 from snapfs.reader import Node, Snapshot
 from snapfs.reader.snapshot import Extent
 from snapfs.repository.records import CONNECTIONS
-from snapfs.restore.description import Description
+from snapfs.restore.description import Description, Files
 from snapfs.restore.steps.reseed import cloned
 
 # How many other snapshots are compared for shared chunks. Each one's metadata has to be read, and
@@ -71,6 +72,7 @@ def inspect(snapshot: Snapshot, ref: Ref, workset: WorkingSet | None) -> Inspect
         shared=_sharing(snapshot, ref, stored),
         hot=_hot(workset) if workset else None,
         needs=_needs(described),
+        carried=sorted(_carried(described.files or Files()), key=lambda file: -file["bytes"]),
         cloned_generators=_cloned_generators(described),
     )
 
@@ -158,6 +160,21 @@ def _gpu_memory(described: Description) -> GpuMemory | None:
     for _, area in described.gpu.areas():
         sizes[area.kind] += area.size
     return sizes
+
+
+def _carried(files: Files) -> Iterator[CarriedFile]:
+    for mapped in files.lazy:
+        yield CarriedFile(path=mapped.path, kind="mapped", bytes=mapped.size)
+    for own in files.own:
+        yield CarriedFile(
+            path=own.path,
+            kind="side file" if own.database else "temporary" if own.is_temporary else "own",
+            bytes=own.size,
+        )
+    for log in files.logs:
+        yield CarriedFile(path=log.path, kind="log", bytes=log.size if log.digest else 0)
+    for path in files.own_folders:
+        yield CarriedFile(path=path, kind="folder", bytes=0)
 
 
 def _cloned_generators(described: Description) -> list[ClonedGenerator] | None:

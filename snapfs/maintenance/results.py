@@ -50,8 +50,16 @@ class Needs(TypedDict):
     memory: int | None
     gpu_driver: str | None
     gpus: list[Gpu]
-    files: list[str]  # Data that the workload maps, largest first. The worker must have the same.
+    files: list[str]  # Mapped data that is not carried, largest first. The worker must have it.
     volumes: list[str]
+
+
+class CarriedFile(TypedDict):
+    """A file of the host that a process's snapshot brings along."""
+
+    path: str
+    kind: Literal["mapped", "own", "temporary", "side file", "log", "folder"]
+    bytes: int  # How much of its content the snapshot holds.
 
 
 class ClonedGenerator(TypedDict):
@@ -80,6 +88,7 @@ class Inspection(TypedDict):
     shared: Sharing | None  # None where the store can't be listed.
     hot: Hot | None  # None without a working set.
     needs: Needs | None  # None if it can't be restored.
+    carried: list[CarriedFile]  # Largest first.
     cloned_generators: list[ClonedGenerator] | None  # None if its checkpoint didn't look for any.
 
 

@@ -54,15 +54,27 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Connection:
-    def __init__(self, path: str, source: str, *, allow_other: bool) -> None:
-        """Mount at `path`, a resolved directory. Requests wait until a server answers them."""
+    def __init__(
+        self, path: str, source: str, *, allow_other: bool, running: int | None = None
+    ) -> None:
+        """Mount at `path`, a resolved directory. Requests wait until a server answers them.
+
+        `running` is the descriptor of a connection that is mounted already, and can resend. It is
+        then mounted here too, and both mounts share the kernel's caches.
+        """
         self.path = path
         options = "default_permissions" + (",allow_other" if allow_other else "")
-        fd = _mount_directly(path, source, options) if os.geteuid() == 0 else None
+        fd = None
+        if os.geteuid() == 0:
+            fd = _mount_directly(
+                open_device() if running is None else running, path, source, options
+            )
         self.fd = _mount_by_helper(path, source, options) if fd is None else fd
         self._mounted = mountinfo.at(path)
         try:
-            self.can_resend = bool(self._greet() & _HAS_RESEND)
+            self.can_resend = (fd is not None and fd == running) or bool(
+                self._greet() & _HAS_RESEND
+            )
         except BaseException:
             self.close()
             raise
@@ -169,9 +181,8 @@ def open_device() -> int:
         raise SnapfsError(f"can't open /dev/fuse: {error.strerror}. {way_out}") from None
 
 
-def _mount_directly(path: str, source: str, options: str) -> int | None:
-    """Return the descriptor, or None where this process may not mount."""
-    fd = open_device()
+def _mount_directly(fd: int, path: str, source: str, options: str) -> int | None:
+    """Return `fd`. Where this process may not mount, close it and return None."""
     data = f"fd={fd},rootmode=40000,user_id={os.getuid()},group_id={os.getgid()},{options}"
     flags = ctypes.c_ulong(_MS_RDONLY | _MS_NOSUID | _MS_NODEV)
     names = map(os.fsencode, (source, path, mountinfo.TYPE))

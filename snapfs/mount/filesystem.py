@@ -115,6 +115,7 @@ class Filesystem(pyfuse3.Operations):
         self._serials = itertools.cycle(range(1 << 64 - INODE_BITS))
         self._waits: set[trio.CancelScope] = set()
         self._abandoned = False
+        self._is_shielded = True
 
     def init(self) -> None:
         self.on_init()
@@ -131,6 +132,12 @@ class Filesystem(pyfuse3.Operations):
         self._abandoned = True
         for scope in self._waits:
             scope.cancel()
+
+    def hand_over(self) -> None:
+        """Let the end of the request loop cancel the waiting requests, which then get no answer."""
+        self._is_shielded = False
+        for scope in self._waits:
+            scope.shield = False
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
         def find(tree: MountedTree, parent: Node) -> EntryAttributes:
@@ -259,7 +266,7 @@ class Filesystem(pyfuse3.Operations):
     async def _wait(self, wait: Callable[[], Awaitable[T]]) -> T:
         """Wait, and let only `abandon` cancel it: an unanswered request hangs its caller."""
         if not self._abandoned:
-            with trio.CancelScope(shield=True) as scope:
+            with trio.CancelScope(shield=self._is_shielded) as scope:
                 self._waits.add(scope)
                 try:
                     return await wait()

@@ -35,6 +35,7 @@ class RequestLoop:
         self._failure: BaseException | None = None
         self._token: trio.lowlevel.TrioToken | None = None
         self._stopping = trio.Event()
+        self._has_successor = False
         self._started = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(fd,), name="mount", daemon=True)
         self._thread.start()
@@ -42,8 +43,12 @@ class RequestLoop:
         if self._failure:
             self.wait()
 
-    def stop(self) -> None:
-        """Ask the loop to end. Safe from any thread, and from a signal handler."""
+    def stop(self, *, has_successor: bool = False) -> None:
+        """Ask the loop to end. Safe from any thread, and from a signal handler.
+
+        Requests that wait for the store fail, unless they are left to a successor.
+        """
+        self._has_successor = has_successor
         if self._token:
             with suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(self._stopping.set)
@@ -82,7 +87,10 @@ class RequestLoop:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._answer)
             await self._stopping.wait()
-            self._filesystem.abandon()
+            if self._has_successor:
+                self._filesystem.hand_over()
+            else:
+                self._filesystem.abandon()
             if pusher := self._filesystem.pusher:
                 await trio.to_thread.run_sync(pusher.close, PUSH_TIMEOUT)
             nursery.cancel_scope.cancel()

@@ -1,6 +1,7 @@
 """Trees: entries in the table's order, each with a way to load its content."""
 
 import heapq
+import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -8,13 +9,24 @@ from typing import Any
 from snapfs.format.entry import Entry, order
 from snapfs.format.ref import Ref
 from snapfs.publish.content import Content
-from snapfs.publish.scan import Load, Scan
+from snapfs.publish.files import DiskFile
+from snapfs.publish.scan import DiskLoad, Load, Scan
 from snapfs.publish.writer import Writer
 from snapfs.reader.snapshot import Node, Snapshot
 from snapfs.results import Published
 from snapfs.telemetry import trace
 
-__all__ = ["Load", "Scan", "Tree", "add_tree", "merge", "private", "publish_tree", "subtree"]
+__all__ = [
+    "Load",
+    "Scan",
+    "Tree",
+    "add_tree",
+    "merge",
+    "of_files",
+    "private",
+    "publish_tree",
+    "subtree",
+]
 
 Tree = Iterable[tuple[Entry, Load | None]]
 
@@ -29,6 +41,19 @@ def subtree(snapshot: Snapshot, path: bytes = b"") -> Tree:
     for node in snapshot.walk(path):
         entry = node.entry._replace(path=node.entry.path[skip:], link=node.entry.link[skip:])
         yield entry, loader(node) if stat.S_ISREG(entry.mode) else None
+
+
+def of_files(files: Mapping[str, tuple[str, os.stat_result]]) -> Tree:
+    """Return a tree of files that lie elsewhere. Each absolute path has its source and status."""
+    entries: dict[bytes, tuple[Entry, Load | None]] = {}
+    for name, (source, found) in files.items():
+        path = os.fsencode(name).lstrip(b"/")
+        entry = Entry(path, found.st_mode, found.st_uid, found.st_gid, found.st_mtime_ns)
+        entries[path] = entry, DiskLoad(DiskFile.of(os.fsencode(source), found))
+        while path:
+            path = os.path.dirname(path)
+            entries[path] = Entry(path, stat.S_IFDIR | 0o755), None
+    return [entries[path] for path in sorted(entries, key=order)]
 
 
 def merge(trees: Mapping[bytes, Tree]) -> Tree:

@@ -29,6 +29,7 @@ from snapfs.restore.linux.namespaces import Namespaces
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.runtime import Runtime
 from snapfs.restore.step import Step
+from snapfs.restore.steps.files import lazy
 from snapfs.results import Published
 from snapfs.telemetry import trace
 
@@ -69,7 +70,7 @@ def take(
 
             with workload.runtime.dump(dump):  # The workload is frozen within this block.
                 dumped = [processes.identify(process.host) for process in dump.processes()]
-                for step in steps:
+                for step in reversed(steps):
                     step.describe(dump)
                 if dump.hold_for_upload and not (leave_running and _copy_aside(dump)):
                     done = _store(dump, steps, writer, ref)
@@ -129,6 +130,9 @@ def _store(dump: Dump, steps: Sequence[Step], writer: Writer, ref: Ref) -> Publi
         if isinstance(source, str):
             scan = tree.Scan(source)
             trees[name], total = tree.private(scan), total + scan.bytes
+    if dump.files:
+        trees[lazy.TREE] = tree.private(tree.of_files(dump.files))
+        total += sum(status.st_size for _, status in dump.files.values())
     if all(isinstance(source, str) for source in dump.trees.values()):
         writer.total = total
     tree.add_tree(writer, tree.merge(trees))

@@ -1,6 +1,10 @@
 """The runtimes and the steps that snapfs has, built from the settings."""
 
+from contextlib import AbstractContextManager
+from functools import partial
+
 from snapfs.errors import UnsupportedError
+from snapfs.restore.replica import Replica
 from snapfs.restore.runtime import Runtime
 from snapfs.restore.step import Step
 from snapfs.restore.steps.cuda.step import GpuStep
@@ -36,8 +40,16 @@ def steps(settings: Settings, *, is_first_snapshot: bool = False) -> list[Step]:
     hook_step = FirstSnapshotHookStep if is_first_snapshot else HookStep
     return [
         HostStep(settings.memory_check),
-        FilesStep(),
         ReseedStep(),
         hook_step(settings.hooks, settings.hook_deadline),
+        FilesStep(settings.exclude, partial(_mount_tree, settings.state)),
         GpuStep(settings.gpu_deadline),
     ]
+
+
+def _mount_tree(
+    state: str, replica: Replica, subtree: bytes, path: str
+) -> AbstractContextManager[None]:
+    from snapfs.replicas import sharing  # Only a worker that lacks a mapped file needs it.
+
+    return sharing.mounted(state, replica, subtree, path)

@@ -10,23 +10,25 @@ import os
 import time
 from contextlib import suppress
 
-from snapfs.errors import NotFoundError, SnapfsError
+from snapfs.errors import CorruptError, NotFoundError, SnapfsError
+from snapfs.format.head import Head
 from snapfs.format.ref import Ref
+from snapfs.reader import Reader, Snapshot
 from snapfs.replicas import main
 from snapfs.replicas.messages import Launch
 from snapfs.repository import Repository
 from snapfs.repository.records import CONNECTIONS
 from snapfs.restore import registry
 from snapfs.restore.criu import program as criu
-from snapfs.restore.description import Fingerprint
+from snapfs.restore.description import Files, Fingerprint
 from snapfs.restore.dump import Dump
 from snapfs.restore.replica import Replica
 from snapfs.restore.step import Step
 from snapfs.settings import Settings
-from snapfs.warm import names
-from snapfs.warm.find import Found, digest_cache
+from snapfs.warm import fit, names, variables
+from snapfs.warm.find import Found
 from snapfs.warm.fingerprint import loaded, opens
-from snapfs.warm.fingerprint.code import Code, identify
+from snapfs.warm.fingerprint.code import Code, Listing, identify
 from snapfs.warm.fingerprint.volumes import Volumes
 
 log = logging.getLogger(__name__)
@@ -77,7 +79,7 @@ class FingerprintStep(Step):
         if self._replica.signalled:  # Every replica would get that signal, or be shutting down.
             raise SnapfsError("the workload was sent a signal before its snapshot.")
         found, began = self._found, time.time_ns()
-        code = Code(digest_cache(self._settings, found.key), self._search_path())
+        code = Code(fit.digest_cache(self._settings, found.key), self._search_path())
         listing = code.listing(self._loaded_code())
         loaded.check_unchanged(listing, began)  # A file may have changed while they were hashed.
         dump.trees[names.LISTING] = folder = os.path.join(dump.folder, os.fsdecode(names.LISTING))
@@ -85,14 +87,35 @@ class FingerprintStep(Step):
         path = os.path.join(folder, os.fsdecode(names.LISTING_FILE))
         with open(path, "w", encoding="ascii") as file:
             file.write(json.dumps(listing))
+        carried = {file.path for file in (dump.description.files or Files()).lazy}
+        plan = self._replica.plan
+        inherited = variables.digests(plan.inherited_env, {*plan.env, *plan.start_env})
         dump.description.fingerprint = Fingerprint(
-            key=found.key, code=identify(listing), rootfs=found.rootfs, origin=found.origin
+            key=found.key,
+            code=identify(listing),
+            rootfs=found.rootfs,
+            origin=found.origin,
+            carried=_leading_to(carried, listing),
+            variables=None if found.rootfs else inherited,
+            failures=dict(found.failures.get(fit.system_of(dump.description), {})),
         )
 
     def stored(self, dump: Dump) -> None:
-        """Before the ref moves, tag the snapshot that it names if that is for another key."""
-        if not self._found.rootfs:
-            with Repository.open(self._settings, writable=True) as repository:
+        """Before the ref moves, tag the snapshots that other kinds of worker still need."""
+        with (
+            Repository.open(self._settings, writable=True) as repository,
+            Reader(self._settings) as reader,
+        ):
+
+            def is_for_others(head: Head) -> bool:
+                with suppress(CorruptError, NotFoundError):
+                    return head.id != self._found.damaged and fit.is_for_others(
+                        self._settings, Snapshot(reader, head), dump.description
+                    )
+                return False
+
+            names.keep_for_others(repository.refs, self._ref, self._found.key, is_for_others)
+            if not self._found.rootfs:
                 names.make_room(repository.refs, self._ref, self._found.key)
 
     def after_warm_up(self, replica: Replica) -> None:
@@ -156,3 +179,17 @@ class FingerprintStep(Step):
             ThreadPoolExecutor(CONNECTIONS) as pool,
         ):
             Verification(repository, pool, old).run(quick=False)
+
+
+def _leading_to(files: set[str], listing: Listing) -> list[str]:
+    """Return the paths in a listing that are these files, or links to them."""
+    if not files:
+        return []
+    identities = {_identity(path) for path in files} - {None}
+    return [path for path in listing if path in files or _identity(path) in identities]
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return (status := os.stat(path)).st_dev, status.st_ino
+    return None

@@ -2,6 +2,8 @@
 
 import json
 import os
+import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,10 +19,10 @@ from snapfs.format import description, keys
 from snapfs.format.ref import Ref
 from snapfs.reader import Reader, Snapshot
 from snapfs.replicas.trust import warning_of_plain_http
-from snapfs.restore.description import Description
+from snapfs.restore.description import Description, Fingerprint
 from snapfs.settings import Settings
-from snapfs.warm import names
-from snapfs.warm.fingerprint.code import Code, Listing, identify
+from snapfs.warm import failures, fit, names
+from snapfs.warm.fingerprint.code import identify
 from snapfs.warm.recipe import Recipe
 
 
@@ -36,14 +38,33 @@ class Found(NamedTuple):
     damaged: str | None = None  # The id of a snapshot whose data failed its check.
     is_writable: bool = False  # Whether the store can be written, so a working set can be saved.
 
+    # What the snapshot to restore notes: its `fit.system_of`, and its fingerprint.
+    system: str | None = None
+    fingerprint: Fingerprint | None = None
+    tried: tuple[str, ...] = ()  # The ids of the snapshots that have failed to restore.
+    # For each system that those came from, the causes that a new snapshot from it must note.
+    failures: Mapping[str, Mapping[str, int]] = {}
+
     def failed(self, error: SnapfsError, reason: str) -> "Found":
         """Return a copy without `snapshot`, which couldn't be read or restored."""
-        damaged = self.snapshot if isinstance(error, CorruptError) else None
-        return self._replace(snapshot=None, reason=reason, damaged=damaged)
+        found = self._replace(snapshot=None, reason=self.reason or reason, is_surprise=True)
+        if self.snapshot:
+            found = found._replace(tried=(*self.tried, self.snapshot))
+        if isinstance(error, CorruptError):
+            return found._replace(damaged=self.snapshot)
+        if not (self.system and self.fingerprint) or isinstance(error, StoreError):
+            return found
+        cause, earlier = failures.cause_of(reason), failures.recent(self.fingerprint.failures)
+        if cause in earlier:
+            return found._replace(unstorable=self.unstorable or failures.UNSTORABLE)
+        causes = earlier | {cause: int(time.time())}
+        return found._replace(failures={**self.failures, self.system: causes})
 
-
-def digest_cache(settings: Settings, key: str) -> str:
-    return os.path.join(settings.state, "fingerprints", f"{key}.code")
+    def with_snapshot(self, snapshot: Snapshot) -> "Found":
+        described = description.of(snapshot.head)
+        return self._replace(
+            snapshot=snapshot.id, system=fit.system_of(described), fingerprint=described.fingerprint
+        )
 
 
 def find(settings: Settings, recipe: Recipe) -> Found:
@@ -69,9 +90,12 @@ def find(settings: Settings, recipe: Recipe) -> Found:
         return finder.with_ref(newest)
 
 
-def _describe_change(path: str) -> str:
-    is_gone = os.path.isabs(path) and not os.path.exists(path)
-    return f"{path} {'is missing' if is_gone else 'has changed since the snapshot'}."
+def find_spare(settings: Settings, recipe: Recipe, found: Found) -> Found:
+    """After a failed restore, look for a snapshot from another system that may do better."""
+    with Reader(settings) as reader, suppress(SnapfsError):
+        if spare := _Finder(reader, recipe, None).spare(found):
+            return found.with_snapshot(spare)
+    return found
 
 
 def _own_folders(settings: Settings) -> list[str]:
@@ -155,10 +179,10 @@ class _Finder:
                 # A user who pins a container's snapshot expects a restore, and so gets a warning.
                 is_new = not self._ref.id or newest.head.kind == "image"
                 reason = self._why_none_fits(newest, found)
-            elif path := self._changed(snapshot):
-                reason = _describe_change(path)
             else:
-                return found._replace(snapshot=snapshot.id, is_writable=self._is_writable)
+                reason = fit.misfit(self._settings, snapshot) or ""
+                if fitting := self.spare(found) if reason else snapshot:
+                    return found.with_snapshot(fitting)._replace(is_writable=self._is_writable)
         except SnapfsError as error:
             if not self._recipe.may_start_cold(found.rootfs):
                 raise self._recipe.refusal(str(error), type(error)) from error
@@ -207,8 +231,8 @@ class _Finder:
         if not all(volume in volumes for volume in then):
             cause = f"{self._ref} loaded code from its volumes, and these are other volumes."
             raise self._recipe.refusal(cause, NotFoundError)
-        if path := self._changed(pinned):
-            raise self._recipe.refusal(_describe_change(path), NotFoundError)
+        if change := fit.changed_code(self._settings, pinned):
+            raise self._recipe.refusal(change, NotFoundError)
 
     def _cold(self, found: Found, reason: str, is_new: bool) -> Found:
         return found._replace(reason=reason, is_surprise=not is_new)
@@ -281,26 +305,27 @@ class _Finder:
             return tree.publish_tree(writer, name, whole, described)["id"]
 
     def _candidate(self, newest: Snapshot, key: str) -> Snapshot | None:
-        def fits(snapshot: Snapshot) -> bool:
-            made = names.fingerprint(snapshot.head)
-            return made is not None and made.key == key
-
-        if fits(newest):
+        if names.has_key(newest.head, key):
             return newest
         with suppress(NotFoundError):
-            if not self._ref.id and fits(other := self.open(names.for_key(self._ref, key))):
-                return other
+            if not self._ref.id:
+                other = self.open(names.for_key(self._ref, key))
+                return other if names.has_key(other.head, key) else None
         return None
 
-    def _changed(self, snapshot: Snapshot) -> str | None:
-        def load() -> Listing:
-            file = snapshot.open(names.LISTING + b"/" + names.LISTING_FILE)
-            listing: Listing = json.loads(bytes(file.read(0, file.size)))
-            return listing
-
-        made = names.fingerprint(snapshot.head)
-        assert made
-        return Code(digest_cache(self._settings, made.key)).changed(made.code, load)
+    def spare(self, found: Found) -> Snapshot | None:
+        """Return a snapshot that was kept for other systems, fits here, and hasn't been tried."""
+        for tag in () if self._ref.id else names.spares(self._ref, found.key):
+            try:
+                other = self.open(tag)
+                is_open = other.id not in found.tried and names.has_key(other.head, found.key)
+                if is_open and not fit.misfit(self._settings, other):
+                    return other
+            except (CorruptError, UnsupportedError):
+                continue
+            except SnapfsError:  # The tags are used in order, so none follows a missing one.
+                break
+        return None
 
     def _exists(self, id: str | None) -> bool:
         with suppress(SnapfsError):

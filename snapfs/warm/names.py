@@ -1,14 +1,15 @@
 """The refs under which `run` and `serve` keep snapshots.
 
-Finding a snapshot reads at most two refs and lists nothing. The ref itself names the newest
+Finding a snapshot reads a few refs, usually one, and lists nothing. The ref itself names the newest
 snapshot. If that replaces something that is still needed, the old snapshot gets a tag of its own
 under the same name. This applies to a snapshot for another kind of worker, and to the rootfs that
-cold starts begin from.
+cold starts begin from. Snapshots with one key that come from different systems get numbered tags.
 
 This module points refs only at heads that it has just read from another ref, so `gc` can't have
 deleted their packs.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from snapfs.errors import CorruptError, NotFoundError, UnsupportedError
@@ -21,6 +22,9 @@ from snapfs.restore.description import Fingerprint
 LISTING = b"fingerprint"  # The folder in a snapshot that lists the code files it has loaded.
 LISTING_FILE = b"code.json"
 
+# How many other systems keep a snapshot of one key. An upgrade of a whole fleet leaves one behind.
+MAX_SPARES = 7
+
 _TAG_SIZE = 115  # Leaves room for a suffix within a tag's 128 characters.
 
 
@@ -28,8 +32,17 @@ def for_key(ref: Ref, key: str) -> Ref:
     return _beside(ref, key[:12])
 
 
+def spares(ref: Ref, key: str) -> list[Ref]:
+    """Return the tags for the key's snapshots from other systems. They are used in this order."""
+    return [_beside(ref, f"{key[:10]}-{number}") for number in range(1, MAX_SPARES + 1)]
+
+
 def fingerprint(head: Head | None) -> Fingerprint | None:
     return description.of(head).fingerprint if head else None
+
+
+def has_key(head: Head | None, key: str) -> bool:
+    return (made := fingerprint(head)) is not None and made.key == key
 
 
 def rootfs_of(head: Head | None) -> str | None:
@@ -47,11 +60,26 @@ def make_room(refs: Refs, ref: Ref, key: str) -> None:
         refs.point(for_key(ref, made.key), held)
 
 
+def keep_for_others(refs: Refs, ref: Ref, key: str, is_for_others: Callable[[Head], bool]) -> None:
+    """Give the key's snapshot a spare tag if other workers need it, before it is replaced."""
+    heads = (_held(refs, one) for one in (ref, for_key(ref, key)))
+    held = next((head for head in heads if has_key(head, key)), None)
+    if not (held and is_for_others(held)):
+        return
+    tags = spares(ref, key)
+    for tag in tags:
+        other = _held(refs, tag)
+        if not (other and has_key(other, key) and other.id != held.id and is_for_others(other)):
+            break
+    else:
+        tag = min(tags, key=lambda tag: refs.resolve(tag).created)
+    refs.point(tag, held)
+
+
 def update_key_tag(refs: Refs, ref: Ref, key: str) -> None:
     """If the key has a tag of its own, move it from the stale snapshot to the ref's new one."""
     new = _held(refs, ref)
-    made = fingerprint(new)
-    if new and made and made.key == key and _held(refs, for_key(ref, key)):
+    if new and has_key(new, key) and _held(refs, for_key(ref, key)):
         refs.point(for_key(ref, key), new)
 
 

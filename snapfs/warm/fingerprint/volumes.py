@@ -8,7 +8,6 @@ opens, every source file and library in the volumes counts as code.
 
 import ctypes
 import os
-import re
 import struct
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -21,8 +20,6 @@ AT_SYMLINK_FOLLOW = 0x400
 HANDLE_OFFSET = opens.EVENT.size + 12
 HANDLE = struct.Struct("Ii")  # The header of a file handle: its size and type.
 MAX_HANDLE_SIZE = 128
-
-_LIBRARY = re.compile(r"\.so(\.\d+)*$")
 
 
 class Volumes:
@@ -49,7 +46,7 @@ class Volumes:
         code = set(self._sources)
         paths = list(self._paths())
         for path in paths:
-            is_code = path.endswith(loaded.SOURCES) or _LIBRARY.search(path)
+            is_code = path.endswith(loaded.SOURCES) or places.LIBRARY.search(path)
             if not (is_code or os.path.basename(path) in named):
                 continue
             handle = None if opened is None else _handle(path)

@@ -20,7 +20,7 @@ def source(tmp_path, monkeypatch):
 
 
 def changed(note, listing):
-    return Code(str(note)).changed(identify(listing), lambda: listing)
+    return next(Code(str(note)).changes(identify(listing), lambda: listing), None)
 
 
 def test_another_worker_needs_only_the_same_content(source, tmp_path):
@@ -42,7 +42,7 @@ def test_an_edit_that_keeps_size_and_mtime_is_noticed(source, tmp_path):
 def test_a_known_listing_is_checked_without_reading_anything(source, tmp_path, monkeypatch):
     listing = Code(str(tmp_path / "note")).listing([str(source)])
     monkeypatch.setattr(code, "_digest", None)
-    assert Code(str(tmp_path / "note")).changed(identify(listing), None) is None
+    assert not list(Code(str(tmp_path / "note")).changes(identify(listing), None))
 
 
 @pytest.mark.parametrize("damage", ["", "[1, 2]", '{"a": 1}', '["a", {"b": 1}]'])

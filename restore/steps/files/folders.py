@@ -1,0 +1,80 @@
+"""Making the folders that a replica's files need, and giving its lazy files their names.
+
+A workload may open a mapped file again by its name. So where the file's folder is missing, an empty
+one is made on the host, and the replica alone sees the snapshot's folder mounted on it.
+"""
+
+import os
+import stat
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import partial
+
+from snapfs.restore import registry
+from snapfs.restore.description import Files
+from snapfs.restore.errors import RestoreError
+from snapfs.restore.linux import syscalls
+from snapfs.restore.registry import RegistryEntry
+from snapfs.restore.replica import Replica
+from snapfs.restore.steps.files import places
+
+
+def make(files: Files, path: str) -> list[str]:
+    """Make a folder and those above it as the workload had them. Return the new ones."""
+    made, known = [], {folder.path: folder for folder in files.folders}
+    for folder in filter(None, map(known.get, places.ancestors(f"{path}/"))):
+        try:
+            os.mkdir(folder.path, folder.mode)
+        except FileExistsError:
+            # Anyone can make a folder in /tmp, and could then replace the workload's files.
+            is_open = os.stat(os.path.dirname(folder.path)).st_mode & stat.S_ISVTX
+            is_private = not folder.mode & 0o077
+            if is_open and is_private and os.lstat(folder.path).st_uid != folder.owner[0]:
+                raise RestoreError(
+                    f"{folder.path} was a private folder of the workload, and belongs to another "
+                    "user here. Move it away, or take the snapshot again."
+                ) from None
+            continue
+        os.chown(folder.path, *folder.owner)
+        os.chmod(folder.path, folder.mode)
+        made.append(folder.path)
+    return made
+
+
+def lend(replica: Replica, files: Files, served: Collection[str], mount: str) -> list[str]:
+    """Mount the snapshot's folders on those that the worker lacks, and return them."""
+    lent_by_others = _lent_by_others(replica.entry)
+    writable = [*files.own_folders, *(file.path for file in files.on_host)]
+    lent: list[str] = []
+    for folder in sorted(set(map(os.path.dirname, served))):
+        if places.is_below(folder, lent) or any(places.is_below(p, [folder]) for p in writable):
+            continue
+        # Without a mount point, as on a read-only disk, only the names are missing.
+        with suppress(OSError):
+            if os.path.lexists(folder) and (folder not in lent_by_others or os.listdir(folder)):
+                continue
+            shared = lent_by_others.intersection(places.ancestors(f"{folder}/"))
+            replica.entry.notes.mountpoints += [*shared, *make(files, folder)]
+            replica.save()
+            bind = partial(syscalls.mount, mount + folder, folder, flags=syscalls.MS_BIND)
+            replica.inside.call(bind)
+            lent.append(folder)
+    return lent
+
+
+def remove_mountpoints(entry: RegistryEntry) -> None:
+    """Remove the empty folders that `lend` made, unless another replica has a mount on them."""
+    if entry.notes.mountpoints:
+        mountpoints, entry.notes.mountpoints = entry.notes.mountpoints, []
+        registry.save(entry)  # Of two replicas that end together, one must see that it is last.
+        remove_empty(set(mountpoints) - _lent_by_others(entry))
+
+
+def remove_empty(folders: Iterable[str]) -> None:
+    for folder in sorted(folders, reverse=True):
+        with suppress(OSError):
+            os.rmdir(folder)
+
+
+def _lent_by_others(entry: RegistryEntry) -> set[str]:
+    return {path for other in registry.others(entry) for path in other.notes.mountpoints}

@@ -1,0 +1,111 @@
+"""Which files and folders a frozen workload uses, and how, as /proc shows it."""
+
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from snapfs.restore.linux import processes
+
+_DELETED = " (deleted)"
+_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+_FDINFO = re.compile(rb"pos:\s*(\d+)\nflags:\s*(\d+)")
+
+
+class Descriptor(NamedTuple):
+    flags: int
+    position: int
+
+    @property
+    def writes(self) -> bool:
+        return self.flags & os.O_ACCMODE != os.O_RDONLY
+
+
+class Use:
+    """One file, with all that the workload's processes do with it."""
+
+    def __init__(self, path: str, link: str, status: os.stat_result) -> None:
+        self.path = path
+        self.link = link  # A path in /proc that opens the file, whatever is mounted where.
+        self.status = status
+        self.descriptors: list[Descriptor] = []
+        self.is_mapped = False
+        self.is_written = False  # Whether it was opened for writing, for a mapping or otherwise.
+
+    def has_changed_since(self, started_ns: int) -> bool:
+        """Tell whether the file is younger than a process, whose start is known to one tick.
+
+        In case of doubt, the workload has made a file that it writes, and not one that it reads.
+        """
+        margin = -_TICK_NS if self.is_written else _TICK_NS
+        return self.status.st_ctime_ns > started_ns + margin
+
+
+class Uses(NamedTuple):
+    files: list[Use]  # Regular files, FIFOs and folders, each under a name that it still has.
+    deleted: set[str]  # The former paths of the others.
+
+
+def find(pids: Sequence[int], *, with_streams: bool) -> Uses:
+    """Without `with_streams`, leave out writes to the first process's stdout and stderr."""
+    found: dict[str, Use] = {}
+    deleted = set()
+    streams = set() if with_streams else {_target(f"/proc/{pids[0]}/fd/{fd}") for fd in (1, 2)}
+    for link in chain.from_iterable(map(_links, pids)):
+        path = _target(link)
+        if not path.startswith("/"):
+            continue
+        status = os.stat(link)
+        if path.endswith(_DELETED) and not os.path.lexists(f"/proc/{pids[0]}/root{path}"):
+            deleted.add(path.removesuffix(_DELETED))
+            continue
+        descriptor = _descriptor(link) if "/fd/" in link else None
+        if path in streams and descriptor and descriptor.writes:
+            continue
+        if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFDIR):
+            use = found.setdefault(path, Use(path, link, status))
+            if descriptor:
+                use.descriptors.append(descriptor)
+                use.is_written |= descriptor.writes
+            elif "/map_files/" in link:
+                use.is_mapped = True
+                use.is_written |= bool(os.lstat(link).st_mode & stat.S_IWUSR)
+    return Uses(sorted(found.values(), key=lambda use: use.path), deleted)
+
+
+def started_ns(pid: int) -> int:
+    """Return when a process started, on the clock of file times."""
+    booted = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+    return booted + (processes.started(pid) or 0) * _TICK_NS
+
+
+def temporary_folders(pids: Sequence[int]) -> set[str]:
+    variables = (item for pid in pids for item in _environment(pid))
+    values = {item.partition("=")[2] for item in variables if item.startswith("TMPDIR=/")}
+    return set(map(os.path.realpath, values))
+
+
+def _environment(pid: int) -> list[str]:
+    return os.fsdecode(processes.read(f"/proc/{pid}/environ")).split("\0")
+
+
+def _links(pid: int) -> Iterator[str]:
+    yield f"/proc/{pid}/cwd"
+    for folder in (f"/proc/{pid}/fd", f"/proc/{pid}/map_files"):
+        yield from (f"{folder}/{name}" for name in processes.listing(folder))
+
+
+def _target(link: str) -> str:
+    try:
+        return os.readlink(link)
+    except FileNotFoundError:  # The descriptor is closed, or the process's main thread has ended.
+        return ""
+
+
+def _descriptor(link: str) -> Descriptor:
+    found = _FDINFO.match(processes.read(link.replace("/fd/", "/fdinfo/")))
+    assert found
+    return Descriptor(flags=int(found[2], 8), position=int(found[1]))

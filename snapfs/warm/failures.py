@@ -1,0 +1,28 @@
+"""Remembering failed restores, so that a lasting cause doesn't store a snapshot at every start.
+
+A snapshot that replaces a failed one notes the cause. If it fails for the same cause, a third
+snapshot would most likely fail too.
+"""
+
+import re
+import time
+from collections.abc import Mapping
+
+from snapfs.warm.fingerprint.code import identify
+
+# A cause is forgotten after this many seconds, so that a fleet recovers by itself once it is gone.
+MEMORY = 86_400
+
+UNSTORABLE = (
+    "the snapshot before this one failed to restore in the same way. Remove the cause, or "
+    "`snapfs rm` the ref to store a new snapshot now. Otherwise one is stored a day after the last."
+)
+
+
+def cause_of(reason: str) -> str:
+    """Return a name for a failure that doesn't depend on the paths and numbers in its message."""
+    return identify(re.sub(r"\S*[/\d]\S*", "", reason.partition("\n")[0]))[:8]
+
+
+def recent(causes: Mapping[str, int]) -> dict[str, int]:
+    return {cause: at for cause, at in causes.items() if abs(time.time() - at) < MEMORY}
