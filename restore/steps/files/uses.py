@@ -1,17 +1,21 @@
 """Which files and folders a frozen workload uses, and how, as /proc shows it."""
 
+import ctypes
 import os
 import re
 import stat
+import struct
 import time
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from snapfs.restore.linux import processes
+from snapfs.restore.linux import processes, syscalls
 
 _DELETED = " (deleted)"
 _TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+_AT_FDCWD, _STATX_BTIME = -100, 0x800
+_STATX = struct.Struct("=I76xqI")  # The mask and the birth time in `struct statx`.
 _FDINFO = re.compile(rb"pos:\s*(\d+)\nflags:\s*(\d+)")
 
 
@@ -40,6 +44,8 @@ class Use:
 
         In case of doubt, the workload has made a file that it writes, and not one that it reads.
         """
+        if stat.S_ISDIR(self.status.st_mode):  # Its ctime moves with every file that is added.
+            return (_birth_ns(self.link) or self.status.st_ctime_ns) > started_ns - _TICK_NS
         margin = -_TICK_NS if self.is_written else _TICK_NS
         return self.status.st_ctime_ns > started_ns + margin
 
@@ -86,6 +92,14 @@ def temporary_folders(pids: Sequence[int]) -> set[str]:
     variables = (item for pid in pids for item in _environment(pid))
     values = {item.partition("=")[2] for item in variables if item.startswith("TMPDIR=/")}
     return set(map(os.path.realpath, values))
+
+
+def _birth_ns(path: str) -> int | None:
+    """Return when a file was made, if its filesystem knows."""
+    found = ctypes.create_string_buffer(256)
+    failed = syscalls.libc.statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, found)
+    mask, seconds, nanoseconds = _STATX.unpack_from(found)
+    return None if failed or not mask & _STATX_BTIME else int(seconds * 10**9 + nanoseconds)
 
 
 def _environment(pid: int) -> list[str]:

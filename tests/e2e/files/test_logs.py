@@ -1,0 +1,65 @@
+"""Logs that are missing, have grown or were rotated. No line is lost or overwritten."""
+
+import os
+import shutil
+import stat
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from snapfs.errors import SnapfsError
+
+
+def logger(job, name, mode):
+    Path("out").mkdir()
+    Path("out", name).touch()
+    return job(f"""
+        log = open("out/{name}", {mode!r}, buffering=1)
+        os.fchmod(log.fileno(), 0o640)
+        log.write("set-up\\n")
+    """)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [*(("app.log", mode) for mode in ("a", "a+", "w", "w+", "r+")), ("events", "w")],
+)
+def test_replicas_add_to_a_log_however_it_was_opened(job, name, mode):
+    (job := logger(job, name, mode)).run().ask("log.write('original\\n')")
+    job.stop()
+    path = Path("out", name)
+    path.chmod(0o600)
+    first, second = job.run(), job.run()
+    assert first["restored"] and second["restored"]
+    for replica, line in ((first, "one"), (second, "two"), (first, "three")):
+        replica.ask(f"log.write('{line}\\n')")
+    assert path.read_text() == "set-up\noriginal\none\ntwo\nthree\n"
+
+    job.stop()
+    shutil.rmtree("out")
+    job.restore().ask("log.write('elsewhere\\n')")
+    assert path.read_text() == ("elsewhere\n" if name == "app.log" else "set-up\nelsewhere\n")
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+
+
+def test_a_rotated_log_gets_no_hole(job):
+    (job := logger(job, "app.log", "w")).checkpoint()
+    os.truncate("out/app.log", 0)
+    job.restore().ask("log.write('after\\n')")
+    assert Path("out/app.log").read_text() == "after\n"
+
+
+def test_an_archive_that_is_being_written_is_no_log(job):
+    job = job("""
+        import zipfile
+        archive = zipfile.ZipFile(open("result.zip", "wb", buffering=0), "w")
+    """)
+    job.store()
+    os.unlink("result.zip")
+    job.restore().ask("archive.writestr('name', 'text'), archive.close()")
+    job.stop()
+    with pytest.raises(SnapfsError, match=r"result\.zip has changed"):
+        job.restore()
+    with zipfile.ZipFile("result.zip") as archive:
+        assert archive.read("name") == b"text"
