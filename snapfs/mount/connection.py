@@ -90,6 +90,13 @@ class Connection:
         """Have the kernel queue again the requests that a dead server took and never answered."""
         os.write(self.fd, _OUT_HEADER.pack(_OUT_HEADER.size, _NOTIFY_RESEND, 0))
 
+    def set_read_ahead(self, size: int) -> None:
+        """Raise this mount's read-ahead, which the first request can only lower. It needs /sys."""
+        if self._mounted:
+            path = f"/sys/class/bdi/{self._mounted.device}/read_ahead_kb"
+            with suppress(OSError), open(path, "wb", buffering=0) as file:
+                file.write(b"%d" % (size >> 10))
+
     def detach(self) -> None:
         """Take the mount off its path, unless it has gone already and another is there."""
         if self._mounted and mountinfo.at(self.path) == self._mounted and self.alive:

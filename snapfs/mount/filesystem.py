@@ -12,6 +12,7 @@ import logging
 import os
 import stat
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Executor
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import TypeVar
@@ -23,6 +24,7 @@ from pyfuse3 import EntryAttributes, FUSEError, ReaddirToken, RequestContext
 from snapfs.errors import SnapfsError
 from snapfs.format import limits
 from snapfs.format.head import Head
+from snapfs.mount.dense import DenseReads
 from snapfs.mount.nearby import Nearby
 from snapfs.mount.push import Pusher
 from snapfs.mount.stream import ReadStream
@@ -107,11 +109,13 @@ class Filesystem(pyfuse3.Operations):
 
     on_init: Callable[[], None]
     pusher: Pusher | None = None  # Without one, the kernel has to ask for every byte.
+    # Set where files are read through mappings, and not in sequence. It runs their read-ahead.
+    dense_pool: Executor | None = None
 
     def __init__(self, reader: BaseReader, tree: MountedTree | None) -> None:
         self._reader = reader
         self._trees = {0: tree} if tree else {}
-        self._files: dict[int, tuple[MountedTree, File, ReadStream]] = {}
+        self._files: dict[int, tuple[MountedTree, File, ReadStream | DenseReads]] = {}
         self._serials = itertools.cycle(range(1 << 64 - INODE_BITS))
         self._waits: set[trio.CancelScope] = set()
         self._abandoned = False
@@ -199,7 +203,7 @@ class Filesystem(pyfuse3.Operations):
             # A mount of a whole store may have closed this snapshot and opened it again.
             if fh not in self._files or self._files[fh][0] is not tree:
                 file = tree.snapshot.file(node)
-                self._files[fh] = tree, file, ReadStream(file, inode, self.pusher)
+                self._files[fh] = tree, file, self._follow(file, inode)
             _, file, stream = self._files[fh]
             if not noted:
                 noted = True
@@ -226,6 +230,11 @@ class Filesystem(pyfuse3.Operations):
         found.f_files = sum(head.entries for head in heads)
         found.f_namemax = NAME_MAX
         return found
+
+    def _follow(self, file: File, inode: int) -> ReadStream | DenseReads:
+        if self.dense_pool:
+            return DenseReads(file, self.dense_pool)
+        return ReadStream(file, inode, self.pusher)
 
     def _handle(self, inode: int) -> int:
         return next(self._serials) << INODE_BITS | inode

@@ -10,6 +10,7 @@ import fcntl
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 from snapfs.mount.connection import Connection
@@ -18,6 +19,10 @@ from snapfs.reader import Snapshot
 
 if TYPE_CHECKING:
     from snapfs.mount.loop import RequestLoop
+
+# For files this large in all, a page fault reads more around itself. Each request then costs the
+# server's one thread less for each byte, and a sparse reader fetches more than it needs.
+LARGE, LARGE_READ_AHEAD = 1 << 30, 1 << 20
 
 
 class Ticket(NamedTuple):
@@ -42,6 +47,7 @@ class SharedMount:
         self._changing = threading.Lock()
         self._loop: RequestLoop | None = None
         self._is_closed = False
+        self._pool = ThreadPoolExecutor(snapshot.connections, "dense")
 
     @property
     def ticket(self) -> Ticket | None:
@@ -70,12 +76,18 @@ class SharedMount:
                 self._loop.stop(has_successor=True)
                 self._loop.wait()
         finally:
+            self._pool.shutdown(wait=False, cancel_futures=True)
             self._connection.close()
 
     def _serve(self, subtree: bytes) -> None:
         filesystem = filesystem_of(self._snapshot.reader, self._snapshot, subtree)
         from snapfs.mount.loop import RequestLoop
 
+        filesystem.dense_pool = self._pool
+        size = sum(node.entry.size for node in self._snapshot.walk(subtree))
+        self._snapshot.expect(size)
+        if size >= LARGE:
+            self._connection.set_read_ahead(LARGE_READ_AHEAD)
         with self._changing:
             if self._is_closed:
                 return

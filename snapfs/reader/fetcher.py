@@ -18,7 +18,7 @@ from snapfs.format import record
 from snapfs.format.pack import Chunk
 from snapfs.reader.handover import Handover
 from snapfs.reader.link import Link
-from snapfs.reader.queue import DEMAND, HOT, JOB_BYTES, REQUEST_BYTES, Queue, Request, Want
+from snapfs.reader.queue import AHEAD, DEMAND, HOT, JOB_BYTES, REQUEST_BYTES, Queue, Request, Want
 from snapfs.reader.runner import MIN_JOB, Runner
 from snapfs.reader.stragglers import CHECK_INTERVAL, Stragglers
 from snapfs.repository import Repository
@@ -143,6 +143,15 @@ class Fetcher:
             with self._lock:
                 self._queue.add((c for c in missing if c.id not in self.memory), rank)
                 self._dispatch()
+
+    def load(self, chunks: Sequence[Chunk]) -> None:
+        """Bring chunks into the memory cache. This thread waits only if the disk cache has them."""
+        missing = [chunk for chunk in chunks if chunk.id not in self.memory]
+        if not self._may_be_cached(missing):
+            self.prefetch(missing, AHEAD)
+            return
+        for chunk, data in zip(missing, self.get(missing, AHEAD), strict=True):
+            self.memory.put(chunk.id, data, chunk.size)
 
     def expect(self, size: int) -> None:
         """Announce bulk reads of this many bytes, so that workers start if they are worth it."""

@@ -317,6 +317,11 @@ class File:
         extents = self.snapshot.with_repair(lambda head: self._extents(head, offset, size, False))
         self.snapshot.reader.fetcher.prefetch(_chunks(extents), RANKS[urgency])
 
+    def load(self, offset: int, size: int) -> None:
+        """Like `prefetch`, but also bring what the disk cache has into the memory cache."""
+        extents = self.snapshot.with_repair(lambda head: self._extents(head, offset, size, False))
+        self.snapshot.reader.fetcher.load(_chunks(extents))
+
     def _read(self, head: Head, offset: int, size: int, urgency: str) -> list[Bytes]:
         rank = RANKS[urgency]
         extents = self._extents(head, offset, size)

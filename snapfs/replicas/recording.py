@@ -12,10 +12,12 @@ from contextlib import suppress
 
 from snapfs.errors import ReadOnlyError, SnapfsError
 from snapfs.reader import Snapshot
+from snapfs.reader.snapshot import Touch
 from snapfs.replicas.failures import explained
 from snapfs.restore.addresses import blocks
 from snapfs.restore.defaults import STOP_GRACE
 from snapfs.restore.replica import Replica
+from snapfs.restore.steps.files import lazy
 from snapfs.restore.steps.hooks import workload
 from snapfs.settings import Settings
 
@@ -30,6 +32,9 @@ PROBE_DELAY = 0.5
 PREFETCH_STEP = 64 << 20
 # How often a recording looks for the first answer. Each look lists one process's descriptors.
 LOOK_INTERVAL = 0.05
+# A working set holds this much of the mapped files. More would arrive long before it is read, and
+# would then come from the disk cache, which is slower than their own read-ahead from the store.
+MAX_MAPPED_BYTES = 256 << 20
 
 
 class Recorder:
@@ -108,7 +113,7 @@ class Recorder:
         with self._storing:
             if not (snapshot := self._snapshot):
                 return
-            touched = dict(snapshot.touched or {})
+            touched = _without_late_mapped(dict(snapshot.touched or {}))
             snapshot.touched = None
             if self._replica.plan.recording != "by default":
                 snapshot.reader.fetcher.drop_fill()  # It would delay the upload, which is awaited.
@@ -164,3 +169,15 @@ class Recorder:
                                 return
                             file.prefetch(*block, "fill")
                         start = offset + size
+
+
+def _without_late_mapped(touched: dict[bytes, Touch]) -> dict[bytes, Touch]:
+    kept, room = {}, MAX_MAPPED_BYTES
+    for id, touch in touched.items():
+        paths = [path for path, _ in touch.places.copy()]
+        if paths and all(path.startswith(lazy.TREE + b"/") for path in paths):
+            room -= touch.chunk.size
+            if room < 0:
+                continue
+        kept[id] = touch
+    return kept

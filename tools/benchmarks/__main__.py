@@ -60,6 +60,7 @@ FAST = {
     "fast-publish": fast.publish,
     "fast-maintain": fast.maintain,
     "fast-restore": fast.restore,
+    "fast-mapped": fast.mapped,
     "fast-checkpoint": fast.checkpoint,
 }
 SCENARIOS = SHAPED | FAST

@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -151,6 +152,45 @@ def restore(lab: FastLab):
         for name in ours
     ]
     yield _comparison(lab, "Restore a heap of {}, then read every page", results, targets)
+
+
+def mapped(lab: FastLab):
+    """Restore a server that maps its weights, on a worker that lacks their file."""
+    os.link(lab.weights.path, path := lab.folder / "mapped.bin")
+    server = Workload(lab, "weights_server.py", path)
+    images, plain, recorded = (lab.objects / name for name in ("images", "plain", "recorded"))
+
+    def snapfs(store: Path, route: str = "/answer"):
+        return server.restore("model", route, "--store", f"s3://{lab.bucket}/{store.name}")
+
+    def download(trial: Trial) -> Path:
+        backend, settings = peers.FAST_DOWNLOADS[lab.best_download]
+        with ThreadPoolExecutor() as pool:
+            copies = [
+                pool.submit(peers.download, trial, name, settings, backend)
+                for name in (WEIGHTS, images.name)
+            ]
+        trial.cleanup.callback((copies[0].result() / lab.weights.path.name).rename(path).unlink)
+        return copies[1].result()
+
+    with ExitStack() as stack:
+        for folder in (images, plain, recorded):
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        with server.running("/answer", "/part") as pid:
+            server.dump(pid, images)
+            lab.link.list_once(images.name)
+            lab.snapfs("checkpoint", "model", "--pid", pid, "--store", plain)
+        path.unlink()
+        shutil.copytree(plain, recorded, copy_function=os.link)
+        server.record("model", "/answer", "--store", recorded)
+        contenders = {
+            RECORDED: snapfs(recorded),
+            UNRECORDED: snapfs(plain),
+            f"{UNRECORDED}, an answer that reads 1/16": snapfs(plain, "/part"),
+            DOWNLOAD: server.stock(download),
+        }
+        results = lab.take_turns(contenders)
+    yield _comparison(lab, "Restore a server that maps {} of bf16, then read it all", results, [])
 
 
 def checkpoint(lab: FastLab):
