@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from snapfs.restore.defaults import READY_TIMEOUT
-from snapfs.restore.description import Volume
+from snapfs.restore.description import Json, Volume
 
 
 class FirstSnapshot(Struct, frozen=True, kw_only=True):
@@ -41,6 +41,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     recording: Literal["off", "on", "if missing", "by default"] = "off"
     first_snapshot: FirstSnapshot | None = None
     is_filtered: bool = False  # Whether a cold start is refused what CRIU can't dump.
+    seccomp: Json | None = None  # The profile of a container's cold start, in OCI's format.
+    # What a cold start copies into a container: from a path inside to the worker's file or folder.
+    added_files: dict[str, str] = {}
     trace: str | None = None
 
     @property

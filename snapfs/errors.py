@@ -29,6 +29,10 @@ class StoppedError(SnapfsError):
     """A replica was asked to stop before its start was over."""
 
 
+class FilteredExitError(SnapfsError):
+    """A cold start failed before it was ready, perhaps for what snapfs's seccomp filter refused."""
+
+
 class StoreError(SnapfsError):
     """The store refused a request, and asking again would not help."""
 

@@ -1,17 +1,23 @@
 """Operations that start a workload cold once, and restore it from then on: run and serve."""
 
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from snapfs.api.base import StrPath, Verbs, optional_path
 from snapfs.api.replicas import parse_volumes, seconds
-from snapfs.errors import NotFoundError, SnapfsError, UsageError
+from snapfs.errors import SnapfsError, UsageError
 from snapfs.restore.defaults import READY_TIMEOUT
 from snapfs.results import Running
 
+if TYPE_CHECKING:
+    from snapfs.format.ref import Ref
+    from snapfs.warm.recipe import Recipe
+
 # This limit fits a batch of base64-encoded images, and a few such requests still fit in memory.
 MAX_BODY = 32 << 20
+# The limit for a seccomp profile. Docker's default one is about a hundredth of this.
+MAX_PROFILE_SIZE = 1 << 20
 
 
 class WarmVerbs(Verbs):
@@ -34,6 +40,7 @@ class WarmVerbs(Verbs):
         restore_only: bool = False,
         trace: StrPath | None = None,
         on_ready: Callable[[Running], None] | None = None,
+        seccomp: StrPath | None = None,
     ) -> Running:
         """Restore the snapshot of this command that fits this worker, or start it cold.
 
@@ -44,6 +51,10 @@ class WarmVerbs(Verbs):
         With `clean_env`, a process on the host inherits only a few harmless variables. With
         `restore_only`, this raises an error instead of starting cold, and never moves a ref. If
         `ref` is pinned to an id, a process on the host is never started cold either.
+
+        A cold start that is to be snapshotted is refused io_uring and MPTCP, and is repeated
+        without that filter if it fails before it is ready. `seccomp` is "unconfined" for no filter,
+        or the path of a profile in Docker's format for a container.
         """
         from snapfs.format.ref import Ref
         from snapfs.warm.recipe import APP, Recipe
@@ -62,11 +73,7 @@ class WarmVerbs(Verbs):
                 raise UsageError("gVisor hides app.ready() from snapfs. Give --ready a check.")
         elif ready is not None:
             _check_ready(ready)
-        if rootfs is not None and not os.fspath(rootfs):
-            raise UsageError("--rootfs is empty. Give a directory, a tar file or an image.")
         name = Ref.parse(ref)
-        if name.id and rootfs is not None:
-            raise UsageError(f"an id fixes the root filesystem. With --rootfs, use {name.name}.")
         recipe = Recipe(
             name,
             words,
@@ -74,7 +81,7 @@ class WarmVerbs(Verbs):
             ready_timeout=seconds("ready_timeout", ready_timeout, READY_TIMEOUT),
             env=_variables(env),
             setup_env=_variables(setup_env),
-            rootfs=optional_path(rootfs),
+            rootfs=_rootfs(rootfs, name),
             runtime=runtime,
             volumes=parse_volumes(volumes),
             gpus=gpus,
@@ -83,6 +90,7 @@ class WarmVerbs(Verbs):
             clean_env=clean_env,
             restore_only=restore_only,
         )
+        recipe = _with_seccomp(recipe, seccomp)
         return start(self._settings, recipe, optional_path(trace), on_ready)
 
     def serve(
@@ -102,42 +110,88 @@ class WarmVerbs(Verbs):
         restore_only: bool = False,
         trace: StrPath | None = None,
         on_ready: Callable[[Running], None] | None = None,
+        rootfs: StrPath | None = None,
+        volumes: Sequence[str] = (),
+        gpus: str | None = None,
+        seccomp: StrPath | None = None,
     ) -> Running:
         """Serve the class or the ASGI app `FILE.py:NAME` over HTTP, from its snapshot if one fits.
 
         With `detach` this returns once the port answers and the snapshot is stored. `clean_env`,
-        `restore_only` and a pinned ref work as for `run`.
+        `restore_only`, `seccomp` and a pinned ref work as for `run`.
+
+        If `ref` has a root filesystem or `rootfs` gives one, the server runs in a container, on
+        the image's own Python. FILE.py is then the host's if it exists there, and else the image's.
         """
         from snapfs.format.ref import Ref
         from snapfs.warm.recipe import Recipe
+        from snapfs.warm.served import with_server
         from snapfs.warm.start import start
 
         name = Ref.parse(ref)
         path, _, attribute = target.rpartition(":")
-        if not path.lower().endswith(".py") or not attribute.isidentifier():
+        if not path.lower().endswith(".py") or "\0" in path or not attribute.isidentifier():
             raise UsageError(f"{target[:200]!r} is not FILE.py:NAME, such as model.py:Model.")
         if not 0 < port < 65_536 or max_body < 0:
             raise UsageError("--port is from 1 to 65535, and --max-body is a size such as 32M.")
-        if not os.path.isfile(path):
-            raise NotFoundError(f"there is no file {path}. Check the path.")
         host = host.strip("[]")
         if netns is None:
             _check_port(host, port)
         address = {"SNAPFS_HOST": host, "SNAPFS_PORT": str(port), "SNAPFS_MAX_BODY": str(max_body)}
         recipe = Recipe(
             name,
-            [sys.executable, "-P", "-m", "snapfs.serving", os.path.abspath(path), attribute],
+            (),
             ready_timeout=seconds("ready_timeout", ready_timeout, READY_TIMEOUT),
             env=_variables(env) | address,
             setup_env=_variables(setup_env),
             default_env=address,
+            rootfs=_rootfs(rootfs, name),
+            volumes=parse_volumes(volumes),
+            gpus=gpus,
             netns=optional_path(netns),
             detach=bool(detach),
             clean_env=clean_env,
             restore_only=restore_only,
             served=True,
         )
+        recipe = with_server(_with_seccomp(recipe, seccomp), path, attribute)
         return start(self._settings, recipe, optional_path(trace), on_ready)
+
+
+def _rootfs(rootfs: StrPath | None, name: "Ref") -> str | None:
+    if rootfs is not None and not os.fspath(rootfs):
+        raise UsageError("--rootfs is empty. Give a directory, a tar file or an image.")
+    if name.id and rootfs is not None:
+        raise UsageError(f"an id fixes the root filesystem. With --rootfs, use {name.name}.")
+    return optional_path(rootfs)
+
+
+def _with_seccomp(recipe: "Recipe", choice: StrPath | None) -> "Recipe":
+    from snapfs.warm.recipe import UNCONFINED
+
+    if choice is None or choice == UNCONFINED:
+        return recipe._replace(is_unconfined=choice is not None)
+    from snapfs.restore.runtimes.container import profile, spec
+
+    if recipe.runtime == "runsc":
+        raise UsageError("gVisor takes no seccomp profile. Leave it out, or use --runtime runc.")
+    path, worker = os.fsdecode(choice), os.uname()
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_PROFILE_SIZE + 1)
+        if len(data) > MAX_PROFILE_SIZE:
+            raise ValueError(f"It is over the limit of {MAX_PROFILE_SIZE >> 20} MiB")
+        resolved = profile.to_oci(data, spec.CAPABILITIES, worker.machine, worker.release)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"can't use the seccomp profile {path[:200]!r}: {getattr(error, 'strerror', error)}. "
+            f"--seccomp takes a JSON file in Docker's format, or the word {UNCONFINED}."
+        ) from None
+    refusal = UsageError(
+        f"a seccomp profile is for a container, and {recipe.ref} has no root filesystem here. "
+        "Give --rootfs, or leave out --seccomp."
+    )
+    return recipe._replace(profile=resolved, host_refusal=refusal)
 
 
 def _variables(values: Mapping[str, str] | None) -> dict[str, str]:

@@ -374,7 +374,7 @@ def _reseed() -> None:
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
-        torch.manual_seed(int.from_bytes(os.urandom(8)))
+        torch.manual_seed(int.from_bytes(os.urandom(8), "big"))
 
 
 current = Listener()

@@ -26,7 +26,6 @@ def register(commands: Commands) -> None:
         default=[],
         help="the command to run; for a container, the default is its image's command",
     ).required = False
-    parser.add_argument("--rootfs", help="DIR, TAR, oci:DIR[:TAG] or docker-archive:FILE")
     parser.add_argument(
         "--ready",
         metavar="CHECK",
@@ -35,14 +34,6 @@ def register(commands: Commands) -> None:
     )
     _add_shared_flags(parser)
     parser.add_argument("--runtime", choices=("runc", "runsc"), help="for a container (runc)")
-    parser.add_argument(
-        "--volume",
-        metavar="SOURCE:TARGET[:ro]",
-        action="append",
-        default=[],
-        help="a path of this worker inside the container, never stored",
-    )
-    parser.add_argument("--gpus", metavar="WHICH", help="the GPUs that a container gets, or all")
 
     parser = commands.add(
         "serve",
@@ -83,6 +74,23 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="fail unless a snapshot can be restored: never start cold, and never move a ref",
     )
+    parser.add_argument(
+        "--seccomp",
+        metavar="FILE|unconfined",
+        help="a container's profile in Docker's format; "
+        "`unconfined` lets a cold start use io_uring and MPTCP, which prevent a snapshot",
+    )
+    parser.add_argument(
+        "--rootfs", help="a container's files: DIR, TAR, oci:DIR[:TAG] or docker-archive:FILE"
+    )
+    parser.add_argument(
+        "--volume",
+        metavar="SOURCE:TARGET[:ro]",
+        action="append",
+        default=[],
+        help="a path of this worker inside the container, never stored",
+    )
+    parser.add_argument("--gpus", metavar="WHICH", help="the GPUs that a container gets, or all")
 
 
 def _size(value: str) -> int:
@@ -101,6 +109,10 @@ def _shared(args: argparse.Namespace) -> dict[str, Any]:
         "setup_env": environment(args.setup_env),
         "clean_env": args.clean_env,
         "restore_only": args.restore_only,
+        "seccomp": args.seccomp,
+        "rootfs": args.rootfs,
+        "volumes": args.volume,
+        "gpus": args.gpus,
         "trace": args.trace,
         "on_ready": lambda started: announce(args, started),
     }
@@ -111,10 +123,7 @@ def _run(args: argparse.Namespace) -> int | None:
         return client(args).run(
             args.ref,
             args.command[1:] if args.command[:1] == ["--"] else args.command,
-            rootfs=args.rootfs,
             runtime=args.runtime,
-            volumes=args.volume,
-            gpus=args.gpus,
             ready=args.ready,
             **_shared(args),
         )["status"]

@@ -6,10 +6,10 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from snapfs import launcher, protocol
-from snapfs.errors import SnapfsError, UsageError
+from snapfs.errors import FilteredExitError, SnapfsError, StoppedError, UsageError
 from snapfs.replicas import main, messages
 from snapfs.replicas.failures import explained, require_root
 from snapfs.replicas.messages import Announcement, Ended, Launch
@@ -19,6 +19,9 @@ from snapfs.restore.linux import deadlines, oom
 from snapfs.restore.plan import Plan
 from snapfs.results import Started
 from snapfs.settings import Settings
+
+if TYPE_CHECKING:
+    from snapfs.replicas.replay import Replay
 
 PASSED_SIGNALS = (
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
@@ -40,9 +43,14 @@ def launch(settings: Settings, plan: Plan) -> "Launched":
 
 
 def launch_with(
-    supervise: Callable[[AnyLaunch, list[int]], None], request: AnyLaunch
+    supervise: Callable[[AnyLaunch, list[int]], None],
+    request: AnyLaunch,
+    replay: "Replay | None" = None,
 ) -> "Launched":
-    """Do as `launch`, with a function that adds steps of its own and calls `main.supervise`."""
+    """Do as `launch`, with a function that adds steps of its own and calls `main.supervise`.
+
+    With `replay`, a workload in the foreground gets its input from there.
+    """
     plan = request.plan
     _check(plan)
     require_root("starting a replica")
@@ -52,8 +60,10 @@ def launch_with(
         launched = Launched(ours, plan.detach)
         try:
             with its:
-                streams = () if plan.detach else (0, 1, 2)
+                streams = () if plan.detach else (replay.open() if replay else 0, 1, 2)
                 launcher.launch(supervise, request, [its.fileno(), *streams], _NAME)
+            if replay:
+                replay.forward()
             # A cold start runs, and takes signals, long before it counts as started.
             if not plan.is_restore and not plan.detach:
                 launched.pass_signals()
@@ -98,6 +108,7 @@ class Launched:
         self._supervisor: list[int] = []  # Its pid, once it has sent that.
         self._folder: str | None = None
         self._detach = detach
+        self._has_signalled = False
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -116,7 +127,12 @@ class Launched:
                 pass
 
     def await_start(self) -> None:
-        event = self._receive(deadlines.Watchdog(_NAME, lambda: self._supervisor))
+        try:
+            event = self._receive(deadlines.Watchdog(_NAME, lambda: self._supervisor))
+        except FilteredExitError as error:
+            if self._has_signalled:  # The signal came too late for the supervisor to know of it.
+                raise StoppedError(str(error)) from None
+            raise
         assert isinstance(event, Announcement)
         self.started, self.first_snapshot = event.started, event.first_snapshot
 
@@ -166,5 +182,6 @@ class Launched:
         return line
 
     def _send(self, number: int, _: object = None) -> None:
+        self._has_signalled |= number != messages.DETACH
         with suppress(OSError):
             self._channel.send(bytes([number]), socket.MSG_NOSIGNAL)

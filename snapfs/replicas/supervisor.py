@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
 
-from snapfs.errors import CorruptError, SnapfsError, StoppedError
+from snapfs.errors import CorruptError, FilteredExitError, SnapfsError, StoppedError
 from snapfs.format import description
 from snapfs.format.ref import Ref
 from snapfs.reader import Snapshot
@@ -31,7 +31,7 @@ from snapfs.replicas.opening import Opening
 from snapfs.replicas.recording import Recorder
 from snapfs.replicas.watcher import ExitWatcher
 from snapfs.restore import registry
-from snapfs.restore.criu import images, staging
+from snapfs.restore.criu import filters, images, staging
 from snapfs.restore.defaults import STOP_GRACE
 from snapfs.restore.linux import oom, syscalls
 from snapfs.restore.linux.guard import DescriptorHolder, Guard
@@ -50,6 +50,11 @@ log = logging.getLogger(__name__)
 
 # How long a signal waits for the workload's pid to be known. After that, it ends the start itself.
 PID_TIMEOUT = 5.0
+# A workload that one of these signals has ended was stopped from outside. It has not failed.
+_OUTSIDE_SIGNALS = (
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE),
+)
 
 
 class State(Enum):
@@ -196,6 +201,7 @@ class Supervisor:
         with replica.phase("images"):
             memories = staging.stage(replica.source, replica.images, lazy=is_lazy)
             replica.guard.skip_pids(images.tree(replica.images).last_pid)
+            filters.allow_speculation(replica.images)
             if is_lazy:
                 # The pager holds a descriptor for each fork. CRIU sets the workload's own limit.
                 syscalls.allow_most_files()
@@ -279,6 +285,10 @@ class Supervisor:
         """
         entry, plan, watcher = self._entry, self._plan, self._watcher
         watcher.wait()
+        if not was_ready and self._may_blame_filter():
+            raise FilteredExitError(
+                f"the workload exited with status {entry.status} before it was ready."
+            )
         must_run = plan.detach or (plan.is_served and not self._replica.signalled)
         was_ready = was_ready and not watcher.left_behind  # A daemon may have passed the check.
         if not entry.reason and must_run and not was_ready:
@@ -290,6 +300,13 @@ class Supervisor:
                 self.fail(f"it exited with status {entry.status} before it was ready.")
         if entry.reason:
             raise SnapfsError(entry.reason)
+
+    def _may_blame_filter(self) -> bool:
+        """Tell whether a workload that has exited failed by itself, under snapfs's filter."""
+        replica, entry = self._replica, self._entry
+        if not self._plan.is_filtered or entry.reason or replica.signalled or replica.oom.summary():
+            return False
+        return entry.status not in (None, 0, *(128 + number for number in _OUTSIDE_SIGNALS))
 
     @contextmanager
     def _failing_on_error(self) -> Iterator[None]:
@@ -351,9 +368,16 @@ class Supervisor:
         """
         if not reason and (killed := self._replica.oom.summary()):
             reason = f"{killed} while it was starting. {oom.WAY_OUT}\nThe start failed: {error}"
+        if not reason and isinstance(error, FilteredExitError):
+            # The caller starts it again. If the filter is not to blame, the output comes again too.
+            if self._plan.detach and self._last_output:
+                log.info("its last output under the filter:\n%s", self._last_output)
+            return error
         if not reason and not isinstance(error, SnapfsError):
             return error
         kind = type(error) if isinstance(error, SnapfsError) else SnapfsError
+        if kind is FilteredExitError:  # It has been stopped since, so it must not start again.
+            kind = SnapfsError
         if kind is SnapfsError and self._snapshot and self._snapshot.is_damaged:
             kind = CorruptError
         text = f"the replica was ended: {oom.with_way_out(reason)}" if reason else str(error)

@@ -46,7 +46,7 @@ class Methods:
             answer = json.dumps(result, allow_nan=False, default=values.plain).encode()
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             # The server cancelled this request, so it is not a failure of the method.
-            if (task := asyncio.current_task()) and task.cancelling():
+            if _is_cancelled(error):
                 raise
             print(f"POST /{name} failed:\n{_hooks.explain(error)}", file=sys.stderr, flush=True)
             return await fail(send, 500, f"{type(error).__name__}: {error}")
@@ -60,6 +60,13 @@ class Methods:
         job = partial(_without_stop, method, arguments)
         result = await asyncio.wrap_future(_hooks.submit(self._thread, job))
         return await result if inspect.isawaitable(result) else result
+
+
+def _is_cancelled(error: BaseException) -> bool:
+    if cancelling := getattr(asyncio.current_task(), "cancelling", None):
+        return bool(cancelling())
+    # A container may have Python 3.10, which doesn't tell who has cancelled a task.
+    return isinstance(error, asyncio.CancelledError)
 
 
 def _without_stop(method: Callable[..., Any], arguments: dict[str, Any]) -> object:

@@ -44,6 +44,10 @@ class Server(uvicorn.Server):
 
     def run_here(self) -> None:
         # uvloop can't be used, because its libuv opens an io_uring, which CRIU can't dump.
+        if not hasattr(asyncio, "Runner"):  # A container may have Python 3.10.
+            asyncio.set_event_loop_policy(None)
+            asyncio.run(self.serve(sockets=[]))
+            return
         with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
             runner.run(self.serve(sockets=[]))
 

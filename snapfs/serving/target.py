@@ -29,6 +29,14 @@ class _FromSource(machinery.SourceFileLoader):
 
 def load(path: str, name: str) -> Any:
     """Import the file, and return the object called `name` in it. A class is instantiated."""
+    path = os.path.abspath(path)  # In a container, it may be relative to the working directory.
+    try:
+        open(path, "rb").close()
+    except OSError as error:
+        raise TargetError(
+            f"can't read {path}: {error.strerror}. "
+            "Check the path, and that the server's user may read it."
+        ) from None
     module = _import(path)
     if not hasattr(module, name):
         names = [key for key, value in vars(module).items() if _is_servable(value, module)]

@@ -10,11 +10,12 @@ import msgspec
 from snapfs.errors import NotFoundError, SnapfsError
 from snapfs.format.ref import Ref
 from snapfs.restore.defaults import READY_TIMEOUT
-from snapfs.restore.description import Volume
+from snapfs.restore.description import Json, Volume
 from snapfs.restore.steps.host import worker_class
 from snapfs.warm.fingerprint.code import identify
 
 APP = "app"  # This value of --ready means that the workload calls `app.ready()` itself.
+UNCONFINED = "unconfined"  # This value of --seccomp means no filter at all.
 
 # Variables with these prefixes determine which code an interpreter or the dynamic loader finds.
 CODE_VARIABLES = (
@@ -51,6 +52,12 @@ class Recipe(NamedTuple):
     served: bool = False  # The workload is snapfs's own server.
     clean_env: bool = False
     restore_only: bool = False
+    is_unconfined: bool = False  # Whether a cold start may use what CRIU can't dump.
+    profile: Json | None = None  # A container's seccomp profile, in OCI's format.
+    # The error to raise if the ref turns out not to be a container.
+    host_refusal: SnapfsError | None = None
+    # The recipe to use instead if the ref turns out to be a container.
+    contained: "Recipe | None" = None
 
     def inherited_env(self) -> dict[str, str]:
         """Return the environment variables that a cold start on the host inherits."""
@@ -83,7 +90,12 @@ class Recipe(NamedTuple):
 
         Stored snapshots are found by this key, so the same start must always give the same one.
         """
+        if rootfs and self.contained:
+            return self.contained.key(rootfs)
         parts = [worker_class(), self.command, self.setup_env]
+        # A replica keeps the filters of its snapshot, so each choice needs a snapshot of its own.
+        if self.is_unconfined or self.profile:
+            parts.append({"seccomp": self.profile or UNCONFINED})
         if rootfs:
             options = {}
             if self.volumes or self.gpus is not None:

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
@@ -16,7 +16,7 @@ from snapfs.replicas.trust import require_trust
 from snapfs.restore.plan import FirstSnapshot, Plan
 from snapfs.results import Running
 from snapfs.settings import Settings
-from snapfs.warm import names
+from snapfs.warm import names, served
 from snapfs.warm.find import Found, find
 from snapfs.warm.recipe import APP, Recipe
 
@@ -45,7 +45,7 @@ def start(
     require_trust(settings.store, recipe.ref)
     began = time.monotonic()
     with explained():
-        found = find(settings, recipe)
+        recipe, found = _find(settings, recipe)
     lookup = time.monotonic() - began
     plan = Plan(
         ref=str(recipe.ref),
@@ -72,7 +72,9 @@ def start(
             if not recipe.may_start_cold(found.rootfs):
                 raise recipe.refusal(reason, type(error)) from error
             found = found.failed(error, reason)
-    with launched or _start_cold(settings, plan, recipe, found) as launched:
+    with ExitStack() as stack:
+        launched = launched or _start_cold(settings, plan, recipe, found, stack)
+        stack.enter_context(launched)
         running = Running(**launched.started, reason=found.reason)
         running["id"] = found.snapshot or launched.first_snapshot
         running["seconds"] = round(time.monotonic() - began, 4)
@@ -84,20 +86,39 @@ def start(
     return running
 
 
+def _find(settings: Settings, recipe: Recipe) -> tuple[Recipe, Found]:
+    """Look the ref up, and return the form of the recipe that fits it: process or container."""
+    found = find(settings, recipe)
+    if not found.rootfs and recipe.host_refusal:
+        raise recipe.host_refusal
+    if found.rootfs and recipe.contained:
+        recipe = recipe.contained
+        if recipe.ref.id:  # Only this form has the volumes, which a pinned id is checked against.
+            found = find(settings, recipe)
+    return recipe, found
+
+
 def _restore(settings: Settings, plan: Plan, recipe: Recipe, found: Found) -> Launched:
     source = f"{recipe.ref.name}@{found.snapshot}"
     recording = "if missing" if found.is_writable else "off"
     return launch(settings, replace(plan, source=source, recording=recording))
 
 
-def _start_cold(settings: Settings, plan: Plan, recipe: Recipe, found: Found) -> Launched:
+def _start_cold(
+    settings: Settings, plan: Plan, recipe: Recipe, found: Found, stack: ExitStack
+) -> Launched:
+    """Launch a cold start. `stack` gets what must last for as long as the caller follows it."""
     log.log(
         logging.WARNING if found.is_surprise else logging.INFO, "starting cold: %s", found.reason
     )
     settings, plan = settings._replace(store=found.store), replace(plan, command=[*recipe.command])
     if found.rootfs:
         source = f"{recipe.ref.name}@{found.rootfs}"
-        plan = replace(plan, source=source, runtime=recipe.runtime or "runc")
+        plan = replace(
+            plan, source=source, runtime=recipe.runtime or "runc", seccomp=recipe.profile
+        )
+        if recipe.served:
+            plan = replace(plan, added_files=served.server_files())
         if recipe.ref.id:  # The pinned memory is not what runs, so its id must not be shown.
             plan = replace(plan, ref=source)
 
@@ -116,7 +137,16 @@ def _start_cold(settings: Settings, plan: Plan, recipe: Recipe, found: Found) ->
     first = FirstSnapshot(ref=str(ref), is_required=is_required, is_awaited=is_awaited)
     plan = replace(plan, first_snapshot=first, start_env=_start_env(plan, recipe, found))
     request = cold.ColdLaunch(settings=settings, plan=plan, ref=recipe.ref, found=found)
+    if is_awaited and _may_filter(recipe, found):
+        from snapfs.warm import filtered
+
+        return filtered.launch_cold(request, stack)
     return launch_with(cold.supervise, request)
+
+
+def _may_filter(recipe: Recipe, found: Found) -> bool:
+    """Tell whether CRIU is to dump this start, and the user allows the filter that helps it."""
+    return not (recipe.is_unconfined or found.unstorable or recipe.runtime == "runsc")
 
 
 def _start_env(plan: Plan, recipe: Recipe, found: Found) -> dict[str, str]:

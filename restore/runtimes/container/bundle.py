@@ -26,7 +26,7 @@ from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import deadlines, syscalls
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
-from snapfs.restore.runtimes.container import spec, volumes
+from snapfs.restore.runtimes.container import added, labels, spec, volumes
 
 if TYPE_CHECKING:
     from snapfs.restore.gpuchoice import GpuChoice
@@ -81,8 +81,10 @@ class Bundle:
         self.config = config = copy.deepcopy(kept.spec)
         config["root"]["path"] = self.root
         config["linux"]["resources"] = {"devices": [{"allow": False, "access": "rwm"}]}
-        if not plan.is_restore:
-            process = config["process"]
+        process = config["process"]
+        if plan.is_restore:
+            labels.drop_missing(process)
+        else:
             process["env"] = spec.with_variables(process["env"], plan.start_env)
 
         os.mkdir(self.path, 0o700)
@@ -115,6 +117,7 @@ class Bundle:
             upper = os.path.join(self.folder, place, "upper")
             os.makedirs(upper)
             os.mkdir(os.path.join(self.folder, place, "work"))
+            added.copy(replica.plan.added_files, upper)
             os.chown(upper, *attributes[1:])
             os.chmod(upper, attributes[0])
             # A child process mounts the overlay, because this process is the FUSE server of the
@@ -165,13 +168,16 @@ class Bundle:
 
 
 def _new_settings(replica: Replica, rootfs: Rootfs) -> ContainerSettings:
-    image, command = replica.description.image or ImageSettings(), replica.plan.command or ()
-    by_target = {volume.target: volume for volume in replica.plan.volumes}
-    return ContainerSettings(
-        spec=spec.from_image(image, command, partial(rootfs.read, replica.source)),
-        volumes=list(by_target.values()),
-        host_names=True,
-    )
+    plan, read = replica.plan, partial(rootfs.read, replica.source)
+    config = spec.from_image(replica.description.image or ImageSettings(), plan.command or (), read)
+    if plan.is_served:
+        process = config["process"]
+        search_path = (spec.variables(process["env"]) | plan.start_env)["PATH"]
+        process["args"][0] = spec.python_name(search_path, read)
+    if plan.seccomp:
+        config["linux"]["seccomp"] = plan.seccomp
+    by_target = {volume.target: volume for volume in plan.volumes}
+    return ContainerSettings(spec=config, volumes=list(by_target.values()), host_names=True)
 
 
 def _restored_settings(replica: Replica) -> ContainerSettings:

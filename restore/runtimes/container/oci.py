@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from snapfs.restore.criu import program as criu
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.linux import deadlines
+from snapfs.restore.linux import deadlines, seccomp
 from snapfs.restore.linux.namespaces import Namespaces
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtime import Runtime
@@ -59,10 +59,25 @@ class OciRuntime(Runtime):
             *("--detach", "--bundle", bundle.path, "--pid-file", pidfile, replica.id),
         ]
         streams = {"stdin": output.stdin, "stdout": output.stdout, "stderr": output.stderr}
+        if replica.plan.is_filtered:
+            # The container inherits the filter from the runtime. So it adds to a profile without
+            # any merging of rules, and doesn't apply to what `exec` starts later.
+            options["preexec_fn"] = seccomp.installer()
         if replica.wait(replica.inside.spawn(command, **streams, **options), self.name):
-            raise RestoreError(f"{self.name} can't start the container: {_last_error(log)}")
+            raise RestoreError(self._explain(replica, _last_error(log)))
         with open(pidfile, "rb") as file:
             return replica.inside.host_pid(int(file.read()))
+
+    def _explain(self, replica: Replica, error: str) -> str:
+        if replica.plan.is_served and "executable file not found" in error:
+            return (
+                "the image has no python3 or python on its PATH. Install Python 3.10 or later in "
+                "it, or name the folder that has one with --setup-env PATH=FOLDER."
+            )
+        message = f"{self.name} can't start the container: {error}"
+        if replica.plan.seccomp:
+            message += f"\nIf the seccomp profile is the cause, allow what {self.name} needs in it."
+        return message
 
 
 def output_of(inside: Namespaces, command: Sequence[str]) -> str:

@@ -74,6 +74,13 @@ def from_image(image: ImageSettings, command: Sequence[str], read: Callable[[str
     }
 
 
+def python_name(search_path: str, read: Callable[[str], bytes]) -> str:
+    """Return "python3", unless the image has only a "python" in the folders of `search_path`."""
+    folders = [folder.rstrip("/") for folder in search_path.split(":") if folder.startswith("/")]
+    names = ("python3", "python")
+    return next((name for name in names for at in folders if read(f"{at}/{name}")), names[0])
+
+
 def portable(spec: Mapping[str, Any]) -> Json:
     """Return the parts of a configuration that don't depend on the worker, for a snapshot."""
     linux = spec.get("linux", {})
