@@ -97,3 +97,15 @@ def test_an_unknown_container_is_named(cli):
     assert "runc has no such container" in cli.fails("checkpoint", "x", "--container", "nobody")
     message = cli.fails("checkpoint", "x", "--container", "nobody", "--runtime", "runsc")
     assert "snapfs run --runtime runsc" in message
+
+
+def test_it_is_restored_without_the_labels_that_this_worker_lacks(cli, container, network):
+    wait_for(lambda: redis(6379, "ping", netns=f"/proc/{container['pid']}/ns/net"))
+    path = Path(container["bundle"], "config.json")
+    config = json.loads(path.read_text())
+    config["process"] |= {"apparmorProfile": "elsewhere", "selinuxLabel": "u:r:elsewhere_t:s0"}
+    path.write_text(json.dumps(config))
+    cli("checkpoint", "warm", "--container", container["id"])
+    warnings = cli("restore", "warm", "--detach", "--netns", netns := network()).stderr
+    assert "profile 'elsewhere'" in warnings and "label 'u:r:elsewhere_t:s0'" in warnings
+    assert redis(6379, "ping", netns=netns) == "PONG"
