@@ -306,6 +306,8 @@ class Supervisor:
         replica, entry = self._replica, self._entry
         if not self._plan.is_filtered or entry.reason or replica.signalled or replica.oom.summary():
             return False
+        if self._plan.is_served and entry.status == os.EX_CONFIG:  # The server knows the cause.
+            return False
         return entry.status not in (None, 0, *(128 + number for number in _OUTSIDE_SIGNALS))
 
     @contextmanager

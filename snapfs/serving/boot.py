@@ -3,7 +3,7 @@
 Its folder is first on the path, and holds the parts of snapfs that run inside workloads. Packages
 that the image may have too lie in two folders of their own, so that the image's can come first.
 
-Any Python must get as far as the check of its version, so this file avoids newer syntax.
+Even Python 2 must get as far as the check of its version, so this file keeps to its syntax.
 """
 
 import os
@@ -15,12 +15,13 @@ SERVER = "server"  # The folder with the worker's uvicorn.
 FALLBACK = "fallback"  # The folder with the packages that uvicorn imports.
 
 
-def main() -> None:
+def main():  # type: () -> None
     """The arguments are FILE and NAME, and then the folders to add to the path."""
     here, version = os.path.dirname(__file__), sys.version.split()[0]
     if sys.version_info < OLDEST_PYTHON:
-        sys.exit("the image has Python " + version + ", and `serve` needs 3.10 or later.")
-    sys.path += [*sys.argv[3:], os.path.join(here, FALLBACK)]
+        _refuse("the image has Python " + version + ", and `serve` needs 3.10 or later.")
+    sys.path += sys.argv[3:]
+    sys.path.append(os.path.join(here, FALLBACK))
     del sys.argv[3:]
     if not _has_uvicorn():
         sys.path.insert(1, os.path.join(here, SERVER))
@@ -31,11 +32,16 @@ def main() -> None:
         importlib.import_module("uvicorn")
     except (ImportError, SyntaxError) as error:
         cause = "uvicorn doesn't load on the image's Python " + version + ": " + str(error)
-        sys.exit(cause + ". Install uvicorn 0.30 or later in the image.")
+        _refuse(cause + ". Install uvicorn 0.30 or later in the image.")
     runpy.run_module("snapfs.serving", run_name="__main__")
 
 
-def _has_uvicorn() -> bool:
+def _refuse(message):  # type: (str) -> None
+    sys.stderr.write(message + "\n")
+    sys.exit(os.EX_CONFIG)  # This status tells snapfs that a second start would fail too.
+
+
+def _has_uvicorn():  # type: () -> bool
     from importlib import metadata
 
     try:

@@ -32,7 +32,7 @@ def with_server(recipe: Recipe, path: str, name: str) -> Recipe:
     else:
         arguments, volumes = [path, name], list(recipe.volumes)
     contained = recipe._replace(command=["python3", SERVER, *arguments], volumes=volumes)
-    if recipe.rootfs or recipe.volumes or recipe.gpus or recipe.host_refusal:
+    if recipe.rootfs or recipe.volumes or recipe.gpus:
         return contained
     if not is_on_host:
         refusal = NotFoundError(

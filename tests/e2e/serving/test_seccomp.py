@@ -11,7 +11,13 @@ from pathlib import Path
 import pytest
 
 import snapfs
+from snapfs.format.ref import Ref
 from snapfs.replicas.replay import MAX_KEPT
+from snapfs.restore.criu import filters
+from snapfs.restore.criu.protobuf import Message
+from snapfs.restore.linux import seccomp
+from snapfs.warm import recipe
+from snapfs.warm.fingerprint.code import identify
 from tests.restore.runtimes.rootfs import make_rootfs
 
 # It prints the errno of each call, or 0: io_uring, MPTCP over IPv4 and IPv6, TCP, and mkdir.
@@ -94,6 +100,20 @@ def test_the_filter_lasts_through_restores_and_unconfined_has_its_own_snapshot(
     again = cli.json("restore", "app:again", "--detach")
     status = Path(f"/proc/{again['pid']}/status").read_text()
     assert "Seccomp_filters:\t1\n" in status and "NoNewPrivs:\t0\n" in status
+
+
+def test_a_replicas_filter_leaves_speculation_on(client, tmp_path):
+    client.run("app", ["sleep", "999"], ready="exec:true", detach=True)
+    client.extract("app", tmp_path / "out")
+    filters.allow_speculation(str(tmp_path / "out/memory"))
+    (stored,) = Message((tmp_path / "out/memory/seccomp.img").read_bytes()[12:]).messages(1)
+    assert stored.number(3) & seccomp.FLAG_SPEC_ALLOW
+
+
+def test_keys_without_a_choice_of_filter_stay_as_they_were_released(monkeypatch):
+    monkeypatch.setattr(recipe, "worker_class", lambda: "worker")
+    plain = recipe.Recipe(Ref.parse("app"), ["true"])
+    assert plain.key("rootfs") == identify(["worker", ["true"], {}, "rootfs", "runc", {}])
 
 
 def test_a_ready_check_is_not_filtered(cli, place, unfiltered, tmp_path):
@@ -183,7 +203,7 @@ def test_a_profile_adds_to_the_filter_and_its_content_chooses_the_snapshot(asked
     assert run(errno.EPERM) == (False, [*REFUSED[:4], errno.EPERM])
 
 
-def test_a_profile_that_cannot_apply_is_refused(cli, write, rootfs):
+def test_a_profile_that_cannot_apply_is_refused(cli, write, rootfs, free_port):
     write("profile", '{"defaultAction": "SCMP_ACT_ALLOW"}')
     write("bad", '{"defaultAction": "allow"}')
     for flags, cause in (
@@ -194,3 +214,6 @@ def test_a_profile_that_cannot_apply_is_refused(cli, write, rootfs):
         (["--seccomp=bad"], "$.defaultAction"),
     ):
         assert cause in cli.fails("run", "app", *flags, "--", "true", status=2)
+    write("model.py", "")
+    words = "serve", "app", "model.py:Model", "--port", free_port(), "--seccomp=profile"
+    assert "is for a container" in cli.fails(*words, status=2)

@@ -97,7 +97,8 @@ def test_an_app_in_the_image_is_served_with_its_volumes(serve, image, tmp_path):
     starts = serve(*flags, "--rootfs", image), serve(*flags, "--restore-only")
     assert [start["restored"] for start in starts] == [False, True]
     assert [start.request("") for start in starts] == [(200, [0, "data"])] * 2
-    assert "can't read /app/typo.py" in serve("app/typo.py:api", status=1).stderr
+    failure = serve("app/typo.py:api", status=1).stderr
+    assert "can't read /app/typo.py" in failure and "once more" not in failure
 
 
 def test_an_image_without_python_is_refused(serve, write, tmp_path):
