@@ -28,6 +28,9 @@ _MACHINES = {
 # These keys don't change which calls are allowed. runc before 1.2 refuses any `flags`, and Podman
 # writes an errno's name beside its number.
 _UNUSED_KEYS = ("comment", "flags", "listenerPath", "listenerMetadata", "defaultErrno", "errno")
+# If a profile kills one of runc's threads, the others wait for it for ever. So an action that kills
+# a thread becomes the one that kills its whole process.
+_WIDENED = dict.fromkeys(("SCMP_ACT_KILL", "SCMP_ACT_KILL_THREAD"), "SCMP_ACT_KILL_PROCESS")
 
 _Action = Literal[
     "SCMP_ACT_ALLOW",
@@ -130,7 +133,7 @@ def to_oci(data: bytes, capabilities: Collection[str], machine: str, release: st
     rules = [
         _present(
             names=[rule.name] if rule.name else rule.names,
-            action=rule.action,
+            action=_WIDENED.get(rule.action, rule.action),
             errnoRet=rule.errno_ret,
             args=msgspec.to_builtins(rule.args),
         )
@@ -140,7 +143,7 @@ def to_oci(data: bytes, capabilities: Collection[str], machine: str, release: st
     families = [family for family in profile.arch_map if family.architecture == native]
     mapped = [name for family in families for name in (native, *family.sub_architectures)]
     return _present(
-        defaultAction=profile.default_action,
+        defaultAction=_WIDENED.get(profile.default_action, profile.default_action),
         defaultErrnoRet=profile.default_errno_ret,
         architectures=profile.architectures or mapped,
         syscalls=rules,

@@ -203,6 +203,12 @@ def test_a_profile_adds_to_the_filter_and_its_content_chooses_the_snapshot(asked
     assert run(errno.EPERM) == (False, [*REFUSED[:4], errno.EPERM])
 
 
+def test_a_profile_that_kills_runc_fails_the_start(cli, write, rootfs):
+    write("profile", '{"defaultAction": "SCMP_ACT_KILL"}')
+    flags = "--rootfs", rootfs, "--seccomp=profile"
+    assert "If the seccomp profile" in cli.fails("run", "app", *flags, "--", "ls", status=125)
+
+
 def test_a_profile_that_cannot_apply_is_refused(cli, write, rootfs, free_port):
     write("profile", '{"defaultAction": "SCMP_ACT_ALLOW"}')
     write("bad", '{"defaultAction": "allow"}')
