@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from snapfs.api.warm import MAX_BODY
-from snapfs.cli.command import Commands, client
+from snapfs.cli.command import Commands, add_exclude_flag, client
 from snapfs.cli.replicas import add_start_flags, announce, environment, foreground
 from snapfs.errors import UsageError
 from snapfs.quantities import parse_size
@@ -57,6 +57,7 @@ def register(commands: Commands) -> None:
 
 def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
     add_start_flags(parser)
+    add_exclude_flag(parser)
     parser.add_argument(
         "--setup-env",
         metavar="K=V",

@@ -25,6 +25,8 @@ from snapfs.warm import failures, fit, names
 from snapfs.warm.fingerprint.code import identify
 from snapfs.warm.recipe import Recipe
 
+_OR_ON_THE_HOST = ", or to run a program on the host, only its command after --."
+
 
 class Found(NamedTuple):
     key: str  # From `Recipe.key`: a hash of the kind of worker, the command and its settings.
@@ -90,11 +92,11 @@ def find(settings: Settings, recipe: Recipe) -> Found:
         return finder.with_ref(newest)
 
 
-def find_spare(settings: Settings, recipe: Recipe, found: Found) -> Found:
-    """After a failed restore, look for a snapshot from another system that may do better."""
+def find_another(settings: Settings, recipe: Recipe, found: Found) -> Found:
+    """After a failed restore, look for a snapshot from another system, which may do better."""
     with Reader(settings) as reader, suppress(SnapfsError):
-        if spare := _Finder(reader, recipe, None).spare(found):
-            return found.with_snapshot(spare)
+        if other := _Finder(reader, recipe, None).untried(found):
+            return found.with_snapshot(other)
     return found
 
 
@@ -181,7 +183,10 @@ class _Finder:
                 reason = self._why_none_fits(newest, found)
             else:
                 reason = fit.misfit(self._settings, snapshot) or ""
-                if fitting := self.spare(found) if reason else snapshot:
+                fitting = None if reason else snapshot
+                if snapshot.id in (failed := failures.passed_over(self._settings, found.key)):
+                    fitting = self._spare(found._replace(tried=failed)) or fitting
+                if fitting := fitting or self._spare(found):
                     return found.with_snapshot(fitting)._replace(is_writable=self._is_writable)
         except SnapfsError as error:
             if not self._recipe.may_start_cold(found.rootfs):
@@ -241,8 +246,8 @@ class _Finder:
         """Check that the recipe fits `rootfs`, which is None for the host, and remember it."""
         if not rootfs and self._needs_rootfs():
             raise NotFoundError(
-                f"{self._ref} has no root filesystem to start a container from. Give --rootfs, "
-                "or to run a program on the host, only its command after --."
+                f"{self._ref} has no root filesystem to start a container from. Give --rootfs"
+                + ("." if self._recipe.served else _OR_ON_THE_HOST)
             )
         origin = self._origin or (self._known[1] if rootfs == self._known[0] else None)
         if (rootfs, origin) != self._known:
@@ -313,13 +318,22 @@ class _Finder:
                 return other if names.has_key(other.head, key) else None
         return None
 
-    def spare(self, found: Found) -> Snapshot | None:
+    def untried(self, found: Found) -> Snapshot | None:
+        """Return any snapshot that fits. The newest may have been passed over for a spare."""
+        if self._ref.id:
+            return None
+        first = self._candidate(self.open(self._ref), found.key)
+        return first if first and self._is_worth_trying(first, found) else self._spare(found)
+
+    def _is_worth_trying(self, snapshot: Snapshot, found: Found) -> bool:
+        is_open = snapshot.id not in found.tried and names.has_key(snapshot.head, found.key)
+        return is_open and not fit.misfit(self._settings, snapshot)
+
+    def _spare(self, found: Found) -> Snapshot | None:
         """Return a snapshot that was kept for other systems, fits here, and hasn't been tried."""
         for tag in () if self._ref.id else names.spares(self._ref, found.key):
             try:
-                other = self.open(tag)
-                is_open = other.id not in found.tried and names.has_key(other.head, found.key)
-                if is_open and not fit.misfit(self._settings, other):
+                if self._is_worth_trying(other := self.open(tag), found):
                     return other
             except (CorruptError, UnsupportedError):
                 continue

@@ -52,6 +52,7 @@ class Recipe(NamedTuple):
     served: bool = False  # The workload is snapfs's own server.
     clean_env: bool = False
     restore_only: bool = False
+    exclude: Sequence[str] = ()  # What a process's snapshot must not carry.
     is_unconfined: bool = False  # Whether a cold start may use what CRIU can't dump.
     profile: Json | None = None  # A container's seccomp profile, in OCI's format.
     # The error to raise if the ref turns out not to be a container.
@@ -104,6 +105,8 @@ class Recipe(NamedTuple):
         # Only a process's key covers --clean-env, because a container inherits no variables.
         if self.clean_env:
             parts.append("clean-env")
+        if self.exclude:
+            parts.append({"exclude": sorted(self.exclude)})
         inherited = self.inherited_env().items()
         variables = {k: v for k, v in inherited if k.startswith(CODE_VARIABLES)}
         program = shutil.which(self.command[0], path=self.setup_env.get("PATH")) or ""

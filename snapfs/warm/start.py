@@ -16,8 +16,8 @@ from snapfs.replicas.trust import require_trust
 from snapfs.restore.plan import FirstSnapshot, Plan
 from snapfs.results import Running
 from snapfs.settings import Settings
-from snapfs.warm import names, served
-from snapfs.warm.find import Found, find
+from snapfs.warm import failures, names, served, variables
+from snapfs.warm.find import Found, find, find_another
 from snapfs.warm.recipe import APP, Recipe
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def start(
     require_trust(settings.store, recipe.ref)
     began = time.monotonic()
     with explained():
-        recipe, found = _find(settings, recipe)
+        recipe, found = _find(settings, recipe._replace(exclude=settings.exclude))
     lookup = time.monotonic() - began
     plan = Plan(
         ref=str(recipe.ref),
@@ -61,17 +61,7 @@ def start(
         is_served=recipe.served,
         trace=trace_path,
     )
-    launched = None
-    if found.snapshot:
-        try:
-            launched = _restore(settings, plan, recipe, found)
-        except (UsageError, StoppedError):
-            raise
-        except SnapfsError as error:
-            reason = f"the restore failed: {error}"
-            if not recipe.may_start_cold(found.rootfs):
-                raise recipe.refusal(reason, type(error)) from error
-            found = found.failed(error, reason)
+    launched, found = _restore(settings, plan, recipe, found)
     with ExitStack() as stack:
         launched = launched or _start_cold(settings, plan, recipe, found, stack)
         stack.enter_context(launched)
@@ -98,10 +88,31 @@ def _find(settings: Settings, recipe: Recipe) -> tuple[Recipe, Found]:
     return recipe, found
 
 
-def _restore(settings: Settings, plan: Plan, recipe: Recipe, found: Found) -> Launched:
-    source = f"{recipe.ref.name}@{found.snapshot}"
-    recording = "if missing" if found.is_writable else "off"
-    return launch(settings, replace(plan, source=source, recording=recording))
+def _restore(
+    settings: Settings, plan: Plan, recipe: Recipe, found: Found
+) -> tuple[Launched | None, Found]:
+    """Restore the snapshot that was found, or else one that was kept for another system."""
+    plan = replace(plan, recording="if missing" if found.is_writable else "off")
+    kind = SnapfsError
+    while found.snapshot:
+        try:
+            launched = launch(settings, replace(plan, source=f"{recipe.ref.name}@{found.snapshot}"))
+        except (UsageError, StoppedError):
+            raise
+        except SnapfsError as error:
+            kind = kind if found.tried else type(error)
+            found = find_another(
+                settings, recipe, found.failed(error, f"the restore failed: {error}")
+            )
+            continue
+        failures.note_passed_over(settings, found.key, found.tried)
+        if found.fingerprint and (stored := found.fingerprint.variables) is not None:
+            given = {*plan.env, *recipe.default_env, *recipe.setup_env, AWAITS_READY}
+            variables.warn_of_ignored(stored, plan.inherited_env, given)
+        return launched, found._replace(reason=None)
+    if found.tried and not recipe.may_start_cold(found.rootfs):
+        raise recipe.refusal(found.reason or "", kind)
+    return None, found
 
 
 def _start_cold(
