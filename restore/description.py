@@ -107,7 +107,7 @@ class Database(_Part):
     digest: str
 
 
-class Folder(_Part):
+class HostFolder(_Part):
     path: str
     mode: int
     owner: tuple[int, int]
@@ -122,7 +122,7 @@ class Files(_Part):
     databases: list[Database] = []  # Those whose side files are in `own`.
     sockets: list[str] = []  # Where the workload has bound Unix sockets.
     own_folders: list[str] = []  # The folders that must exist before CRIU starts.
-    folders: list[Folder] = []  # How to make those, and any folder that leads to a file above.
+    folders: list[HostFolder] = []  # How to make those, and any folder that leads to a file above.
     # Whether a file on stdout or stderr is a log that the workload chose, and not its caller's.
     keeps_streams: bool = False
 

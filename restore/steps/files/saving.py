@@ -13,7 +13,7 @@ from snapfs.restore.criu.fields import USK_EXTERN, FdTypes, UnixSkEntry
 from snapfs.restore.description import (
     Database,
     Files,
-    Folder,
+    HostFolder,
     LazyFile,
     LogFile,
     MappedFile,
@@ -21,7 +21,7 @@ from snapfs.restore.description import (
 )
 from snapfs.restore.dump import Dump
 from snapfs.restore.steps.files import content, edits, lazy, places, uses
-from snapfs.restore.steps.files.uses import Use
+from snapfs.restore.steps.files.uses import FileUse
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class _Saver:
                 *(MAX_LAZY_TOTAL >> 30, MAX_FILES),
             )
 
-    def _use_original_paths(self, found: Sequence[Use]) -> None:
+    def _use_original_paths(self, found: Sequence[FileUse]) -> None:
         """Undo what a replica's start did to the paths of the files that it serves lazily."""
         if not self._dump.entry:
             return
@@ -105,7 +105,7 @@ class _Saver:
             use.path = use.path.removeprefix(mount)
         edits.apply(self._dump.images, moved={path: use.path for path, use in moved.items()})
 
-    def _carry(self, use: Use, used: dict[str, Use], has_deleted_twin: bool) -> bool:
+    def _carry(self, use: FileUse, used: dict[str, FileUse], has_deleted_twin: bool) -> bool:
         is_own = use.path in self._inherited or use.has_changed_since(self._started)
         if stat.S_ISDIR(use.status.st_mode):
             if is_own:
@@ -130,7 +130,7 @@ class _Saver:
         # An empty file, such as one that is only locked, is the same on every worker.
         return (is_own or (use.is_written and not use.status.st_size)) and self._carry_own(use)
 
-    def _carry_lazily(self, use: Use, is_own: bool) -> bool:
+    def _carry_lazily(self, use: FileUse, is_own: bool) -> bool:
         size = use.status.st_size
         if not self._has_room(use, self._lazy_bytes + size <= MAX_LAZY_TOTAL):
             return False
@@ -151,14 +151,14 @@ class _Saver:
         self._dump.files[use.path] = self._lasting_path(use), use.status
         return True
 
-    def _lasting_path(self, use: Use) -> str:
+    def _lasting_path(self, use: FileUse) -> str:
         """Return where the upload reads a file. The workload may have ended by then."""
         with suppress(OSError):
             if os.path.samestat(os.lstat(use.path), use.status):
                 return use.path
         return self._root + os.readlink(use.link)
 
-    def _carry_own(self, use: Use, database: Use | None = None) -> bool:
+    def _carry_own(self, use: FileUse, database: FileUse | None = None) -> bool:
         if not self._has_room(use, self._fits(use)):
             return False
         file = self._own_file(use, self._copy(use))
@@ -171,7 +171,7 @@ class _Saver:
         self.files.own.append(file)
         return True
 
-    def _carry_log(self, use: Use, is_own: bool) -> None:
+    def _carry_log(self, use: FileUse, is_own: bool) -> None:
         """Note a log. If its name leaves doubt, it may be a result or a pid file, and is copied."""
         is_certain = places.is_named_like_a_log(use.path)
         is_copied = is_own and not is_certain and self._fits(use)
@@ -186,7 +186,7 @@ class _Saver:
             )
         )
 
-    def _own_file(self, use: Use, digest: str) -> OwnFile:
+    def _own_file(self, use: FileUse, digest: str) -> OwnFile:
         return OwnFile(
             path=use.path,
             size=use.status.st_size,
@@ -197,7 +197,7 @@ class _Saver:
             is_temporary=self._is_temporary(use),
         )
 
-    def _copy(self, use: Use) -> str:
+    def _copy(self, use: FileUse) -> str:
         """Copy a small file into the dump, and return its digest, which is its name there."""
         self._own_bytes += use.status.st_size
         folder = self._dump.trees.setdefault(b"own", os.path.join(self._dump.folder, "own"))
@@ -208,22 +208,22 @@ class _Saver:
         os.replace(draft, os.path.join(folder, digest))
         return digest
 
-    def _fits(self, use: Use) -> bool:
+    def _fits(self, use: FileUse) -> bool:
         return use.status.st_size <= min(MAX_OWN_FILE, MAX_OWN_TOTAL - self._own_bytes)
 
-    def _has_room(self, use: Use, fits: bool) -> bool:
+    def _has_room(self, use: FileUse, fits: bool) -> bool:
         if fits and len(self.files.lazy) + len(self.files.own) < MAX_FILES:
             return True
         self._over_limit.append(use.path)
         return False
 
-    def _is_temporary(self, use: Use) -> bool:
+    def _is_temporary(self, use: FileUse) -> bool:
         return places.is_temporary(use.path, use.status.st_mode, self._temporary)
 
     def _is_in_temporary_folder(self, path: str) -> bool:
         return places.is_temporary(path, 0o600, self._temporary)
 
-    def _note_needed(self, use: Use) -> None:
+    def _note_needed(self, use: FileUse) -> None:
         if not use.is_mapped or use.is_written or not stat.S_ISREG(use.status.st_mode):
             return
         with content.opened(use.link) as fd:
@@ -255,10 +255,10 @@ class _Saver:
             with suppress(FileNotFoundError, NotADirectoryError):
                 status = os.stat(self._root + path)
                 owner = status.st_uid, status.st_gid
-                self.files.folders.append(Folder(path, stat.S_IMODE(status.st_mode), owner))
+                self.files.folders.append(HostFolder(path, stat.S_IMODE(status.st_mode), owner))
 
 
-def _is_log(use: Use) -> bool:
+def _is_log(use: FileUse) -> bool:
     """Tell whether the workload only adds text to the end of a file."""
     writers = [descriptor for descriptor in use.descriptors if descriptor.writes]
     is_named = places.is_named_like_a_log(use.path)

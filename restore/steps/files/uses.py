@@ -28,7 +28,7 @@ class Descriptor(NamedTuple):
         return self.flags & os.O_ACCMODE != os.O_RDONLY
 
 
-class Use:
+class FileUse:
     """One file, with all that the workload's processes do with it."""
 
     def __init__(self, path: str, link: str, status: os.stat_result) -> None:
@@ -51,13 +51,13 @@ class Use:
 
 
 class Uses(NamedTuple):
-    files: list[Use]  # Regular files, FIFOs and folders, each under a name that it still has.
+    files: list[FileUse]  # Regular files, FIFOs and folders, each under a name that it still has.
     deleted: set[str]  # The former paths of the others.
 
 
 def find(pids: Sequence[int], *, with_streams: bool) -> Uses:
     """Without `with_streams`, leave out writes to the first process's stdout and stderr."""
-    found: dict[str, Use] = {}
+    found: dict[str, FileUse] = {}
     deleted = set()
     streams = set() if with_streams else {_target(f"/proc/{pids[0]}/fd/{fd}") for fd in (1, 2)}
     for link in chain.from_iterable(map(_links, pids)):
@@ -72,7 +72,7 @@ def find(pids: Sequence[int], *, with_streams: bool) -> Uses:
         if path in streams and descriptor and descriptor.writes:
             continue
         if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFIFO, stat.S_IFDIR):
-            use = found.setdefault(path, Use(path, link, status))
+            use = found.setdefault(path, FileUse(path, link, status))
             if descriptor:
                 use.descriptors.append(descriptor)
                 use.is_written |= descriptor.writes
