@@ -1,5 +1,6 @@
 """Web servers, language runtimes and Redis restore on another worker, with default settings."""
 
+import json
 import os
 import re
 import secrets
@@ -36,7 +37,17 @@ def test_uvicorn_with_uvloop(workers, prove):
 
 
 def test_gunicorn_with_preloaded_workers(workers, prove):
-    prove(*workers("gunicorn"), run("gunicorn", "--preload", "--workers=2", "main:app"), square)
+    def ask(worker):
+        token = square(worker)
+        # The master must be able to replace its children. Each new one makes a file in the folder
+        # that was TMPDIR at the cold start. The request waits in the backlog until one is there.
+        (replica,) = json.loads(worker.snapfs("ps", "--json").stdout)
+        children = worker.run("pgrep", "--parent", replica["pid"]).stdout.split()
+        worker.run("kill", "-KILL", *children)
+        assert square(worker) == token
+        return token
+
+    prove(*workers("gunicorn"), run("gunicorn", "--preload", "--workers=2", "main:app"), ask)
 
 
 def test_node_22(workers, prove):
