@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.servers.conftest import APPS
 from tests.servers.worker import APP, ROOT
 
 NODE, GO = ROOT / ".tools/node22/bin/node", ROOT / ".tools/go/bin/go"
+CAP_SYS_RESOURCE = 24
 
 
 def run(*command, ready="http://127.0.0.1:8000/square/1"):
@@ -74,16 +76,12 @@ def test_a_jvm(app, workers, prove):
     prove(*workers(), run("java", "Server"), square_at_own_address)
 
 
-# By default, nginx's worker processes run as nobody. CRIU needs CAP_SYS_RESOURCE to dump those, and
-# a machine for CI may lack it. So CI runs only the second case, which differs in nothing else.
-@pytest.mark.parametrize(
-    "flags",
-    [
-        pytest.param((), id="default_user", marks=pytest.mark.slow),
-        pytest.param(("-g", "user root;"), id="root"),
-    ],
-)
-def test_nginx(app, workers, prove, flags):
+def test_nginx(app, workers, prove):
+    # By default, nginx's worker processes run as nobody. CRIU needs CAP_SYS_RESOURCE to dump those,
+    # so on a machine whose root lacks that, they run as root.
+    held = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[1]
+    flags = () if int(held, 16) >> CAP_SYS_RESOURCE & 1 else ("-g", "user root;")
+    print("nginx runs with", " ".join(flags) or "its default user")
     (app / "logs").mkdir()
     first, second = workers("nginx")
     requests = {first: [], second: []}
