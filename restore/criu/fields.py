@@ -8,13 +8,24 @@ integers and not enums, because every restore waits for its pagemaps to be parse
 # An image starts with the common magic number, followed by the one for its kind.
 IMG_COMMON_MAGIC = 0x54564319
 MAGIC = {
+    "core": 0x55053847,
     "fdinfo": 0x56213732,
+    "filelocks": 0x54323616,
     "files": 0x56303138,
     "ids": 0x54432030,
+    "inventory": 0x58313116,
+    "ipcns-msg": 0x55453737,
+    "ipcns-sem": 0x59573019,
+    "ipcns-shm": 0x46283044,
+    "irmap-cache": 0x57004059,
     "mm": 0x57492820,
     "pagemap": 0x56084025,
     "pstree": 0x50273030,
+    "remap-fpath": 0x59133954,
+    "sk-queues": 0x56264026,
 }
+# The irmap cache has this in place of the common magic number, and the inventory has neither.
+IMG_SERVICE_MAGIC = 0x55105940
 
 # The bits of `PagemapEntry.FLAGS`.
 PE_PARENT = 1 << 0  # The pages are stored in an earlier dump.
@@ -35,12 +46,47 @@ VMA_AREA_VDSO = 1 << 3
 VMA_AREA_VVAR = 1 << 12
 VMA_AREA_GUARD = 1 << 16
 
-# The `STATE` of a listening socket, Unix sockets included.
+# The values of a socket's `STATE`, Unix and UDP sockets included.
+TCP_ESTABLISHED = 1
+TCP_CLOSE = 7
 TCP_LISTEN = 10
+# The `SHUTDOWN` of a socket that can neither send nor receive.
+SK_SHUTDOWN_BOTH = 3
 # A bit of `UnixSkEntry.UFLAGS`: the socket is outside the dump, and only its peer is inside.
 USK_EXTERN = 1 << 0
 # The terminal index that CRIU gives to /dev/tty.
 CTTY_INDEX = 1006
+
+# The bits of `FileLockEntry.FLAG`.
+FL_POSIX = 1
+FL_FLOCK = 2
+FL_OFD = 4
+FL_LEASE = 8
+
+# The values of `InventoryEntry.LSMTYPE`, which is 0 if the worker had no security module.
+SELINUX = 1
+APPARMOR = 2
+
+
+class InventoryEntry:
+    """The only entry of inventory.img."""
+
+    LSMTYPE = 6
+
+
+class CoreEntry:
+    """One thread, in core-TID.img."""
+
+    THREAD_CORE = 5
+
+
+class ThreadCoreEntry:
+    CREDS = 10
+
+
+class CredsEntry:
+    LSM_PROFILE = 15
+    LSM_SOCKCREATE = 16  # The SELinux label for new sockets.
 
 
 class PstreeEntry:
@@ -98,6 +144,7 @@ class FdinfoEntry:
     ID = 1  # The `FileEntry.ID` of the open file that it refers to.
     TYPE = 3
     FD = 4
+    XATTR_SECURITY_SELINUX = 5  # A socket's SELinux label.
 
 
 class FdTypes:
@@ -158,12 +205,15 @@ class FifoEntry:
 class InetSkEntry:
     FAMILY = 3
     TYPE = 4
+    PROTO = 5
     STATE = 6
     SRC_PORT = 7
     DST_PORT = 8
     SRC_ADDR = 11  # Repeated: one 32-bit word for IPv4, and four for IPv6.
+    DST_ADDR = 12
     OPTS = 14
     V6ONLY = 15
+    IFNAME = 17  # The interface of a link-local `SRC_ADDR`.
 
 
 class UnixSkEntry:
@@ -173,6 +223,8 @@ class UnixSkEntry:
     UFLAGS = 6
     PEER = 8  # The `INO` of the socket that it is connected to.
     NAME = 11
+    SHUTDOWN = 12
+    FILE_PERMS = 13
     NAME_DIR = 14  # The folder in which a relative name was bound.
     DELETED = 15
 
@@ -186,3 +238,53 @@ class SkOptsEntry:
 class TtyFileEntry:
     TTY_INFO_ID = 2  # Twice the terminal's index, plus one for the master side.
     FLAGS = 3
+
+
+class SkPacketEntry:
+    """Data that a Unix socket has not read yet, in sk-queues.img. The data follows the entry."""
+
+    ID_FOR = 1  # The socket's `FileEntry.ID`.
+    LENGTH = 2
+    SCM = 4  # The descriptors that were sent with the data.
+
+
+class FileLockEntry:
+    """One lock, in filelocks.img."""
+
+    FLAG = 1
+    TYPE = 2  # As in fcntl(2), such as F_WRLCK.
+    PID = 3
+    FD = 4
+    START = 5
+    LEN = 6
+
+
+class RemapFilePathEntry:
+    """An open file that is restored from the dump and not by its name, in remap-fpath.img."""
+
+    ORIG_ID = 1
+
+
+class IrmapCacheEntry:
+    """The path of an inode, in the file irmap-cache."""
+
+    DEV = 1
+    INODE = 2
+    PATH = 3
+
+
+class IpcEntry:
+    """A System V object, in ipcns-shm-N.img, ipcns-sem-N.img or ipcns-msg-N.img."""
+
+    DESC = 1
+    NSEMS = 2  # In a semaphore set. Their values follow the entry, in two bytes each.
+    QNUM = 3  # In a message queue. This many `IpcMsg` follow the entry.
+
+
+class IpcDescEntry:
+    KEY = 1
+    ID = 7
+
+
+class IpcMsg:
+    MSIZE = 2  # The size of the message, which follows the entry.

@@ -6,26 +6,29 @@ parsers take bytes and do no I/O. `reading` loads an image from a folder for the
 
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from snapfs.restore.addresses import PAGE, Range
 from snapfs.restore.criu.fields import (
     IMG_COMMON_MAGIC,
+    IMG_SERVICE_MAGIC,
     MAGIC,
     PE_LAZY,
     PE_PARENT,
     PE_PRESENT,
+    FdinfoEntry,
     FdTypes,
     FileEntry,
     PagemapEntry,
     PagemapHead,
     PstreeEntry,
     RegFileEntry,
+    TaskKobjIdsEntry,
     UnixSkEntry,
 )
-from snapfs.restore.criu.protobuf import Message
+from snapfs.restore.criu.protobuf import Change, Message
 from snapfs.restore.errors import ImageError
 
 # The limit for an image that snapfs parses. A pagemap of this size lists millions of runs of pages.
@@ -81,22 +84,44 @@ class OpenFile(NamedTuple):
             return None
         return self.details.text(_PATH_FIELD[self.type]).partition(b"\0")[0]
 
+    def edited(self, changes: Mapping[int, Change]) -> "OpenFile":
+        """Return this entry with some fields of its details replaced."""
+        details = self.details.edited(changes)
+        raw = Message(self.raw).edited({_DETAILS_FIELD[self.type]: details})
+        return self._replace(details=Message(details), raw=raw)
+
+
+def header(kind: str) -> bytes:
+    """Return the magic numbers with which an image starts."""
+    first = {"inventory": [], "irmap-cache": [IMG_SERVICE_MAGIC]}.get(kind, [IMG_COMMON_MAGIC])
+    return struct.pack(f"={len(first) + 1}I", *first, MAGIC[kind])
+
 
 def entries(kind: str, data: bytes) -> Iterator[Message]:
-    if data[:8] != struct.pack("=II", IMG_COMMON_MAGIC, MAGIC[kind]):
-        raise ImageError(f"it is not a {kind} image")
-    at = 8
+    at = first_entry(kind, data)
     while at < len(data):
-        start = at + 4
-        at = start + int.from_bytes(data[at:start], "little")
-        if at > len(data):
-            raise ImageError("it is cut short")
-        yield Message(data[start:at])
+        entry, at = entry_at(data, at)
+        yield entry
+
+
+def first_entry(kind: str, data: bytes) -> int:
+    """Return the offset of an image's first entry."""
+    if not data.startswith(magic := header(kind)):
+        raise ImageError(f"it is not a {kind} image")
+    return len(magic)
+
+
+def entry_at(data: bytes, at: int) -> tuple[Message, int]:
+    """Return an entry and its end. In some kinds of image, plain bytes follow there."""
+    start = at + 4
+    end = start + int.from_bytes(data[at:start], "little")
+    if end > len(data):
+        raise ImageError("it is cut short")
+    return Message(data[start:end]), end
 
 
 def build(kind: str, messages: Iterable[bytes]) -> bytes:
-    head = struct.pack("=II", IMG_COMMON_MAGIC, MAGIC[kind])
-    return head + b"".join(struct.pack("=I", len(raw)) + raw for raw in messages)
+    return header(kind) + b"".join(struct.pack("=I", len(raw)) + raw for raw in messages)
 
 
 def write(folder: str, name: str, kind: str, messages: Iterable[bytes]) -> None:
@@ -196,3 +221,26 @@ def tree(folder: str) -> ProcessTree:
 def files(folder: str) -> list[OpenFile]:
     with reading(folder, "files.img") as data:
         return parse_files(data)
+
+
+def write_files(folder: str, edited: Iterable[OpenFile]) -> None:
+    write(folder, "files.img", "files", (file.raw for file in edited))
+
+
+def optional(folder: str, kind: str) -> list[Message]:
+    """Return the entries of an image that CRIU leaves out if it has none."""
+    if not os.path.exists(os.path.join(folder, name := f"{kind}.img")):
+        return []
+    with reading(folder, name) as data:
+        return list(entries(kind, data))
+
+
+def descriptors(folder: str, pid: int) -> dict[int, int]:
+    """Return the `OpenFile.id` of each descriptor of a process."""
+    with reading(folder, f"ids-{pid}.img") as data:
+        tables = [entry.number(TaskKobjIdsEntry.FILES_ID) for entry in entries("ids", data)]
+    with reading(folder, f"fdinfo-{tables[0] if tables else 0}.img") as data:
+        return {
+            entry.number(FdinfoEntry.FD): entry.number(FdinfoEntry.ID)
+            for entry in entries("fdinfo", data)
+        }

@@ -62,28 +62,35 @@ def _check(files: list[OpenFile], claims: ExitStack) -> None:
 
 def _bound(details: Message) -> tuple[str, int] | None:
     """Return the address of a TCP listener, or of a UDP socket that has no peer."""
-    family, kind = details.number(InetSkEntry.FAMILY), details.number(InetSkEntry.TYPE)
-    port = details.number(InetSkEntry.SRC_PORT)
+    kind, port = details.number(InetSkEntry.TYPE), details.number(InetSkEntry.SRC_PORT)
     serves = details.number(InetSkEntry.STATE) == TCP_LISTEN or (
         kind == socket.SOCK_DGRAM and not details.number(InetSkEntry.DST_PORT)
     )
-    if not serves or not port:
-        return None
-    words = details.numbers(InetSkEntry.SRC_ADDR)
+    return (host(details, InetSkEntry.SRC_ADDR), port) if serves and port else None
+
+
+def host(details: Message, field: int) -> str:
+    """Return an Internet socket's own address or its peer's."""
+    family, words = details.number(InetSkEntry.FAMILY), details.numbers(field)
     try:
-        return socket.inet_ntop(family, struct.pack(f"={len(words)}I", *words)), port
+        return socket.inet_ntop(family, struct.pack(f"={len(words)}I", *words))
     except (ValueError, OverflowError, struct.error):
         raise images.unusable("files.img", "a socket has no valid address") from None
 
 
+def trial_socket(details: Message) -> socket.socket:
+    """Return a new socket that competes for the same addresses as this one."""
+    trial = socket.socket(details.number(InetSkEntry.FAMILY), details.number(InetSkEntry.TYPE))
+    if trial.family == socket.AF_INET6:
+        v6_only = details.number(InetSkEntry.V6ONLY)
+        trial.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, v6_only)
+    return trial
+
+
 def _try_binding(details: Message, address: tuple[str, int]) -> None:
-    family, kind = details.number(InetSkEntry.FAMILY), details.number(InetSkEntry.TYPE)
-    with socket.socket(family, kind) as trial:
+    with trial_socket(details) as trial:
         if trial.type == socket.SOCK_STREAM:  # Ignore old connections, such as those in TIME_WAIT.
             trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if trial.family == socket.AF_INET6:
-            v6_only = details.number(InetSkEntry.V6ONLY)
-            trial.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, v6_only)
         trial.bind(address)
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from snapfs.restore.criu import causes
 from snapfs.restore.errors import RestoreError, StalledError
 from snapfs.restore.linux import deadlines, syscalls
 from snapfs.restore.linux.namespaces import Namespaces
@@ -19,6 +20,8 @@ INSTALLED = "/usr/local/lib/snapfs/bin/criu"
 OLDEST = (4, 2)
 # The number of failure logs to keep, so that a restore that fails in a loop can't fill the disk.
 KEPT_LOGS = 50
+# How often a dump is tried if it `may_pass_next_time`. Each try freezes the workload again.
+TRIES = 5
 
 COMMON_FLAGS = (
     "--no-default-config",
@@ -46,25 +49,12 @@ echo 1<>"$0.dumped" && read -r verdict && [ "$verdict" = stored ]
 # only a warning, and the error that follows is misleading.
 _CAUSE = r"(?:Error \(\S+\): |Warn .*: (?=Unable to interrupt))(.*)"
 _HARMLESS = r"RLIMIT_NOFILE|criu/kerndat\.c|(Dumping|Restoring) FAILED"
-SAME_FILES = (
-    "The workload had this file open or mapped, and a process's snapshot doesn't hold such files. "
-    "Put the same file on this worker, or take the snapshot again."
-)
-_ADVICE = (
-    (r"No space left", "Free some space, or point SNAPFS_STATE at a larger disk."),
-    (r"killed by signal 9", "The kernel may have killed it for lack of memory."),
-    (r"hsperfdata", "A JVM deletes that file when it ends. Start it with -XX:-UsePerfData."),
-    (r"Can't open file|has bad (size|mode|build-ID)|Can't open (cwd|root|dir)", SAME_FILES),
-    (r"userfaultfd|[Ll]azy pages", "This kernel may lack userfaultfd. Try --eager."),
-    (r"already in use", "Stop what holds the address, or give the replica its own --netns."),
-    (r"[Uu]nable to (interrupt|seize|attach)", "Detach any debugger or tracer from it first."),
-    (r"nvidia", "Close what holds the GPU's device files open, such as NVML, first."),
-    (r"Can't get rlimit", "snapfs needs CAP_SYS_RESOURCE for another user's process."),
-    (r"io_uring", "CRIU can't dump io_uring. Turn it off in the workload."),
-    (r"half of stream|[Ee]xternal socket", "Close its connections to other processes first."),
-    (r"Can't dump file|Unknown shit|Can't handle non-regular", "Close or unmap that file first."),
-    (r"pid namespace|Can't lookup mount", "For a container, use --container."),
-)
+
+
+class CriuError(RestoreError):
+    def __init__(self, message: str, line: str) -> None:
+        super().__init__(message)
+        self.line = line  # The first error in CRIU's log.
 
 
 def find() -> str:
@@ -104,13 +94,19 @@ def hold_script(folder: str) -> str:
 
 @contextmanager
 def holding(
-    inside: Namespaces, command: Sequence[str], log: str, name: str, workers: Sequence[int] = ()
+    inside: Namespaces,
+    command: Sequence[str],
+    log: str,
+    name: str,
+    workers: Sequence[int] = (),
+    own_ipc: bool = False,
 ) -> Iterator[bool]:
     """Run a dump, and yield True once it waits in its hold script, or False if it ended first.
 
     The dump succeeds only if the block exits without an exception. The command's output goes to
     `log`, and the hold script must be in the same folder. `name` is what messages call the command.
-    `workers` are processes outside its tree whose activity also counts as its progress.
+    `workers` are processes outside its tree whose activity also counts as its progress. With
+    `own_ipc`, the command runs in a new IPC namespace.
     """
     script = os.path.join(os.path.dirname(log), "hold")
     # `fifos` closes first, which ends the hold script. `waiting` then waits for the dump to exit,
@@ -121,7 +117,7 @@ def holding(
             for fifo in ("dumped", "verdict")
         )
         with open(log, "wb") as errors:
-            child = inside.spawn(command, stdout=errors, stderr=errors)
+            child = inside.spawn(command, own_ipc=own_ipc, stdout=errors, stderr=errors)
         waiting.callback(_await_release, child, name)
         waiting.callback(os.close, ended := syscalls.pidfd_open(child.pid))
         watchdog = deadlines.Watchdog(name, deadlines.trees(child.pid, *workers))
@@ -167,15 +163,32 @@ def explanation(log: str) -> str:
     return lines[-1] if lines else "it exited with no error message"
 
 
-def failure(what: str, log: str, keep_in: str) -> RestoreError:
-    """Return the error for "CRIU can't `what`", and move the log to the folder `keep_in`."""
+def failure(
+    what: str, log: str, keep_in: str, known: tuple[str, str] | None = None
+) -> RestoreError:
+    """Return the error for "CRIU can't `what`", and move the log to the folder `keep_in`.
+
+    `known` is the cause and its fix, if the caller knows them better than the log does.
+    """
     try:
         check_version()
     except RestoreError as error:
         return error
-    cause = explanation(log)
-    advice = next((f"\n{text}" for pattern, text in _ADVICE if re.search(pattern, cause)), "")
-    return RestoreError(f"CRIU can't {what}: {cause}{advice}{_keep(log, keep_in)}")
+    line = explanation(log)
+    cause, fix = known or (line, causes.fix_for(line, is_dump=what.startswith("dump")))
+    return CriuError(f"CRIU can't {what}: {cause}\n{fix}{_keep(log, keep_in)}", line)
+
+
+def may_pass_next_time(log: str) -> bool:
+    """Tell whether a dump failed on a socket or a watch that was made just before the freeze."""
+    line = explanation(log)
+    return any(causes.matches(cause, line) for cause in (causes.BUSY, causes.WATCH))
+
+
+def empty(folder: str) -> None:
+    """Remove the images of a dump that failed."""
+    for name in os.listdir(folder):
+        os.unlink(os.path.join(folder, name))
 
 
 def _program(name: str) -> str | None:

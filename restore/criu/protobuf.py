@@ -12,6 +12,9 @@ from snapfs.restore.errors import ImageError
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _FIXED_SIZES = {_FIXED64: 8, _FIXED32: 4}
 
+# A field's new value. A list holds the values of a repeated field, and None removes the field.
+Change = int | bytes | list[int] | None
+
 
 class Message:
     """A decoded message, whose fields are looked up by the numbers in the module `fields`.
@@ -47,6 +50,19 @@ class Message:
             if at == field and isinstance(value, bytes):
                 yield Message(value)
 
+    def edited(self, changes: Mapping[int, Change]) -> bytes:
+        """Encode the message with some fields replaced. All others keep their exact bytes."""
+        parts, at = [], 0
+        while at < len(self.raw):
+            field, end = _skip(self.raw, at)
+            if field not in changes:
+                parts.append(self.raw[at:end])
+            at = end
+        for field, change in changes.items():
+            values = change if isinstance(change, list) else [change]
+            parts += (encode({field: value}) for value in values if value is not None)
+        return b"".join(parts)
+
 
 def encode(fields: Mapping[int, int | bytes]) -> bytes:
     return b"".join(
@@ -76,6 +92,16 @@ def _decode(raw: bytes) -> Iterator[tuple[int, int | bytes]]:
             raise ImageError("a field is cut short")
         yield field, raw[at : at + size]
         at += size
+
+
+def _skip(raw: bytes, at: int) -> tuple[int, int]:
+    """Return the number and the end of the field at `at`, in a message that is known to decode."""
+    key, at = _read_varint(raw, at)
+    field, kind = key >> 3, key & 7
+    if kind in _FIXED_SIZES:
+        return field, at + _FIXED_SIZES[kind]
+    value, at = _read_varint(raw, at)
+    return field, at + value if kind == _BYTES else at
 
 
 def _read_varint(raw: bytes, at: int) -> tuple[int, int]:

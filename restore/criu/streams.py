@@ -21,7 +21,6 @@ from snapfs.restore.criu.fields import (
     FownEntry,
     PipeEntry,
     RegFileEntry,
-    TaskKobjIdsEntry,
     TtyFileEntry,
     UnixSkEntry,
 )
@@ -39,14 +38,7 @@ _NO_OWNER = encode(
 
 def redirect(folder: str, root: int, files: list[OpenFile]) -> None:
     """Edit the images in `folder`, where `root` is the pid of the process tree's root."""
-    with images.reading(folder, f"ids-{root}.img") as data:
-        tables = [entry.number(TaskKobjIdsEntry.FILES_ID) for entry in images.entries("ids", data)]
-    with images.reading(folder, f"fdinfo-{tables[0] if tables else 0}.img") as data:
-        standard = {
-            entry.number(FdinfoEntry.FD): entry.number(FdinfoEntry.ID)
-            for entry in images.entries("fdinfo", data)
-        }
-    streams = _leading_outside(standard, files) | _terminals(files)
+    streams = _leading_outside(images.descriptors(folder, root), files) | _terminals(files)
     first_id = max((file.id for file in files), default=0) + 1
 
     def repoint(descriptor: Message) -> bytes:

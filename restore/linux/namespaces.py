@@ -9,7 +9,8 @@ import errno
 import os
 import subprocess
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -18,6 +19,8 @@ from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import deadlines, processes, syscalls
 
 T = TypeVar("T")
+
+_CLONE_NEWIPC = 0x8000000
 
 
 class Namespaces:
@@ -54,19 +57,25 @@ class Namespaces:
     def spawn(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
         """Start a child inside, as `Popen` does. Its `pid` is the host's.
 
-        It gets a session of its own, so that a Ctrl-C meant for snapfs doesn't reach it.
+        It gets a session of its own, so that a Ctrl-C meant for snapfs doesn't reach it. With
+        the option `own_ipc=True`, it also gets a new IPC namespace.
         """
         options = {"stdin": subprocess.DEVNULL, "start_new_session": True, **options}
+        own_ipc = options.pop("own_ipc", False)
 
         def start() -> "subprocess.Popen[bytes]":
             with self._spawning:
                 if self._reaped:
                     raise ProcessLookupError(errno.ESRCH, "the replica has ended")
-                child = subprocess.Popen(command, **options)
+                with _new_ipc(ours) if own_ipc else nullcontext():
+                    child = subprocess.Popen(command, **options)
                 self._children = [*(c for c in self._children if c.returncode is None), child]
                 return child
 
-        return self.call(start)
+        with ExitStack() as stack:
+            if own_ipc:  # This is opened here, because there is no /proc/self inside.
+                stack.callback(os.close, ours := os.open("/proc/self/ns/ipc", os.O_RDONLY))
+            return self.call(start)
 
     def reap(self) -> None:
         """Wait for every child, and refuse to start more.
@@ -101,6 +110,16 @@ class Namespaces:
     def _serve(self) -> None:
         while task := self._tasks.get():
             task()
+
+
+@contextmanager
+def _new_ipc(previous: int) -> Iterator[None]:
+    """Put this thread into a new IPC namespace, and afterwards into `previous` again."""
+    syscalls.unshare(_CLONE_NEWIPC)
+    try:
+        yield
+    finally:
+        syscalls.setns(previous, _CLONE_NEWIPC)
 
 
 def _join(pid: int) -> None:

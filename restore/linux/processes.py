@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 # A pid and a start time. The time distinguishes a process from a later one with the same pid.
@@ -136,6 +137,27 @@ def read(path: str) -> bytes:
             return file.read()
     except (FileNotFoundError, ProcessLookupError):
         return b""
+
+
+def descriptors(pid: int) -> dict[int, str]:
+    """Return what each descriptor of a process links to, such as a path or "socket:[INODE]"."""
+    found = {}
+    for name in listing(f"/proc/{pid}/fd"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found[int(name)] = os.readlink(f"/proc/{pid}/fd/{name}")
+    return found
+
+
+def filesystems(pid: int) -> list[tuple[int, str, str]]:
+    """Return the device, the type and the mount point of each mount that a process sees."""
+    found = []
+    for line in read(f"/proc/{pid}/mountinfo").splitlines():
+        _, _, device, _, point, *rest = line.split(b" ")
+        for character in b" \t\n\\":  # The kernel writes these in octal.
+            point = point.replace(b"\\%03o" % character, bytes([character]))
+        kind = os.fsdecode(rest[rest.index(b"-") + 1])
+        found.append((os.makedev(*map(int, device.split(b":"))), kind, os.fsdecode(point)))
+    return found
 
 
 def of_threads(pid: int, name: str) -> Iterator[bytes]:

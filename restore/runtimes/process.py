@@ -1,11 +1,10 @@
 """The runtime for plain processes: CRIU alone, on the worker's own filesystem."""
 
 import os
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from snapfs.restore.criu import images, ports, streams
+from snapfs.restore.criu import causes, images, lsm, streams
 from snapfs.restore.criu import program as criu
 from snapfs.restore.description import ProcessDump
 from snapfs.restore.dump import Dump
@@ -13,7 +12,7 @@ from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import seccomp
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtime import Runtime
-from snapfs.restore.runtimes import hostfiles, sessions, shm, strays
+from snapfs.restore.runtimes import hostfiles, locks, sessions, shm, sockets, strays, sysv
 
 _DUMP_FLAGS = (
     "--skip-in-flight",  # Ignore connections that have not been accepted yet.
@@ -40,6 +39,7 @@ class ProcessRuntime(Runtime):
         try:
             replica.child = replica.inside.spawn(
                 command,
+                own_ipc=sysv.is_private(),
                 env=inherited | plan.start_env,
                 stdin=output.stdin,
                 stdout=output.stdout,
@@ -60,6 +60,7 @@ class ProcessRuntime(Runtime):
         with replica.phase("images"):
             self._files = images.files(replica.images)
             streams.redirect(replica.images, images.tree(replica.images).pids[0], self._files)
+            lsm.adapt(replica.images)
             shm.restore(replica, process.nodes or (), process.shared or ())
 
     def restore(self, replica: Replica) -> int:
@@ -76,7 +77,8 @@ class ProcessRuntime(Runtime):
         ]
         with (
             replica.phase("criu"),
-            ports.reserved(replica.images, replica.inside, self._files),
+            sockets.adapted(replica, self._files, _same),
+            locks.watched(replica, self._files, _same),
             open(log, "ab") as errors,
         ):
             child = replica.inside.spawn(command, stdout=errors, stderr=errors, pass_fds=pipes)
@@ -87,6 +89,8 @@ class ProcessRuntime(Runtime):
 
     @contextmanager
     def dump(self, dump: Dump) -> Iterator[None]:
+        from snapfs.restore.runtimes import obstacles, watches  # A restore doesn't need them.
+
         version = criu.check_version()
         for cause, fix in sessions.obstacles(dump.pid):
             raise RestoreError(f"{cause}. {fix}")
@@ -94,17 +98,20 @@ class ProcessRuntime(Runtime):
         strays.check_process(dump, frozen=False)
         log = os.path.join(dump.folder, "dump.log")
         command = [
-            *(criu.find(), "dump", *criu.COMMON_FLAGS, *_DUMP_FLAGS, *_outside_sockets(dump.pid)),
+            *(criu.find(), "dump", *criu.COMMON_FLAGS, *_DUMP_FLAGS),
             *("--tree", str(dump.inside.inner_pid(dump.pid))),
             *("--images-dir", dump.images, "--work-dir", dump.folder),
             *("--action-script", criu.hold_script(dump.folder)),
             *(["--leave-running"] if dump.leave_running else []),
         ]
-        # A dump made with --tcp-close can be restored only with that flag. So the first try leaves
-        # it out, and the second adds it if CRIU found a connected TCP socket.
-        for flags in ([], ["--tcp-close"]):
-            with criu.holding(dump.inside, [*command, *flags], log, "CRIU") as held:
+        for _ in range(criu.TRIES):
+            watches.write_paths(dump)
+            is_shared, flags = sysv.uses_hosts_memory(dump), sockets.dump_flags(dump)
+            with criu.holding(dump.inside, [*command, *flags], log, "CRIU", (), is_shared) as held:
                 if held:
+                    if is_shared:
+                        sysv.remove_foreign(dump)
+                    sockets.detach(dump)
                     paths = hostfiles.used_paths(dump)
                     dump.description.process = ProcessDump(
                         criu=version,
@@ -116,16 +123,16 @@ class ProcessRuntime(Runtime):
                     strays.check_process(dump, frozen=True)
                     yield
                     return
-            if "Connected TCP socket" not in criu.explanation(log):
+            # A dump made with --tcp-close can be restored only with that flag. So it is added only
+            # once CRIU has found a connected TCP socket.
+            if causes.matches(causes.TCP, criu.explanation(log)):
+                command.append("--tcp-close")
+            elif not criu.may_pass_next_time(log):
                 break
-            for name in os.listdir(dump.images):
-                os.unlink(os.path.join(dump.images, name))
-        raise criu.failure(f"dump process {dump.pid}", log, dump.logs)
+            criu.empty(dump.images)
+        raise obstacles.failure(dump, f"process {dump.pid}", log)
 
 
-def _outside_sockets(pid: int) -> Iterator[str]:
-    """Yield the flags that let CRIU dump standard streams that are sockets, as under journald."""
-    for fd in range(3):
-        with suppress(OSError):
-            if found := re.fullmatch(r"socket:(\[\d+\])", os.readlink(f"/proc/{pid}/fd/{fd}")):
-                yield f"--external=unix{found[1]}"
+def _same(path: bytes) -> bytes:
+    """Return where a path of the workload is in the replica's namespaces."""
+    return path

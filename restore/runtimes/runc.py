@@ -14,16 +14,17 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from snapfs.restore.criu import images, ports, streams
+from snapfs.restore.criu import images, lsm, streams
 from snapfs.restore.criu import program as criu
+from snapfs.restore.criu.fields import APPARMOR, SELINUX
 from snapfs.restore.description import ProcessDump
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import cgroups, memory
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
-from snapfs.restore.runtimes import strays
-from snapfs.restore.runtimes.container import foreign
+from snapfs.restore.runtimes import locks, sockets, strays
+from snapfs.restore.runtimes.container import foreign, spec
 from snapfs.restore.runtimes.container.bundle import Bundle, add_rootfs
 from snapfs.restore.runtimes.container.oci import OciRuntime
 
@@ -66,6 +67,7 @@ class RuncRuntime(OciRuntime):
             with replica.phase("images"):
                 self._files = images.files(replica.images)
                 streams.redirect(replica.images, images.tree(replica.images).pids[0], self._files)
+                lsm.adapt(replica.images)
                 _write(replica.images, "descriptors.json", json.dumps(streams.NAMES))
             with replica.phase("rootfs"):
                 mounting.result()
@@ -79,7 +81,11 @@ class RuncRuntime(OciRuntime):
             *(["--lazy-pages"] if replica.pager else []),
         ]
         log = os.path.join(replica.work, "restore.log")
-        with replica.phase("criu"), ports.reserved(replica.images, replica.inside, self._files):
+        with (
+            replica.phase("criu"),
+            sockets.adapted(replica, self._files, self._in_volume),
+            locks.watched(replica, self._files, self._in_volume),
+        ):
             try:
                 pid = self.launch(replica, bundle, arguments, env=environment)
             except RestoreError:
@@ -99,6 +105,8 @@ class RuncRuntime(OciRuntime):
 
     @contextmanager
     def dump(self, dump: Dump) -> Iterator[None]:
+        from snapfs.restore.runtimes import obstacles, watches  # A restore doesn't need them.
+
         dump.description.process = ProcessDump(criu=criu.check_version())
         if dump.entry:
             state, name, outside = Bundle(dump.entry.folder).state, dump.entry.replica, []
@@ -110,25 +118,30 @@ class RuncRuntime(OciRuntime):
         strays.check_container(dump, frozen=False)
         flags = [*_CRIU_DUMP_FLAGS, *outside, "--action-script", criu.hold_script(dump.folder)]
         command = [
-            *("env", "-C", dump.folder, f"PATH={_with_criu(dump.folder, flags)}"),
             *(*self.command(state), "checkpoint", *_RUNC_FLAGS),
             *("--image-path", dump.images, "--work-path", dump.folder),
             *(["--leave-running"] if dump.leave_running else []),
             *("--", name),
         ]
         errors, log = (os.path.join(dump.folder, file) for file in ("runc.log", "dump.log"))
-        with criu.holding(dump.inside, command, errors, self.name) as held:
-            if held:
-                strays.check_container(dump, frozen=True)
-                if dump.entry:
-                    add_rootfs(dump, self.rootfs)
-                else:
-                    container.add_rootfs(dump, self.rootfs)
-                yield
-                return
-        raise criu.failure(
-            f"dump container {name}", log if os.path.exists(log) else errors, dump.logs
-        )
+        for _ in range(criu.TRIES):
+            watches.write_paths(dump)
+            path = _with_criu(dump.folder, [*flags, *sockets.dump_flags(dump)])
+            enter = "env", "-C", dump.folder, f"PATH={path}"
+            with criu.holding(dump.inside, [*enter, *command], errors, self.name) as held:
+                if held:
+                    sockets.detach(dump)
+                    strays.check_container(dump, frozen=True)
+                    if dump.entry:
+                        add_rootfs(dump, self.rootfs)
+                    else:
+                        container.add_rootfs(dump, self.rootfs)
+                    yield
+                    return
+            if not criu.may_pass_next_time(log):
+                break
+            criu.empty(dump.images)
+        raise obstacles.failure(dump, f"container {name}", log if os.path.exists(log) else errors)
 
     def find(self, container: str) -> int:
         return foreign.inspect(self.command(foreign.state_folder()), container).pid
@@ -144,12 +157,27 @@ class RuncRuntime(OciRuntime):
     def clean(self, entry: RegistryEntry) -> None:
         cgroups.remove(entry.notes.cgroups)
 
+    def _in_volume(self, path: bytes) -> bytes | None:
+        """Return where a path of the container is on the worker, if that is in a volume."""
+        for mount in reversed(self._bundle.config["mounts"]):  # A later mount covers earlier ones.
+            target = os.fsencode(mount["destination"]).rstrip(b"/")
+            if (path + b"/").startswith(target + b"/"):
+                is_volume = spec.is_bind(mount)
+                return os.fsencode(mount["source"]) + path[len(target) :] if is_volume else None
+        return None
+
     def _configure(self, replica: Replica) -> Bundle:
         self.program()  # If runc is missing, the start fails before anything is mounted.
         self._bundle = bundle = Bundle(replica.folder)
         settings = bundle.configure(replica, self.rootfs)
         config, name = bundle.config, f"snapfs-{replica.id}"
         config["annotations"] = {"org.criu.config": _write(bundle.path, "criu.conf", _CRIU_CONFIG)}
+        for key, kind in (("apparmorProfile", APPARMOR), ("selinuxLabel", SELINUX)):
+            # runc would refuse the container or its `exec:` check. `lsm.adapt` gives the warning.
+            if (label := config["process"].get(key)) and not lsm.worker_has(
+                kind, os.fsencode(label)
+            ):
+                del config["process"][key]
         config["linux"]["cgroupsPath"] = name
         if settings.own_network:
             # The dump expects a network namespace to be passed in, so it gets the replica's.
@@ -182,7 +210,7 @@ def _with_criu(folder: str, flags: Sequence[str]) -> str:
 
     The PATH works only for a process whose working directory is `folder`.
     """
-    os.mkdir(programs := os.path.join(folder, "bin"))
+    os.makedirs(programs := os.path.join(folder, "bin"), exist_ok=True)
     command = shlex.join([criu.find(), *_CRIU_FLAGS, *flags])
     os.chmod(_write(programs, "criu", f'#!/bin/sh\nexec {command} "$@"\n'), 0o700)
     # The path goes through /proc because `folder` may contain a colon, which PATH can't hold.

@@ -2,9 +2,6 @@
 
 import os
 import re
-import socket
-import stat
-import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -19,21 +16,12 @@ from snapfs.gpu.errors import GpuError
 from snapfs.replicas import lookup
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import processes
-from snapfs.restore.runtimes import sessions, strays
+from snapfs.restore.runtimes import obstacles, sessions, strays
 from snapfs.restore.steps.hooks import workload
 from snapfs.settings import Settings
 
-# CRIU can dump these kinds of anonymous inode, and no others.
-_DUMPABLE = re.compile(r"eventfd|eventpoll|signalfd|timerfd|inotify|fanotify|pidfd|bpf-map")
-# Major numbers of the character devices that CRIU can dump: /dev/null and the like, and terminals.
-_PLAIN_DEVICES = {1, 4, 5, *range(136, 144)}
 _KERNEL_THREAD = 0x200000
 _ESTABLISHED = "01"
-
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _SHOW_PEER = 4, 20, 4
-_DIAG_QUESTION = struct.Struct("=IHH8xB3xIIIq")
-# The fields are the netlink message's type, the socket's type and its peer's inode.
-_DIAG_ANSWER = struct.Struct("=4xH10xxB14x4xI")
 
 
 def check(settings: Settings, pid: int) -> list[Finding]:
@@ -43,12 +31,12 @@ def check(settings: Settings, pid: int) -> list[Finding]:
         detail = f"process {pid} is an ancestor of this command, and would freeze it too"
         return [finding("process", "problem", detail, "Run snapfs from outside its tree.")]
     try:
-        files = {member: _descriptors(member) for member in tree}
-        ours = {link for links in files.values() for link in links.values()}
         found = list(_of_tree(settings, tree))
+        for item in obstacles.find(pid):
+            found.append(finding(item.check, "problem", item.detail, item.cause.fix))
         for member in tree:
             with suppress(FileNotFoundError, ProcessLookupError):
-                found += _of_process(member, files[member], ours)
+                found += (*_connections(member), *_gpu_devices(member))
     except PermissionError:
         raise SnapfsError(f"can't look into process {pid}. Run this with sudo.") from None
     if all(item["status"] != "problem" for item in found):
@@ -117,38 +105,20 @@ def _daemons(settings: Settings, pid: int) -> Iterator[Finding]:
         yield finding("process", "warning", strays.describe_suspects(found), strays.KEEP_IN_TREE)
 
 
-def _of_process(pid: int, files: dict[int, str], ours: set[str]) -> Iterator[Finding]:
-    if tracer := _field(pid, "TracerPid"):
-        fix = "Detach that debugger or tracer."
-        yield finding("tracer", "problem", f"{pid} is traced by process {tracer}", fix)
+def _connections(pid: int) -> Iterator[Finding]:
     connected = _connected(pid)
-    for fd, link in files.items():
-        holds = f"{pid} holds descriptor {fd} on"
-        found = os.stat(f"/proc/{pid}/fd/{fd}")
-        device = stat.S_ISCHR(found.st_mode) and os.major(found.st_rdev) not in _PLAIN_DEVICES
-        if link.startswith("anon_inode:") and not _DUMPABLE.search(link):
-            detail = f"{holds} {link.partition(':')[2].strip('[]')}, which CRIU can't dump"
-            yield finding("files", "problem", detail, "Turn that off in the workload, or close it.")
-        elif (device and not footprint.DEVICE.search(link)) or stat.S_ISBLK(found.st_mode):
-            yield finding("files", "problem", f"{holds} the device {link}", "Close it first.")
-        elif stat.S_ISSOCK(found.st_mode) and found.st_ino in connected:
-            fix = "Have the workload reconnect after a restore."
-            yield finding("sockets", "warning", f"{holds} a TCP connection, which is lost", fix)
-        elif stat.S_ISSOCK(found.st_mode) and link not in map(files.get, range(3)):
-            peer = _stream_peer(found.st_ino)
-            if peer and f"socket:[{peer}]" not in ours:
-                detail = f"{holds} a Unix socket that is connected outside its tree"
-                yield finding("sockets", "problem", detail, "Close that connection first.")
-    yield from _memory(pid)
+    for fd, link in processes.descriptors(pid).items():
+        if link in connected:
+            detail = f"{pid} holds descriptor {fd} on a TCP connection, which is lost"
+            yield finding(
+                "sockets", "warning", detail, "Have the workload reconnect after a restore."
+            )
 
 
-def _memory(pid: int) -> Iterator[Finding]:
-    mappings = footprint.mappings(pid)
-    if any(mapping.path.startswith("/SYSV") for mapping in mappings):
-        detail = f"{pid} has System V shared memory attached"
-        yield finding("memory", "problem", detail, "Detach it, or run it as a container.")
+def _gpu_devices(pid: int) -> Iterator[Finding]:
     if not (devices := footprint.devices(pid)):
         return
+    mappings = footprint.mappings(pid)
     gpus = sum(name.removeprefix("nvidia").isdigit() for name in devices)
     if not any("/libcuda.so" in mapping.path for mapping in mappings):
         detail = f"{pid} holds /dev/{min(devices)} open without CUDA, as NVML does"
@@ -158,35 +128,10 @@ def _memory(pid: int) -> Iterator[Finding]:
         yield finding("gpu", "warning", detail, "Allocate with cudaMalloc.")
 
 
-def _descriptors(pid: int) -> dict[int, str]:
-    found = {}
-    for name in processes.listing(f"/proc/{pid}/fd"):
-        with suppress(FileNotFoundError, ProcessLookupError):
-            found[int(name)] = os.readlink(f"/proc/{pid}/fd/{name}")
-    return found
-
-
-def _connected(pid: int) -> set[int]:
-    """Return the inodes of the TCP connections in a process's network namespace."""
+def _connected(pid: int) -> set[str]:
+    """Return the TCP connections in a process's network namespace, as descriptors link to them."""
     lines = (_read(pid, "net/tcp") + _read(pid, "net/tcp6")).splitlines()
-    return {int(row[9]) for row in map(str.split, lines) if row[3] == _ESTABLISHED}
-
-
-def _stream_peer(inode: int) -> int | None:
-    """Return the inode of a connected Unix socket's peer, as sock_diag(7) reports it."""
-    header = _DIAG_QUESTION.size, _SOCK_DIAG_BY_FAMILY, 1
-    question = _DIAG_QUESTION.pack(*header, socket.AF_UNIX, 0xFFFFFFFF, inode, _SHOW_PEER, -1)
-    with (
-        suppress(OSError, struct.error),
-        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel,
-    ):
-        kernel.send(question)
-        answer = kernel.recv(4096)
-        kind, type, peer = _DIAG_ANSWER.unpack_from(answer)
-        has_peer = answer[32:36] == struct.pack("=HH", 8, 2)
-        if kind == _SOCK_DIAG_BY_FAMILY and type != socket.SOCK_DGRAM and has_peer:
-            return int(peer)
-    return None
+    return {f"socket:[{row[9]}]" for row in map(str.split, lines) if row[3] == _ESTABLISHED}
 
 
 def _field(pid: int, name: str) -> int:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from snapfs.restore.criu import images
-from snapfs.restore.criu.fields import TCP_LISTEN, FdTypes, FileEntry, InetSkEntry, SkOptsEntry
+from snapfs.restore.criu.fields import TCP_LISTEN, FdTypes, InetSkEntry, SkOptsEntry
 from snapfs.restore.criu.images import OpenFile
 from snapfs.restore.criu.protobuf import encode
 from snapfs.restore.errors import RestoreError
@@ -54,9 +54,7 @@ def _filtered(file: OpenFile) -> bytes:
     options = details.message(InetSkEntry.OPTS)
     if SkOptsEntry.SO_FILTER in options.fields:
         return file.raw
-    old, new = (encode({InetSkEntry.OPTS: raw}) for raw in (options.raw, options.raw + _IN_IMAGE))
-    edited = details.raw.replace(old, new, 1)
-    return encode({FileEntry.TYPE: file.type, FileEntry.ID: file.id, FileEntry.ISK: edited})
+    return file.edited({InetSkEntry.OPTS: options.raw + _IN_IMAGE}).raw
 
 
 def _detach(pid: int, number: int) -> None:
