@@ -26,14 +26,16 @@ SAME_FILES = (
     "again."
 )
 
-IO_URING = Cause(r"io_uring", _REFUSED_BY_RUN.format("io_uring"))
+# The kernel refuses to pass an io_uring to CRIU, with EINVAL.
+IO_URING = Cause(r"io_uring|send_fds failed \(-22\)", _REFUSED_BY_RUN.format("io_uring"))
 MPTCP = Cause(r"Unsupported proto 262 ", _REFUSED_BY_RUN.format("MPTCP"))
-SOCKET = Cause(r"Unsupported proto|Unknown socket collected|inet socket", _CLOSE)
+SOCKET = Cause(r"Unsupported proto|Unknown socket collected|Can't dump \d+ inet socket", _CLOSE)
 NVIDIA = Cause(
     r"nvidia|\(chr 195:", "Close what holds the GPU's device files, such as NVML, first."
 )
 DESCRIPTOR = Cause(
-    r"Can't dump file \d+ of that type|Unknown shit|non-regular mapping|Unsupported mapping",
+    r"Can't dump file \d+ of that type|Unknown shit|non-regular mapping|Unsupported mapping|tun: "
+    r"|secretmem",
     "Turn that off in the workload. Or close and unmap it " + _IN_A_HOOK.format("open it"),
 )
 MESSAGE_QUEUE = Cause(
@@ -43,17 +45,12 @@ MESSAGE_QUEUE = Cause(
 )
 TRACER = Cause(r"[Uu]nable to (interrupt|seize|attach)", "Detach that debugger or tracer first.")
 NESTED = Cause(
-    r"nested \w+ namespace|[Nn]ested namespaces|sub-task in NS",
-    "Turn off the workload's own sandbox, or end that process before the snapshot.",
-)
-CONTAINER = Cause(
-    r"pid namespace|Can't lookup mount|criu/mount|mnt: ",
-    "For a container, use --container. Otherwise close the files on mounts that are gone, or start "
-    "the workload with `snapfs run`.",
+    r"nested \w+ namespace|[Nn]ested namespaces|sub-task in NS|Unable to convert uid",
+    "Turn off the workload's own sandbox, or end that process, and then take the snapshot.",
 )
 OTHER_NETWORK = Cause(
     r"Unix socket \d+ (not found|without peer)",
-    "CRIU can't see a Unix socket of another network namespace. Close that connection "
+    "CRIU can't dump a Unix connection between network namespaces. Close it "
     + _IN_A_HOOK.format("make it"),
 )
 BUSY = Cause(
@@ -68,14 +65,25 @@ WATCH = Cause(
 )
 LOCK = Cause(
     r"Can not set \w* ?f?lock|Can't set lease",
-    "Stop that process, which may be another replica. `lslocks` and `fuser` show it.",
+    "Stop what holds the file, which may be another replica. `lslocks` and `fuser` show that.",
+)
+NETLINK = Cause(
+    r"The socket has data to read",
+    "Have the workload read those messages. Or close the socket " + _IN_A_HOOK.format("open it"),
 )
 TCP = Cause(r"Connected TCP socket", "Dump it with `snapfs checkpoint`, which closes connections.")
 
-# The first cause that matches counts.
+# The first cause that matches counts. Lines that end in a path come early, since that can hold any
+# word.
 TABLE = (
     Cause(r"No space left", "Free some space, or point SNAPFS_STATE at a larger disk."),
     Cause(r"killed by signal 9", "The kernel may have killed it for lack of memory. See `dmesg`."),
+    Cause(r"Can't open file|has bad (size|mode|build-ID)|Can't open (cwd|root|dir)", SAME_FILES),
+    Cause(
+        r"fsnotify: Unable to open",
+        "The workload watches that path with inotify. Create it on this worker, or take the "
+        "snapshot again.",
+    ),
     IO_URING,
     MPTCP,
     NVIDIA,
@@ -88,12 +96,6 @@ TABLE = (
     BUSY,
     WATCH,
     LOCK,
-    Cause(r"Can't open file|has bad (size|mode|build-ID)|Can't open (cwd|root|dir)", SAME_FILES),
-    Cause(
-        r"fsnotify: Unable to open",
-        "The workload watches that path with inotify. Create it on this worker, or take the "
-        "snapshot again.",
-    ),
     Cause(
         r"Unable too cut",
         "The workload bound a Unix socket to a relative path, and then renamed it. Have it bind to "
@@ -114,17 +116,13 @@ TABLE = (
         r"corked dgram socket",
         "Turn UDP_CORK off, or close that socket " + _IN_A_HOOK.format("open it"),
     ),
-    Cause(
-        r"The socket has data to read",
-        "The workload has a netlink socket with unread messages. Read them or close it "
-        + _IN_A_HOOK.format("open it"),
-    ),
+    NETLINK,
     Cause(
         r"SysVIPC|[Ss]ysv shmem",
         "Detach that System V segment " + _IN_A_HOOK.format("attach it"),
     ),
     Cause(
-        r"lsm|LSM|apparmor",
+        r"\b(lsm|LSM|apparmor)\b",
         "CRIU can't apply the workload's security profile here. Use a CRIU that was built with "
         "support for it, or take the snapshot on this worker.",
     ),
@@ -133,7 +131,12 @@ TABLE = (
         "snapfs needs CAP_SYS_RESOURCE for another user's process, or for limits above its own.",
     ),
     Cause(r"Ghost file is too big|Can't dump ghost file", "Close that deleted file first."),
-    CONTAINER,
+    Cause(r"mqueue", MESSAGE_QUEUE.fix),
+    Cause(
+        r"pid namespace|Can't lookup mount|mnt: ",
+        "For a container, use --container. Otherwise close the files on mounts that are gone, or "
+        "start the workload with `snapfs run`.",
+    ),
 )
 
 UNKNOWN_IN_DUMP = (

@@ -6,6 +6,7 @@ binds it to both again. Here each is kept if it can be had, and is chosen anew o
 
 import errno
 import logging
+import os
 import socket
 import struct
 from contextlib import ExitStack
@@ -72,16 +73,15 @@ def _peer(details: Message) -> tuple[str, int]:
 def _routed(file: OpenFile) -> OpenFile:
     """Return the socket with a local address from which this worker reaches its peer."""
     details, peer = file.details, _peer(file.details)
-    # Neither `bind` nor `connect` sends anything. A link-local address needs its interface as well,
-    # so such a socket is left as it is.
-    if InetSkEntry.IFNAME in details.fields:
-        return file
+    interface = os.fsdecode(details.text(InetSkEntry.IFNAME))
+    # Neither `bind` nor `connect` sends anything.
     for source in (ports.host(details, InetSkEntry.SRC_ADDR), ""):
         try:
             with ports.trial_socket(details) as trial:
                 trial.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
-                trial.bind((source, 0))
-                trial.connect(peer)
+                scope = (0, socket.if_nametoindex(interface)) if interface else ()
+                trial.bind((source, 0, *scope))
+                trial.connect((*peer, *scope))
                 packed = socket.inet_pton(trial.family, trial.getsockname()[0].partition("%")[0])
         except OSError as error:
             if source or error.errno in _NO_ROUTE:

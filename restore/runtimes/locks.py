@@ -38,8 +38,12 @@ LOOKS = 3
 
 _F_OFD_GETLK = 36
 _FLOCK = struct.Struct("hhqqi4x")  # The type, whence, start, length and pid of a `struct flock`.
+_LOCKED = "is locked by another process"
 # CRIU doesn't wait for these kinds. It fails with a line that names no file.
-_FAILURES = {"Can not set ofd lock": FL_OFD, "Can't set lease": FL_LEASE}
+_FAILURES = (
+    ("Can not set ofd lock", FL_OFD, _LOCKED),
+    ("Can't set lease", FL_LEASE, "is open in another process, and the workload had a lease on it"),
+)
 
 
 class FileLock(NamedTuple):
@@ -67,16 +71,17 @@ def watched(
     try:
         yield
     except criu.CriuError as error:
-        kinds = [kind for line, kind in _FAILURES.items() if line in error.line]
-        if found := {lock.path for lock in locks if lock.entry.number(FileLockEntry.FLAG) in kinds}:
-            raise RestoreError(_message(b" or ".join(sorted(found)))) from None
+        for line, kind, conflict in _FAILURES:
+            found = {lock.path for lock in locks if lock.entry.number(FileLockEntry.FLAG) == kind}
+            if found and line in error.line:
+                raise RestoreError(_message(b" or ".join(sorted(found)), conflict)) from None
         raise
     finally:
         done.set()
 
 
-def _message(path: bytes) -> str:
-    return f"the workload needs {os.fsdecode(path)}, which another process holds. {causes.LOCK.fix}"
+def _message(path: bytes, conflict: str = _LOCKED) -> str:
+    return f"{os.fsdecode(path)} {conflict}. {causes.LOCK.fix}"
 
 
 def _read(folder: str, paths: dict[int, bytes]) -> list[FileLock]:

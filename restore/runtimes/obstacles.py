@@ -25,24 +25,36 @@ _DUMPABLE_INODES = re.compile(r"eventfd|eventpoll|signalfd|timerfd|inotify|fanot
 _DUMPABLE_SOCKETS = re.compile(r"(TCP|UDP|UDP-Lite|UDPLITE|RAW|PING)(v6)?|UNIX.*|NETLINK|PACKET|")
 # Major numbers of the character devices that CRIU can dump: /dev/null and the like, and terminals.
 _PLAIN_DEVICES = {1, 4, 5, *range(136, 144)}
-_TUN = os.makedev(10, 200)
-_MQUEUE_MAGIC = 0x19800202
+# The files of these filesystems look like regular ones. Each key is a type that statfs(2) gives.
+_FILESYSTEMS = {
+    0x19800202: ("the POSIX message queue {}", causes.MESSAGE_QUEUE),
+    0x5345434D: ("secret memory", causes.DESCRIPTOR),
+}
 _STATFS_WORDS = 32  # More than a `struct statfs` has. The first is the type of the filesystem.
 # All processes of a tree must share these namespaces.
-_NAMESPACES = ("pid", "ipc", "uts", "user", "time")
+_NAMESPACES = ("user", "pid", "ipc", "uts", "time")
+# Only in a container may these differ. Elsewhere CRIU dumps them, and then can't restore them.
+_CONTAINER_NAMESPACES = ("mnt", "net")
 
 
-class Found(NamedTuple):
+class Obstacle(NamedTuple):
     check: str  # The name under which `doctor` lists it.
     detail: str
     cause: Cause
 
 
-def find(pid: int) -> Iterator[Found]:
+def find(pid: int) -> Iterator[Obstacle]:
     """Yield the obstacles in a process and its descendants."""
+    yield from _of_namespaces(pid)
     for process in processes.tree(pid):
         with suppress(FileNotFoundError, ProcessLookupError):
-            yield from _of_process(process.host, pid)
+            yield from _of_process(process.host)
+
+
+def refuse_namespaces(pid: int) -> None:
+    """Raise if a tree's namespaces can't be restored. CRIU would notice some only at a restore."""
+    for item in _of_namespaces(pid):
+        raise RestoreError(f"{item.detail}. {item.cause.fix}")
 
 
 def failure(dump: Dump, what: str, log: str) -> RestoreError:
@@ -54,40 +66,63 @@ def failure(dump: Dump, what: str, log: str) -> RestoreError:
     return criu.failure(f"dump {what}", log, dump.logs, known)
 
 
-def _of_process(pid: int, root: int) -> Iterator[Found]:
+def _of_namespaces(root: int) -> Iterator[Obstacle]:
+    if processes.namespace(root, "user") not in (None, processes.namespace("self", "user")):
+        yield Obstacle("namespaces", f"{root} has a user namespace of its own", causes.NESTED)
+    is_container = processes.pids(root)[-1:] == [1]
+    kinds = _NAMESPACES if is_container else _NAMESPACES + _CONTAINER_NAMESPACES
+    for process in processes.tree(root)[1:]:
+        for kind in kinds:
+            both = {processes.namespace(pid, kind) for pid in (process.host, root)}
+            if len(both - {None}) > 1:
+                detail = f"{process.host} is in another {kind} namespace than its ancestor {root}"
+                yield Obstacle("namespaces", detail, causes.NESTED)
+                break
+
+
+def _of_process(pid: int) -> Iterator[Obstacle]:
     status = b"".join(processes.of_threads(pid, "status"))
     if tracer := re.search(rb"^TracerPid:\s*([1-9]\d*)", status, re.MULTILINE):
-        yield Found("tracer", f"{pid} is traced by process {int(tracer[1])}", causes.TRACER)
-    for kind in _NAMESPACES:
-        if processes.namespace(pid, kind) not in (None, processes.namespace(root, kind)):
-            detail = f"{pid} is in another {kind} namespace than its ancestor {root}"
-            yield Found("namespaces", detail, causes.NESTED)
-            break
+        yield Obstacle("tracer", f"{pid} is traced by process {int(tracer[1])}", causes.TRACER)
     held = set()
     for fd, link in processes.descriptors(pid).items():
         with suppress(FileNotFoundError):
             if found := _of_descriptor(pid, fd, link):
                 held.add(link)
                 check, what, cause = found
-                yield Found(check, f"{pid} holds descriptor {fd} on {what}", cause)
+                yield Obstacle(check, f"{pid} holds descriptor {fd} on {what}", cause)
     yield from _of_mappings(pid, held)
 
 
 def _of_descriptor(pid: int, fd: int, link: str) -> tuple[str, str, Cause] | None:
     status = os.stat(f"/proc/{pid}/fd/{fd}")
     if stat.S_ISSOCK(status.st_mode):
-        if _DUMPABLE_SOCKETS.fullmatch(protocol := sockets.protocol(pid, fd)):
-            return None
-        cause = causes.MPTCP if protocol.startswith("MPTCP") else causes.SOCKET
-        return "sockets", f"a socket of the protocol {protocol}", cause
+        found = _of_socket(pid, sockets.protocol(pid, fd), b"%d" % status.st_ino)
+        # A socket that was closed meanwhile is missing from the kernel's tables too.
+        is_open = os.readlink(f"/proc/{pid}/fd/{fd}") == link
+        return ("sockets", *found) if found and is_open else None
     if found := _unsupported(link, status):
         return "files", *found
-    if stat.S_ISREG(status.st_mode) and _is_queue(f"/proc/{pid}/fd/{fd}"):
-        return "files", f"the POSIX message queue {link}", causes.MESSAGE_QUEUE
+    if found := _FILESYSTEMS.get(_filesystem(f"/proc/{pid}/fd/{fd}")):
+        return "files", found[0].format(link), found[1]
     return None
 
 
-def _of_mappings(pid: int, reported: set[str]) -> Iterator[Found]:
+def _of_socket(pid: int, protocol: str, inode: bytes) -> tuple[str, Cause] | None:
+    def rows(table: str) -> Iterator[list[bytes]]:
+        return map(bytes.split, processes.read(f"/proc/{pid}/net/{table}").splitlines())
+
+    if not _DUMPABLE_SOCKETS.fullmatch(protocol):
+        cause = causes.MPTCP if protocol.startswith("MPTCP") else causes.SOCKET
+        return f"a socket of the protocol {protocol}", cause
+    if protocol == "NETLINK" and any(row[9] == inode and int(row[4]) for row in rows("netlink")):
+        return "a netlink socket with unread messages", causes.NETLINK
+    if protocol.startswith("UNIX") and not any(row[6:7] == [inode] for row in rows("unix")):
+        return "a Unix socket of another network namespace", causes.OTHER_NETWORK
+    return None
+
+
+def _of_mappings(pid: int, reported: set[str]) -> Iterator[Obstacle]:
     for line in processes.read(f"/proc/{pid}/maps").splitlines():
         span, _, _, _, _, *name = os.fsdecode(line).split(None, 5)
         if name and name[0].startswith(("anon_inode:", "/dev/")) and name[0] not in reported:
@@ -96,14 +131,14 @@ def _of_mappings(pid: int, reported: set[str]) -> Iterator[Found]:
             with suppress(FileNotFoundError):
                 status = os.stat(f"/proc/{pid}/map_files/{start:x}-{end:x}")
                 if found := _unsupported(name[0], status):
-                    yield Found("memory", f"{pid} maps {found[0]}", found[1])
+                    yield Obstacle("memory", f"{pid} maps {found[0]}", found[1])
 
 
 def _unsupported(link: str, status: os.stat_result) -> tuple[str, Cause] | None:
     if link.startswith("anon_inode:") and not _DUMPABLE_INODES.search(link):
         name = link.partition(":")[2].strip("[]")
         return name, causes.IO_URING if name == "io_uring" else causes.DESCRIPTOR
-    is_plain = os.major(status.st_rdev) in _PLAIN_DEVICES or status.st_rdev == _TUN
+    is_plain = os.major(status.st_rdev) in _PLAIN_DEVICES
     is_device = stat.S_ISBLK(status.st_mode) or (stat.S_ISCHR(status.st_mode) and not is_plain)
     # The GPU step has the driver close its own devices.
     if is_device and not footprint.DEVICE.search(link):
@@ -111,6 +146,7 @@ def _unsupported(link: str, status: os.stat_result) -> tuple[str, Cause] | None:
     return None
 
 
-def _is_queue(path: str) -> bool:
+def _filesystem(path: str) -> int:
     result = (ctypes.c_long * _STATFS_WORDS)()
-    return syscalls.libc.statfs(os.fsencode(path), result) == 0 and result[0] == _MQUEUE_MAGIC
+    syscalls.libc.statfs(os.fsencode(path), result)  # A failure leaves the type at 0.
+    return int(result[0])

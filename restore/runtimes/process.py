@@ -94,6 +94,7 @@ class ProcessRuntime(Runtime):
         version = criu.check_version()
         for cause, fix in sessions.obstacles(dump.pid):
             raise RestoreError(f"{cause}. {fix}")
+        obstacles.refuse_namespaces(dump.pid)
         sessions.warn_if_stopped(dump.pid)
         strays.check_process(dump, frozen=False)
         log = os.path.join(dump.folder, "dump.log")

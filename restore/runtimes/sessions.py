@@ -9,7 +9,7 @@ from snapfs.restore.linux import processes
 log = logging.getLogger(__name__)
 
 
-class Obstacle(NamedTuple):
+class SessionProblem(NamedTuple):
     cause: str
     fix: str
 
@@ -23,19 +23,19 @@ def warn_if_stopped(pid: int) -> None:
         )
 
 
-def obstacles(pid: int) -> Iterator[Obstacle]:
+def obstacles(pid: int) -> Iterator[SessionProblem]:
     tree = {process.host: processes.job(process.host) for process in processes.tree(pid)}
     for member, job in tree.items():
         # Session 0 means that the session has no leader in this PID namespace. That happens below a
         # bare init, `nsenter` or `unshare --pid`, as on some CI runners.
         if job and job.session == 0:
-            yield Obstacle(
+            yield SessionProblem(
                 f"process {member} belongs to no session here, and CRIU can't dump it without one",
                 "Start it with `setsid`, or with `snapfs run`.",
             )
             return
         if job and job.stopped and job.session not in tree:
-            yield Obstacle(
+            yield SessionProblem(
                 f"process {member} is stopped, and without its shell the kernel would hang up on "
                 "the replica",
                 f"Let it run first, with `bg` or `kill -CONT {member}`.",

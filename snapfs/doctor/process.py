@@ -32,7 +32,9 @@ def check(settings: Settings, pid: int) -> list[Finding]:
         return [finding("process", "problem", detail, "Run snapfs from outside its tree.")]
     try:
         found = list(_of_tree(settings, tree))
-        for item in obstacles.find(pid):
+        entry = lookup.by_process(settings, pid)
+        # gVisor dumps its sandbox itself, so what CRIU can't dump doesn't matter there.
+        for item in () if entry and entry.runtime == "runsc" else obstacles.find(pid):
             found.append(finding(item.check, "problem", item.detail, item.cause.fix))
         for member in tree:
             with suppress(FileNotFoundError, ProcessLookupError):

@@ -1,5 +1,6 @@
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -84,7 +85,7 @@ def test_wrong_credentials_are_a_problem(bucket, monkeypatch):
 
 @contextmanager
 def workload(setup, **options):
-    code = f"import ctypes, os, socket, time\nlibc = ctypes.CDLL(None)\n{setup}\n"
+    code = f"import ctypes, os, socket, struct, time\nlibc = ctypes.CDLL(None)\n{setup}\n"
     command = [sys.executable, "-S", "-c", f"{code}print(flush=True); time.sleep(600)"]
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, start_new_session=True, **streams, **options) as process:
@@ -92,26 +93,62 @@ def workload(setup, **options):
             assert process.stdout.readline()
             yield process.pid
         finally:
-            process.kill()
+            os.killpg(process.pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize(
-    ("setup", "problem"),
-    [
-        ("pair = socket.socketpair(); os.eventfd(0); os.close(OUTSIDE)", None),
-        ("os.open('/dev/fuse', os.O_RDWR); os.close(OUTSIDE)", "the device /dev/fuse"),
-        ("assert libc.syscall(425, 1, bytes(120)) > 0; os.close(OUTSIDE)", "io_uring"),
-        ("", "connected outside its tree"),
-    ],
-)
-def test_the_verdict_on_a_process_is_that_of_a_real_checkpoint(cli, setup, problem):
-    ours, theirs = socket.socketpair()
-    fd = theirs.fileno()
-    with ours, theirs, workload(setup.replace("OUTSIDE", str(fd)), pass_fds=[fd]) as pid:
+NESTED = """
+done, tell = os.pipe()
+if not os.fork():
+    assert libc.unshare({}) == 0
+    os.write(tell, b"."), time.sleep(600)
+os.read(done, 1)
+"""
+URING = "ring = libc.syscall(425, 1, bytes(120)); assert ring > 0"
+PERF = "struct.pack('IIQ', 1, 128, 0).ljust(128, bytes(1))"
+OBSTACLES = {
+    "on io_uring": URING,
+    "maps io_uring": f"{URING}; libc.mmap(None, 4096, 3, 1, ring, 0); os.close(ring)",
+    "protocol MPTCP": "it = socket.socket(proto=262)",
+    "protocol XDP": "it = socket.socket(44, socket.SOCK_RAW)",
+    "unread messages": "it = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW); "
+    "it.send(struct.pack('IHHII16x', 32, 18, 0x301, 1, 0))",
+    "another network namespace": "home = os.open('/proc/self/ns/net', 0); libc.unshare(1 << 30); "
+    "it = socket.socket(socket.AF_UNIX); libc.setns(home, 0); os.close(home)",
+    "userfaultfd": "assert libc.syscall(323, 0) > 0",
+    "perf_event": f"assert libc.syscall(298, {PERF}, 0, -1, -1, 0) > 0",
+    "the device /dev/fuse": "os.open('/dev/fuse', os.O_RDWR)",
+    "message queue /q": "assert libc.unshare(1 << 27) == 0; libc.mq_open(b'/q', 0o102, 0, None)",
+    "traced by": "assert libc.ptrace(0, 0, 0, 0) == 0",
+    "another uts namespace": NESTED.format(1 << 26),
+    "another net namespace": NESTED.format(1 << 30),
+    "a user namespace": "assert libc.unshare(1 << 28) == 0",
+}
+
+
+@pytest.mark.parametrize("problem", OBSTACLES)
+def test_doctor_and_checkpoint_give_the_same_cause_and_way_out(cli, problem):
+    with workload(OBSTACLES[problem]) as pid:
         (found,) = snapfs.Client().doctor(pid=pid)
-        assert found["status"] == ("problem" if problem else "ok")
-        assert (problem or "nothing") in found["detail"]
-        cli("checkpoint", "it", "--pid", pid, "--leave-running", status=1 if problem else 0)
+        assert found["status"] == "problem" and problem in found["detail"]
+        said = cli.fails("checkpoint", "it", "--pid", pid)
+    assert found["detail"] in said and found["fix"] in said
+
+
+def test_what_a_checkpoint_can_take_is_no_problem(cli):
+    setup = """
+pair = socket.socketpair(); os.eventfd(0); libc.inotify_add_watch(libc.inotify_init(), b"/usr", 2)
+assert libc.unshare(1 << 27) == 0; libc.shmat(libc.shmget(0, 4096, 0o600), None, 0)
+"""
+    ours, theirs = socket.socketpair()
+    with ours, theirs, workload(setup, pass_fds=[theirs.fileno()]) as pid:
+        (found,) = snapfs.Client().doctor(pid=pid)
+        assert found["status"] == "ok"
+        cli("checkpoint", "it", "--pid", pid, "--leave-running")
+
+
+def test_a_failure_that_doctor_cannot_see_still_has_its_way_out(cli):
+    with workload("it = socket.socket(type=socket.SOCK_DGRAM); it.setsockopt(17, 1, 1)") as pid:
+        assert "Turn UDP_CORK off" in cli.fails("checkpoint", "it", "--pid", pid)
 
 
 def test_a_traced_process_names_its_tracer():

@@ -63,7 +63,7 @@ def test_what_criu_cannot_dump_is_explained_by_its_log(client, spawn, home):
     child.stdout.readline()
     tracer = spawn("strace", "-o", os.devnull, "-p", child.pid)
     until(lambda: frozen(child.pid))
-    with pytest.raises(SnapfsError, match=r"CRIU can't dump .*Unable to .*\nDetach") as raised:
+    with pytest.raises(SnapfsError, match=f"traced by process {tracer.pid}\nDetach") as raised:
         client.checkpoint("traced", pid=child.pid)
     assert "Error" in Path(str(raised.value).rpartition("Its log is ")[2]).read_text()
     assert child.poll() is None and tracer.poll() is None

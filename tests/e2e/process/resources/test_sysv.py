@@ -6,9 +6,7 @@ import subprocess
 import pytest
 
 import snapfs
-from tests.e2e.process.puppets import EVERY_WAY
-
-pytest_plugins = ["tests.e2e.process.puppets"]
+from tests.e2e.process.resources.puppets import EVERY_WAY
 
 OBJECTS = """
     libc.shmat.restype = ctypes.c_void_p

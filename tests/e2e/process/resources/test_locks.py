@@ -1,14 +1,13 @@
 """File locks that a replica takes again, and that another process may hold by then."""
 
 import fcntl
+import re
 import signal
 import struct
 
 import pytest
 
 from snapfs.restore.criu import program as criu
-
-pytest_plugins = ["tests.e2e.process.puppets"]
 
 # Each takes a lock on `file`. `kind` is F_RDLCK or F_WRLCK.
 LOCKS = {
@@ -38,7 +37,7 @@ def path(puppets):
 
 def refused(puppets, path, **options):
     said = puppets.cli.fails("restore", "it", "--detach", status=None, **options)
-    return f"the workload needs {path}, which another process holds. Stop that process" in said
+    return re.search(rf"{path} is (locked by|open in) another process.* Stop what holds", said)
 
 
 @pytest.mark.parametrize("way", ["pid", "runc"])
@@ -81,9 +80,7 @@ def test_a_lock_that_is_taken_after_the_check_is_named(puppets, path, name, tmp_
     puppets.start(
         f"{fifo}; {taking(name, fcntl.F_WRLCK)}; open('taken', 'w').close(); libc.pause()"
     )
-    handshake = f"cd {puppets.folder}; echo >go; cat taken"
-    (wrapper := tmp_path / "criu").write_text(
-        f'#!/bin/sh\ncase "$*" in *--version*) ;; *) ({handshake});; esac\nexec {criu.find()} "$@"'
-    )
+    once = f"cd {puppets.folder}; mkdir once 2>/dev/null && echo >go && cat taken"
+    (wrapper := tmp_path / "criu").write_text(f'#!/bin/sh\n({once})\nexec {criu.find()} "$@"')
     wrapper.chmod(0o755)
     assert refused(puppets, path, env={"SNAPFS_CRIU": str(wrapper)})

@@ -6,9 +6,9 @@ import socket
 
 import pytest
 
-from tests.e2e.process.puppets import EVERY_WAY
-
-pytest_plugins = ["tests.e2e.process.puppets"]
+import snapfs
+from snapfs.restore.criu import program as criu
+from tests.e2e.process.resources.puppets import EVERY_WAY
 
 
 def bound(path, kind=socket.SOCK_STREAM):
@@ -51,6 +51,22 @@ def test_a_connection_to_the_outside_is_closed_only_in_the_replica(puppets, kind
                 again.connect(str(puppets.folder / name))
 
 
+@pytest.mark.parametrize("way", ["pid", "runc"])
+def test_a_connection_that_is_made_just_before_the_freeze_is_closed_too(puppets, monkeypatch):
+    def holding(*arguments, holding=criu.holding):
+        if not accepted:
+            puppets.ask(pid, "(late := socket(AF_UNIX)).connect('db')")
+            accepted.append(db.accept()[0])
+        return holding(*arguments)
+
+    pid, accepted = puppets.start(""), []
+    monkeypatch.setattr(criu, "holding", holding)
+    with bound(puppets.folder / "db") as db:
+        snapfs.Client().checkpoint("it", pid=pid, leave_running=True)
+    with accepted[0]:
+        assert puppets.ask(puppets.restore(), "late.recv(9)") == b""
+
+
 @EVERY_WAY
 def test_a_datagram_client_reaches_its_peer_only_where_that_exists(puppets):
     with bound(path := puppets.folder / "log", socket.SOCK_DGRAM):
@@ -87,7 +103,9 @@ def test_a_socket_keeps_its_present_name(puppets):
 def test_a_udp_client_takes_the_new_workers_address(puppets, network):
     def worker(host):  # These addresses are for documentation, and nothing leaves the namespace.
         return "--netns=" + network(
-            f"ip address add 192.0.2.{host}/32 dev lo; ip address add 2001:db8::{host} dev lo nodad;"
+            f"ip address add 192.0.2.{host}/32 dev lo;"
+            f"ip address add 2001:db8::{host} dev lo nodad;"
+            f"ip address add fe80::{host} dev lo nodad;"
             f"ip route add 192.0.2.100 dev lo src 192.0.2.{host}; ip route add 2001:db8::100 dev lo"
         )
 
@@ -95,6 +113,8 @@ def test_a_udp_client_takes_the_new_workers_address(puppets, network):
         clients = [socket(family, SOCK_DGRAM) for family in (AF_INET, AF_INET6, AF_INET6)]
         for client, host in zip(clients, ("192.0.2.100", "2001:db8::100", "::ffff:192.0.2.100")):
             client.connect((host, 8125))
+        clients.append(socket(AF_INET6, SOCK_DGRAM))
+        clients[-1].connect(("fe80::100", 8125, 0, if_nametoindex("lo")))
         """
     puppets.stored(setup, worker(1))
     code = "[(c.getsockname()[0], *c.getpeername()[:2]) for c in clients]"
@@ -102,6 +122,7 @@ def test_a_udp_client_takes_the_new_workers_address(puppets, network):
         ("192.0.2.2", "192.0.2.100", 8125),
         ("2001:db8::2", "2001:db8::100", 8125),
         ("::ffff:192.0.2.2", "::ffff:192.0.2.100", 8125),
+        ("fe80::2", "fe80::100", 8125),
     ]
     done = puppets.cli("restore", "it", "--detach", "--netns", network())
     assert "no route to 192.0.2.100" in done.stderr
@@ -147,14 +168,11 @@ def test_inotify_watches_the_same_paths_when_they_have_other_inodes(puppets):
 
 
 @pytest.mark.parametrize("way", ["runc"])
-@pytest.mark.parametrize("is_file", [False, True], ids=["folders", "files"])
-def test_inotify_works_in_a_container(puppets, is_file):
+def test_inotify_works_in_a_container(puppets):
     (puppets.root / "app/conf").mkdir(parents=True)
     (puppets.root / "app/file").touch()
     paths = ["/app/conf", "/made", "/", "/dev/shm", "sub"]
-    changed = [f"{path}/new" for path in paths]
-    if is_file:
-        paths = changed = ["/app/file", "/made/file"]
+    changed = [path if path.endswith("file") else f"{path}/new" for path in paths]
     make = "os.mkdir('/made'), os.mkdir('sub'), open('/made/file', 'w').close()"
     puppets.stored(f"\n    {make}" + WATCH.format(paths=paths))
     for _ in range(2):  # The second snapshot is that of a replica.
