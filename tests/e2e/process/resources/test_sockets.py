@@ -105,7 +105,7 @@ def test_a_udp_client_takes_the_new_workers_address(puppets, network):
         return "--netns=" + network(
             f"ip address add 192.0.2.{host}/32 dev lo;"
             f"ip address add 2001:db8::{host} dev lo nodad;"
-            f"ip address add fe80::{host} dev lo nodad;"
+            f"ip address add fe80::{host} dev lo nodad; ip route add fe80::100 dev lo;"
             f"ip route add 192.0.2.100 dev lo src 192.0.2.{host}; ip route add 2001:db8::100 dev lo"
         )
 
