@@ -173,7 +173,7 @@ def test_inotify_works_in_a_container(puppets):
     (puppets.root / "app/file").touch()
     paths = ["/app/conf", "/made", "/", "/dev/shm", "sub"]
     changed = [path if path.endswith("file") else f"{path}/new" for path in paths]
-    make = "os.mkdir('/made'), os.mkdir('sub'), open('/made/file', 'w').close()"
+    make = "os.mkdir('/made'), os.mkdir('sub'), open('/etc/file', 'w').close()"
     puppets.stored(f"\n    {make}" + WATCH.format(paths=paths))
     for _ in range(2):  # The second snapshot is that of a replica.
         pid = puppets.restore()
