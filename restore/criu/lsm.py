@@ -63,12 +63,17 @@ def adapt(folder: str) -> None:
             os.unlink(os.path.join(folder, "apparmor.img"))  # It holds policy that CRIU would load.
     for profile in sorted(dropped):
         if b":unconfined_t:" not in profile:
-            log.warning(
-                "the workload was confined by the %s %s, which this worker lacks, so the replica "
-                "runs without it. To keep it, load it on this worker.",
-                "AppArmor profile" if kind == APPARMOR else "SELinux label",
-                os.fsdecode(profile),
-            )
+            warn_of_missing(kind, os.fsdecode(profile).rstrip("\0"))
+
+
+@cache  # A container's configuration and its images both name the profile.
+def warn_of_missing(kind: int, name: str) -> None:
+    log.warning(
+        "the workload was confined by the %s %s, which this worker lacks, so the replica runs "
+        "without it. To keep it, load it on this worker.",
+        "AppArmor profile" if kind == APPARMOR else "SELinux label",
+        name,
+    )
 
 
 def worker_has(kind: int, name: bytes) -> bool:

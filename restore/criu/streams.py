@@ -9,6 +9,7 @@ told to inherit that file. The snapshot itself is not changed.
 
 import os
 import stat
+from collections.abc import Collection
 
 from snapfs.restore.criu import images
 from snapfs.restore.criu.fields import (
@@ -36,9 +37,13 @@ _NO_OWNER = encode(
 )
 
 
-def redirect(folder: str, root: int, files: list[OpenFile]) -> None:
-    """Edit the images in `folder`, where `root` is the pid of the process tree's root."""
-    streams = _leading_outside(images.descriptors(folder, root), files) | _terminals(files)
+def redirect(folder: str, root: int, files: list[OpenFile], logs: Collection[bytes] = ()) -> None:
+    """Edit the images in `folder`, where `root` is the pid of the process tree's root.
+
+    A stream that the workload itself has pointed at one of the files `logs` stays there.
+    """
+    others = [file for file in files if file.path not in logs]
+    streams = _leading_outside(images.descriptors(folder, root), others) | _terminals(files)
     first_id = max((file.id for file in files), default=0) + 1
 
     def repoint(descriptor: Message) -> bytes:

@@ -63,3 +63,11 @@ def test_an_archive_that_is_being_written_is_no_log(job):
         job.restore()
     with zipfile.ZipFile("result.zip") as archive:
         assert archive.read("name") == b"text"
+
+
+def test_a_stream_that_the_workload_has_pointed_at_a_log_stays_there(job):
+    job = job("os.dup2(os.open('error.log', os.O_WRONLY | os.O_CREAT), 2)")
+    job.store()
+    os.unlink("error.log")
+    job.restore().ask("os.write(2, b'replica')")
+    assert Path("error.log").read_text() == "replica"

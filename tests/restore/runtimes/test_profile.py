@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from snapfs.restore.criu import lsm
 from snapfs.restore.runtimes.container import labels, profile
 
 ALLOW, ERRNO = "SCMP_ACT_ALLOW", "SCMP_ACT_ERRNO"
@@ -89,6 +90,7 @@ def test_a_bad_profile_is_refused_with_its_cause(fields, cause):
 @pytest.mark.parametrize(("name", "is_kept"), [("my profile", True), ("my", False)])
 def test_only_a_loaded_apparmor_profile_is_kept(tmp_path, monkeypatch, caplog, name, is_kept):
     (tmp_path / "profiles").write_text("other (complain)\nmy profile (enforce)\n")
-    monkeypatch.setattr(labels, "APPARMOR_PROFILES", str(tmp_path / "profiles"))
+    monkeypatch.setattr(lsm, "APPARMOR_FS", str(tmp_path))
+    lsm.warn_of_missing.cache_clear()
     labels.drop_missing(process := {"apparmorProfile": name})
     assert (bool(process), "runs without it" in caplog.text) == (is_kept, not is_kept)

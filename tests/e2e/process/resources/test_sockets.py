@@ -171,7 +171,7 @@ def test_inotify_watches_the_same_paths_when_they_have_other_inodes(puppets):
 def test_inotify_works_in_a_container(puppets):
     (puppets.root / "app/conf").mkdir(parents=True)
     (puppets.root / "app/file").touch()
-    paths = ["/app/conf", "/made", "/", "/dev/shm", "sub"]
+    paths = ["/app/conf", "/made", "/", "/dev/shm", "sub", "/app/file", "/etc/file"]
     changed = [path if path.endswith("file") else f"{path}/new" for path in paths]
     make = "os.mkdir('/made'), os.mkdir('sub'), open('/etc/file', 'w').close()"
     puppets.stored(f"\n    {make}" + WATCH.format(paths=paths))
