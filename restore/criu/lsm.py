@@ -86,7 +86,8 @@ def worker_has(kind: int, name: bytes) -> bool:
             return True
         with open(f"{APPARMOR_FS}/profiles", "rb") as profiles:
             # Each line ends with the profile's mode. CRIU cuts a name at its first space.
-            loaded = {b"unconfined", *(line.partition(b" ")[0] for line in profiles)}
+            names = [line.rpartition(b" (")[0] for line in profiles]
+        loaded = {b"unconfined", *names, *(whole.partition(b" ")[0] for whole in names)}
     except PermissionError:
         return True
     except OSError:

@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 
 # With the first three features off, the upper folder holds each changed file in full and under its
 # own name, so a checkpoint can read it from there. "volatile" skips syncs, which is safe because
-# the folder is not used again after a crash. With "xino", all files have one device number, by which
-# CRIU finds the file of an inotify watch.
+# the folder is not used again after a crash. With "xino", all files have one device number, by
+# which CRIU finds the file of an inotify watch.
 OVERLAY_OPTIONS = "redirect_dir=off,metacopy=off,index=off,xino=on,volatile"
 MNT_DETACH = 2
 

@@ -107,5 +107,5 @@ def test_it_is_restored_without_the_labels_that_this_worker_lacks(cli, container
     path.write_text(json.dumps(config))
     cli("checkpoint", "warm", "--container", container["id"])
     warnings = cli("restore", "warm", "--detach", "--netns", netns := network()).stderr
-    assert "profile 'elsewhere'" in warnings and "label 'u:r:elsewhere_t:s0'" in warnings
+    assert "profile elsewhere," in warnings and "label u:r:elsewhere_t:s0," in warnings
     assert redis(6379, "ping", netns=netns) == "PONG"
