@@ -66,7 +66,7 @@ class ProcessDump(_Part):
 
 
 class LazyFile(_Part):
-    """A file that the workload only reads. Its content is in the snapshot as files/PATH."""
+    """A file that the workload has only read. Its content is in the snapshot as files/PATH."""
 
     path: str
     size: int
@@ -75,6 +75,7 @@ class LazyFile(_Part):
     sample: int  # A checksum of parts of its content.
     digest: str | None = None  # The hash of all of it, unless that would take too long.
     is_own: bool = False  # Whether the workload made it.
+    is_writable: bool = False  # Whether the workload could write to it, though it hasn't yet.
 
 
 class OwnFile(_Part):
@@ -97,7 +98,7 @@ class LogFile(_Part):
     size: int
     mode: int
     owner: tuple[int, int]
-    is_certain: bool = False  # Whether its name says that it is a log.
+    always_appends: bool = False  # If not, writes go to its end only once another has written.
     digest: str | None = None  # If it is set, own/DIGEST is the content for a worker that has none.
 
 

@@ -4,10 +4,12 @@ Only the supervisor writes an entry, and it may be killed at any time. So a read
 "running" only while that very process lives: same boot, same pid, same start time.
 """
 
+import fcntl
 import json
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 import msgspec
@@ -20,6 +22,11 @@ from snapfs.restore.linux.processes import Identity
 SUPERVISOR_KILLED = "its supervisor was killed"
 
 CHECKPOINTS = "checkpoints"  # In the state folder, with a folder for each one under way.
+
+# A turn usually takes milliseconds. A replica waits this many seconds for one, and then goes on
+# without, in case another one's supervisor is stopped.
+TURN_TIMEOUT = 5.0
+TURN_INTERVAL = 0.005
 
 # These files are in a replica's folder. A replica outlives an upgrade, so their names stay.
 _ENTRY = "record.json"
@@ -34,6 +41,7 @@ class Notes(msgspec.Struct, omit_defaults=True):
     cgroups: list[str] = []  # Where a container's cgroups may be.
     stored: str | None = None  # The id of a cold start's first snapshot.
     temporary: list[str] = []  # The temporary files that the workload may leave behind.
+    private: list[str] = []  # Those of which it has a private copy, since another has their name.
     mountpoints: list[str] = []  # The empty folders that were made on the host for its mounts.
     # The descriptor and the lock of the mount that serves its mapped files, for other replicas.
     shared_mount: tuple[int, int] | None = None
@@ -147,10 +155,28 @@ def every(state: str) -> list[RegistryEntry]:
     return sorted(filter(None, found), key=lambda entry: entry.created)
 
 
-def others(entry: RegistryEntry) -> list[RegistryEntry]:
-    """Return the other replicas on this worker whose supervisors still run."""
+def others(entry: RegistryEntry, *, ended_too: bool = False) -> list[RegistryEntry]:
+    """Return the other replicas on this worker whose supervisors still run, or all of them."""
     found = every(os.path.dirname(os.path.dirname(entry.folder)))
-    return [one for one in found if one.replica != entry.replica and one.is_alive(one.supervisor)]
+    found = [other for other in found if other.replica != entry.replica]
+    return [other for other in found if ended_too or other.is_alive(other.supervisor)]
+
+
+@contextmanager
+def turn(entry: RegistryEntry) -> Iterator[None]:
+    """Run a block that looks at what this worker's replicas share, and changes it, on its own."""
+    fd = os.open(os.path.dirname(entry.folder), os.O_RDONLY)
+    try:
+        deadline = time.monotonic() + TURN_TIMEOUT
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(TURN_INTERVAL)
+        yield
+    finally:
+        os.close(fd)
 
 
 def remove(entry: RegistryEntry) -> None:

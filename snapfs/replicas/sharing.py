@@ -1,9 +1,7 @@
 """Mounting a snapshot's mapped files, together with the other replicas of it on this worker."""
 
-import fcntl
 import logging
 import os
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
@@ -17,11 +15,6 @@ from snapfs.restore.replica import Replica
 log = logging.getLogger(__name__)
 
 LOCKS = "shared-mounts.lock"  # In the state folder. Only byte ranges of it are locked.
-# Replicas that start together look for a mount one at a time, which takes milliseconds. A replica
-# waits this many seconds for its turn, in case another one's supervisor is stopped.
-TURN_TIMEOUT = 2.0
-TURN_INTERVAL = 0.005
-_TURN_OFFSET = 1 << 60  # Above the byte of any mount.
 
 
 @contextmanager
@@ -31,7 +24,7 @@ def mounted(state: str, replica: Replica, subtree: bytes, path: str) -> Iterator
     with ExitStack() as stack:
         locks = os.open(os.path.join(state, LOCKS), os.O_RDWR | os.O_CREAT, 0o600)
         stack.callback(os.close, locks)
-        with _turn(locks):
+        with _explained(), registry.turn(replica.entry):
             mount = _join(replica, snapshot, path, locks) or SharedMount(
                 snapshot, path, locks, None
             )
@@ -42,9 +35,23 @@ def mounted(state: str, replica: Replica, subtree: bytes, path: str) -> Iterator
         try:
             yield
         finally:
-            with _turn(locks), suppress(OSError):  # The descriptor's number may be used again.
+            with (
+                registry.turn(replica.entry),
+                suppress(OSError),
+            ):  # The descriptor's number may be used again.
                 notes.shared_mount = None
                 replica.save()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except SnapfsError as error:
+        raise SnapfsError(
+            f"the snapshot's mapped files need a mount here: {error} If every worker has those "
+            "files, give them to --exclude."
+        ) from error
 
 
 def _join(replica: Replica, snapshot: Snapshot, path: str, locks: int) -> SharedMount | None:
@@ -57,18 +64,3 @@ def _join(replica: Replica, snapshot: Snapshot, path: str, locks: int) -> Shared
             except (OSError, SnapfsError) as error:
                 log.info("can't share the mapped files of replica %s: %s", other.replica, error)
     return None
-
-
-@contextmanager
-def _turn(locks: int) -> Iterator[None]:
-    deadline = time.monotonic() + TURN_TIMEOUT
-    while time.monotonic() < deadline:
-        try:
-            fcntl.lockf(locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _TURN_OFFSET)
-            break
-        except BlockingIOError:
-            time.sleep(TURN_INTERVAL)
-    try:
-        yield
-    finally:
-        fcntl.lockf(locks, fcntl.LOCK_UN, 1, _TURN_OFFSET)

@@ -8,16 +8,16 @@ stores its own. A snapshot of older code is replaced.
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 from snapfs.format import description
 from snapfs.reader import Snapshot
 from snapfs.restore.addresses import PAGE
 from snapfs.restore.description import Description, Files
-from snapfs.restore.steps.files import places
+from snapfs.restore.steps.files import content, places
 from snapfs.settings import Settings
 from snapfs.warm import names
 from snapfs.warm.fingerprint.code import ON_PATH, Code, Listing
-from snapfs.warm.fingerprint.places import LIBRARY
 
 
 def digest_cache(settings: Settings, key: str) -> str:
@@ -53,10 +53,17 @@ def is_for_others(settings: Settings, snapshot: Snapshot, new: Description) -> b
     has_changes = False
     for path in _changes(settings, snapshot):
         is_system = places.is_installed(f"{path}/") or path.endswith(ON_PATH)
-        if is_system or LIBRARY.search(path) or path in generated:
+        if is_system or path in generated or _is_binary(path):
             return True
         has_changes = True
     return not has_changes and system_of(old) != system_of(new)
+
+
+def _is_binary(path: str) -> bool:
+    """Tell whether a path is a library or a compiled program, such as a language's runtime."""
+    with suppress(OSError), content.opened(path) as fd:
+        return content.is_elf(fd)
+    return bool(places.LIBRARY.search(path))
 
 
 def _changes(settings: Settings, snapshot: Snapshot) -> Iterator[str]:

@@ -49,6 +49,10 @@ def digest(fd: int) -> str:
     return hasher.hexdigest(16)
 
 
+def is_elf(fd: int) -> bool:
+    return os.pread(fd, 4, 0) == b"\x7fELF"
+
+
 def is_text(fd: int) -> bool:
     """Tell whether a file's first and last bytes are those of text. An empty file counts."""
     last = max(os.fstat(fd).st_size - _TEXT_SAMPLE, 0)

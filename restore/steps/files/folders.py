@@ -42,11 +42,16 @@ def make(files: Files, path: str) -> list[str]:
 
 
 def lend(replica: Replica, files: Files, served: Collection[str], mount: str) -> list[str]:
-    """Mount the snapshot's folders on those that the worker lacks, and return them."""
-    lent_by_others = _lent_by_others(replica.entry)
+    """Mount the snapshot's folders on those that the worker lacks, and return them.
+
+    It must be this replica's turn. A loaded library needs no name, and its folder may be a cache
+    that the workload adds to, so that folder is not mounted.
+    """
+    lent_by_others = _lent_by_others(replica.entry, ended_too=True)
+    data = (path for path in served if not places.LIBRARY.search(path))
     writable = [*files.own_folders, *(file.path for file in files.on_host)]
     lent: list[str] = []
-    for folder in sorted(set(map(os.path.dirname, served))):
+    for folder in sorted(set(map(os.path.dirname, data))):
         if places.is_below(folder, lent) or any(places.is_below(p, [folder]) for p in writable):
             continue
         # Without a mount point, as on a read-only disk, only the names are missing.
@@ -65,9 +70,10 @@ def lend(replica: Replica, files: Files, served: Collection[str], mount: str) ->
 def remove_mountpoints(entry: RegistryEntry) -> None:
     """Remove the empty folders that `lend` made, unless another replica has a mount on them."""
     if entry.notes.mountpoints:
-        mountpoints, entry.notes.mountpoints = entry.notes.mountpoints, []
-        registry.save(entry)  # Of two replicas that end together, one must see that it is last.
-        remove_empty(set(mountpoints) - _lent_by_others(entry))
+        with registry.turn(entry):
+            mountpoints, entry.notes.mountpoints = entry.notes.mountpoints, []
+            remove_empty(set(mountpoints) - _lent_by_others(entry, ended_too=False))
+            registry.save(entry)
 
 
 def remove_empty(folders: Iterable[str]) -> None:
@@ -76,5 +82,6 @@ def remove_empty(folders: Iterable[str]) -> None:
             os.rmdir(folder)
 
 
-def _lent_by_others(entry: RegistryEntry) -> set[str]:
-    return {path for other in registry.others(entry) for path in other.notes.mountpoints}
+def _lent_by_others(entry: RegistryEntry, *, ended_too: bool) -> set[str]:
+    others = registry.others(entry, ended_too=ended_too)
+    return {path for other in others for path in other.notes.mountpoints}

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
+from snapfs.restore import registry
 from snapfs.restore.criu import staging
 from snapfs.restore.description import Database, Files, LogFile, OwnFile
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import syscalls
 from snapfs.restore.replica import Replica
-from snapfs.restore.steps.files import content, folders, leftovers
+from snapfs.restore.steps.files import content, folders, lazy, leftovers
 
 _WAY_OUT = "Move that file away, or take the snapshot again."
 # A database rebuilds these side files from the others, so they hold nothing that could be lost.
@@ -23,30 +24,27 @@ _INDEXES = ("-shm", "-lock", "/lock.mdb")
 
 class OwnFiles:
     def __init__(self, replica: Replica, files: Files) -> None:
-        """Look at what this worker has at each path, and raise if something is in the way."""
         self._replica, self._files = replica, files
         # Each file stays open until the workload has it open, so other starts find it in use.
         self._held = ExitStack()
         self._undo = ExitStack()
         self._actions: list[Callable[[], object]] = []
         self.appended: list[str] = []  # The logs whose writes must go to their ends.
-        try:
-            for database in files.databases:
-                self._check_database(database)
-            for file in files.own:
-                self._plan(file)
-            for log in files.logs:
-                self._plan_log(log)
-            for path in files.sockets:
-                _check_socket(path)
-        except BaseException:
-            self._held.close()
-            raise
+        self.moved: dict[str, str] = {}  # The files that CRIU must open at another path.
+        for file in files.on_host:
+            if file.digest and not os.path.lexists(file.path):
+                replica.source.open(_stored(file)).prefetch(0, file.size, "demand")
 
     def put_back(self) -> None:
-        for file in self._files.on_host:
-            if file.digest and not os.path.lexists(file.path):
-                self._replica.source.open(_stored(file)).prefetch(0, file.size, "demand")
+        """Make the files, or raise if something is in the way. It must be this replica's turn."""
+        for database in self._files.databases:
+            self._check_database(database)
+        for file in self._files.own:
+            self._plan(file)
+        for log in self._files.logs:
+            self._plan_log(log)
+        for path in self._files.sockets:
+            _check_socket(path)
         try:
             for path in self._files.own_folders:
                 self._make_folder(path)
@@ -60,10 +58,12 @@ class OwnFiles:
 
     def close(self, *, has_run: bool) -> None:
         """If the workload has not run, take away what was made for it."""
-        if not has_run:
-            self._undo.close()
-        self._undo.pop_all()
         self._held.close()
+        if has_run:
+            self._undo.pop_all()
+        else:
+            with registry.turn(self._replica.entry):
+                self._undo.close()
 
     def _open(self, path: str) -> int | None:
         try:
@@ -80,7 +80,8 @@ class OwnFiles:
                 if content.is_in_use(fd):
                     raise RestoreError(
                         f"the database {path} is in use, so its side files can't be put back. "
-                        "Stop what uses it, or close it in a before_snapshot hook."
+                        "Stop what uses it, or close it in a before_snapshot hook. If the workload "
+                        "only reads it, give it to --exclude."
                     )
                 if content.stamp(os.fstat(fd)) != database.stamp and (
                     content.digest(fd) != database.digest
@@ -103,54 +104,53 @@ class OwnFiles:
             elif not stat.S_ISFIFO(os.stat(path).st_mode):
                 raise RestoreError(f"{path} was the workload's FIFO, and is none here. {_WAY_OUT}")
             return
-        if (fd := self._open(path)) is None:
-            self._actions.append(partial(self._put_back, file))
+        fd = self._open(path)
+        # If another replica has a private copy, it must never find this one's file at that name.
+        is_covered = file.is_temporary and any(
+            path in other.notes.private for other in registry.others(self._replica.entry)
+        )
+        if fd is None:
+            action = partial(self._keep_private, has_name=False) if is_covered else self._put_back
+            self._actions.append(partial(action, file))
             return
         status = os.fstat(fd)
-        is_alike = stat.S_ISREG(status.st_mode) and status.st_uid == file.owner[0]
-        is_twin = file.is_temporary and is_alike and status.st_mode == file.mode
-        if is_twin and content.is_in_use(fd):
-            self._actions.append(partial(self._keep_private, file))
+        has_same_owner = stat.S_ISREG(status.st_mode) and status.st_uid == file.owner[0]
+        may_be_a_replicas = file.is_temporary and has_same_owner and status.st_mode == file.mode
+        if may_be_a_replicas and (is_covered or content.is_in_use(fd)):
+            self._actions.append(partial(self._keep_private, file, has_name=True))
         elif stat.S_ISREG(status.st_mode) and (
             status.st_size == file.size and content.digest(fd) == file.digest
         ):
             self._note_temporary(file)
-        elif is_twin and leftovers.is_leftover(fd):
+        elif may_be_a_replicas and leftovers.is_leftover(fd):
             self._actions += [partial(leftovers.set_aside, path), partial(self._put_back, file)]
-        elif file.database and is_alike and path.endswith(_INDEXES):
+        elif file.database and has_same_owner and path.endswith(_INDEXES):
             self._actions += [partial(os.unlink, path), partial(self._put_back, file)]
         else:
+            shared = "" if file.database or file.is_temporary else f" {lazy.IF_REPLICAS_WRITE}"
             raise RestoreError(
                 f"{path} differs from the file that the workload had there, and a restore "
-                f"overwrites nothing. {_WAY_OUT}"
+                f"overwrites nothing. {_WAY_OUT}{shared}"
             )
 
     def _plan_log(self, log: LogFile) -> None:
-        if os.path.exists(log.path) and not os.path.isfile(log.path):  # Such as /dev/null.
-            self.appended.append(log.path)
-        elif (fd := self._open(log.path)) is None:
+        path, appends = log.path, log.always_appends
+        if os.path.exists(path) and not os.path.isfile(path):  # Such as a link to /dev/null.
+            appends = True
+        elif (fd := self._open(path)) is None:
             self._actions.append(partial(self._start_log, log))
-            if log.digest is None:
-                self.appended.append(log.path)
-        elif log.is_certain:
-            self.appended.append(log.path)
-        elif os.fstat(fd).st_size != log.size or content.is_in_use(fd):
-            if not content.is_text(fd):  # Its writer may go back to fill in a header.
-                raise RestoreError(
-                    f"{log.path} has changed since the snapshot, and is no log. {_WAY_OUT}"
-                )
-            self.appended.append(log.path)
+            appends |= log.digest is None and log.size > 0
+        elif (has_changed := os.fstat(fd).st_size != log.size) and not content.is_text(fd):
+            raise RestoreError(f"{path} has changed since the snapshot, and is no log. {_WAY_OUT}")
+        else:
+            appends = appends or has_changed or content.is_in_use(fd)
+        if appends:
+            self.appended.append(path)
 
     def _put_back(self, file: OwnFile) -> None:
         self._make_folder(os.path.dirname(file.path))
-        try:
-            self._create(file.path, file)
-        except FileExistsError:
-            if not file.is_temporary or not os.path.isfile(file.path):
-                raise
-            self._keep_private(file)  # A replica that is starting beside this one has made it.
-            return
-        self._undo.callback(_remove, file.path)
+        self._create(file.path, file)
+        self._undo.callback(_remove_unused, file.path)
         os.utime(file.path, ns=(file.mtime_ns, file.mtime_ns), follow_symlinks=False)
         self._note_temporary(file)
 
@@ -158,19 +158,24 @@ class OwnFiles:
         self._make_folder(os.path.dirname(log.path))
         try:
             self._create(log.path, log)
-        except FileExistsError:
+        except FileExistsError:  # Another program has just started the same log.
             self.appended.append(log.path)
 
-    def _keep_private(self, file: OwnFile) -> None:
-        """Give the replica a copy of its own, since another one is using the file on the host."""
-        copy = os.path.join(self._replica.work, f"own-{self._files.own.index(file)}")
+    def _keep_private(self, file: OwnFile, *, has_name: bool) -> None:
+        """Give the replica a copy of its own, since another replica is using that name."""
+        replica = self._replica
+        os.makedirs(os.path.dirname(copy := lazy.copies(replica.folder) + file.path), exist_ok=True)
         self._create(copy, file)
-        self._replica.inside.call(partial(syscalls.mount, copy, file.path, flags=syscalls.MS_BIND))
+        if has_name:
+            replica.inside.call(partial(syscalls.mount, copy, file.path, flags=syscalls.MS_BIND))
+        else:
+            self.moved[file.path] = copy
+        replica.entry.notes.private.append(file.path)
+        replica.save()
 
     def _make_fifo(self, file: OwnFile) -> None:
         self._make_folder(os.path.dirname(file.path))
         os.mkfifo(file.path, 0o600)
-        self._undo.callback(_remove, file.path)
         os.chown(file.path, *file.owner)
         os.chmod(file.path, stat.S_IMODE(file.mode))
 
@@ -186,7 +191,7 @@ class OwnFiles:
             os.fchmod(fd, stat.S_IMODE(file.mode))
             self._open(path)
         except BaseException:
-            _remove(path)
+            os.unlink(path)
             raise
         finally:
             os.close(fd)  # A program can't be run while it is open for writing.
@@ -207,6 +212,7 @@ def _check_socket(path: str) -> None:
             raise RestoreError(f"{path} was the workload's socket, and is none here. {_WAY_OUT}")
 
 
-def _remove(path: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
+def _remove_unused(path: str) -> None:
+    with suppress(FileNotFoundError), content.opened(path) as fd:
+        if not content.is_in_use(fd):  # A replica that started meanwhile may have taken it over.
+            os.unlink(path)

@@ -1,8 +1,7 @@
-"""What a path says about a file: whether it is installed software, a log or a temporary file."""
+"""What a path says about a file: whether it is the kernel's, installed or temporary."""
 
 import os
 import re
-import stat
 from collections.abc import Iterable
 
 # The kernel's own files, and /dev/shm, which a snapshot holds by other means.
@@ -13,8 +12,7 @@ _SYSTEM = re.compile(
 )
 _PYTHON = re.compile(r"/lib(64)?/python3[.\d]*t?/|/(site|dist)-packages/")
 _PREFIX = re.compile(r"(.+?)/(bin|lib)/")
-_LOG = re.compile(r"(?i)(^|[._-])logs?([._-][^/]*)?$|\.(out|err)$")
-_LOG_FOLDER = re.compile(r"(?i)/logs?/")
+LIBRARY = re.compile(r"\.so(\.\d+)*$")
 _TEMPORARY = ("/tmp", "/var/tmp")
 
 
@@ -40,13 +38,8 @@ def is_installed(path: str) -> bool:
     return False
 
 
-def is_named_like_a_log(path: str) -> bool:
-    return bool(_LOG.search(os.path.basename(path)) or _LOG_FOLDER.search(path))
-
-
-def is_temporary(path: str, mode: int, own_folders: Iterable[str]) -> bool:
-    """Tell whether a file is as mkstemp(3) makes them: in a temporary folder, and private."""
-    return stat.S_IMODE(mode) == 0o600 and is_below(path, (*_TEMPORARY, *own_folders))
+def is_in_temporary_folder(path: str, own_folders: Iterable[str]) -> bool:
+    return is_below(path, (*_TEMPORARY, *own_folders))
 
 
 def ancestors(path: str) -> list[str]:

@@ -1,12 +1,13 @@
 """Deciding which of a frozen workload's files its snapshot carries, and adding them to the dump."""
 
+import fcntl
 import logging
 import os
-import re
 import shutil
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import product
 
 from snapfs.restore.criu import images
 from snapfs.restore.criu.fields import USK_EXTERN, FdTypes, UnixSkEntry
@@ -20,7 +21,8 @@ from snapfs.restore.description import (
     OwnFile,
 )
 from snapfs.restore.dump import Dump
-from snapfs.restore.steps.files import content, edits, lazy, places, uses
+from snapfs.restore.linux import syscalls
+from snapfs.restore.steps.files import content, edits, kinds, lazy, places, uses
 from snapfs.restore.steps.files.uses import FileUse
 
 log = logging.getLogger(__name__)
@@ -31,9 +33,6 @@ MAX_OWN_FILE, MAX_OWN_TOTAL = 64 << 20, 256 << 20
 MAX_LAZY_TOTAL = 512 << 30
 # Each file takes a row in the description, which every start reads.
 MAX_FILES = 10_000
-
-# SQLite, DuckDB and LMDB keep these files beside a database.
-_SIDE_FILE = re.compile(r"(.+)(-wal|-shm|-journal|-lock|\.wal)|(.*/)lock\.mdb")
 
 
 def save(dump: Dump, exclude: Sequence[str]) -> None:
@@ -59,6 +58,8 @@ class _Saver:
         self._inherited |= set(earlier.own_folders)
         self._earlier_folders = {folder.path: folder for folder in earlier.folders}
         self._folders: set[str] = set()
+        self._databases: set[str] = set()
+        self._deleted: set[str] = set()
         self._own_bytes = self._lazy_bytes = 0
         self._over_limit: list[str] = []
         self.files = Files(keeps_streams=bool(dump.entry))
@@ -68,19 +69,24 @@ class _Saver:
         found = uses.find(self._pids, with_streams=self.files.keeps_streams)
         self._use_original_paths(found.files)
         used = {use.path: use for use in found.files if not places.is_virtual(use.path)}
-        wanted = [use for use in used.values() if not places.is_below(use.path, self._exclude)]
+        databases = {path: kinds.database_of(use, used) for path, use in used.items()}
+        self._databases = {database.path for database in databases.values() if database}
+        self._deleted = found.deleted
         carried = set()
         # If a limit is reached, the largest files are the ones that stay out.
-        for use in sorted(wanted, key=lambda use: use.status.st_size):
-            if self._carry(use, used, use.path in found.deleted):
+        for use in sorted(used.values(), key=lambda use: use.status.st_size):
+            database = databases[use.path]
+            if any(one and places.is_below(one.path, self._exclude) for one in (use, database)):
+                continue
+            if self._carry(use, database):
                 carried.add(use.path)
                 self._folders.update(places.ancestors(use.path))
         for path in sorted(used.keys() - carried):
             self._note_needed(used[path])
         self.files.sockets = sorted(set(self._sockets()))
         # A workload that has made a socket or a nameless file in a folder will make more there.
-        homes = {*self.files.sockets, *filter(self._is_in_temporary_folder, found.deleted)}
-        for path in homes:
+        nameless = (p for p in found.deleted if places.is_in_temporary_folder(p, self._temporary))
+        for path in (*self.files.sockets, *nameless):
             if not places.is_below(path, (*self._exclude, *places.VIRTUAL)):
                 self.files.own_folders.append(os.path.dirname(path))
         self.files.own_folders = sorted(set(self.files.own_folders) - {"/"})
@@ -96,16 +102,18 @@ class _Saver:
             )
 
     def _use_original_paths(self, found: Sequence[FileUse]) -> None:
-        """Undo what a replica's start did to the paths of the files that it serves lazily."""
+        """Undo what a replica's start did to the paths of the files that only it sees."""
         if not self._dump.entry:
             return
-        mount = lazy.mountpoint(self._dump.entry.folder)
-        moved = {use.path: use for use in found if use.path.startswith(f"{mount}/")}
-        for use in moved.values():
-            use.path = use.path.removeprefix(mount)
-        edits.apply(self._dump.images, moved={path: use.path for path, use in moved.items()})
+        moved, folder = {}, self._dump.entry.folder
+        for use, top in product(found, (lazy.mountpoint(folder), lazy.copies(folder))):
+            if use.path.startswith(f"{top}/"):
+                moved[use.path] = use.path.removeprefix(top)
+                use.path = moved[use.path]
+        edits.apply(self._dump.images, moved=moved)
 
-    def _carry(self, use: FileUse, used: dict[str, FileUse], has_deleted_twin: bool) -> bool:
+    def _carry(self, use: FileUse, database: FileUse | None) -> bool:
+        """Add a file or a folder to the snapshot, and say whether that was done."""
         is_own = use.path in self._inherited or use.has_changed_since(self._started)
         if stat.S_ISDIR(use.status.st_mode):
             if is_own:
@@ -114,21 +122,25 @@ class _Saver:
         if stat.S_ISFIFO(use.status.st_mode):
             self.files.own.append(self._own_file(use, digest=""))
             return True
-        if places.is_installed(use.path) and not use.is_written:
+        if places.is_installed(use.path) and not ((use.is_written and is_own) or kinds.is_log(use)):
             return False
-        if (side := _SIDE_FILE.fullmatch(use.path)) and (
-            database := used.get(side[1] or f"{side[3]}data.mdb")
-        ):
-            return self._carry_own(use, database)
-        if use.is_written and not self._is_temporary(use) and _is_log(use):
+        if database:
+            return self._carry_side_file(use, database)
+        if kinds.is_log(use) and not self._is_temporary(use):
             self._carry_log(use, is_own)
             return True
-        if not use.is_written and (use.is_mapped or use.status.st_size > MAX_OWN_FILE):
-            # CRIU couldn't put a deleted file of the same name beside it in a read-only mount.
-            is_wanted = (use.is_mapped or is_own) and not has_deleted_twin
-            return is_wanted and self._carry_lazily(use, is_own)
+        if self._is_data(use, is_own):
+            return self._carry_lazily(use, is_own)
         # An empty file, such as one that is only locked, is the same on every worker.
         return (is_own or (use.is_written and not use.status.st_size)) and self._carry_own(use)
+
+    def _is_data(self, use: FileUse, is_own: bool) -> bool:
+        """Tell whether a file is one that the workload maps, and has so far only read."""
+        if use.path in self._deleted:  # CRIU would put a deleted file of that name beside it.
+            return False
+        if use.is_written:  # `numpy.memmap` opens a file for writing unless it is told not to.
+            return use.is_mapped and not (is_own or use.is_locked or use.path in self._databases)
+        return use.is_mapped or (is_own and use.status.st_size > MAX_OWN_FILE)
 
     def _carry_lazily(self, use: FileUse, is_own: bool) -> bool:
         size = use.status.st_size
@@ -146,6 +158,7 @@ class _Saver:
                     sample=content.sample(fd, size),
                     digest=content.digest(fd) if is_hashed else None,
                     is_own=is_own,
+                    is_writable=use.is_written,
                 )
             )
         self._dump.files[use.path] = self._lasting_path(use), use.status
@@ -158,33 +171,42 @@ class _Saver:
                 return use.path
         return self._root + os.readlink(use.link)
 
-    def _carry_own(self, use: FileUse, database: FileUse | None = None) -> bool:
+    def _carry_own(self, use: FileUse) -> bool:
         if not self._has_room(use, self._fits(use)):
             return False
-        file = self._own_file(use, self._copy(use))
-        if database:
-            file.database = database.path
-            if all(known.path != database.path for known in self.files.databases):
-                with content.opened(database.link) as fd:
-                    marks = content.stamp(database.status), content.digest(fd)
-                self.files.databases.append(Database(database.path, *marks))
-        self.files.own.append(file)
+        self.files.own.append(self._own_file(use, self._copy(use)))
         return True
+
+    def _carry_side_file(self, use: FileUse, database: FileUse) -> bool:
+        self._require_unchanged(database)
+        if not self._carry_own(use):
+            self._require_unchanged(use)  # A database reuses its log without changing its size.
+            return False
+        self.files.own[-1].database, self.files.own[-1].is_temporary = database.path, False
+        return True
+
+    def _require_unchanged(self, use: FileUse) -> None:
+        if all(known.path != use.path for known in self.files.databases):
+            with content.opened(use.link) as fd:
+                marks = content.stamp(use.status), content.digest(fd)
+            self.files.databases.append(Database(use.path, *marks))
 
     def _carry_log(self, use: FileUse, is_own: bool) -> None:
         """Note a log. If its name leaves doubt, it may be a result or a pid file, and is copied."""
-        is_certain = places.is_named_like_a_log(use.path)
-        is_copied = is_own and not is_certain and self._fits(use)
+        is_copied = is_own and not kinds.is_named_like_a_log(use) and self._fits(use)
+        always_appends = kinds.may_always_append(use)
         self.files.logs.append(
             LogFile(
                 path=use.path,
                 size=use.status.st_size,
                 mode=use.status.st_mode,
                 owner=(use.status.st_uid, use.status.st_gid),
-                is_certain=is_certain,
+                always_appends=always_appends,
                 digest=self._copy(use) if is_copied else None,
             )
         )
+        if always_appends and self._dump.leave_running:
+            _make_append(use)
 
     def _own_file(self, use: FileUse, digest: str) -> OwnFile:
         return OwnFile(
@@ -218,16 +240,13 @@ class _Saver:
         return False
 
     def _is_temporary(self, use: FileUse) -> bool:
-        return places.is_temporary(use.path, use.status.st_mode, self._temporary)
-
-    def _is_in_temporary_folder(self, path: str) -> bool:
-        return places.is_temporary(path, 0o600, self._temporary)
+        return use.path not in self._databases and kinds.is_temporary(use, self._temporary)
 
     def _note_needed(self, use: FileUse) -> None:
-        if not use.is_mapped or use.is_written or not stat.S_ISREG(use.status.st_mode):
+        if not use.is_mapped or use.is_shared_memory or not stat.S_ISREG(use.status.st_mode):
             return
         with content.opened(use.link) as fd:
-            if os.pread(fd, 4, 0) != b"\x7fELF":
+            if not content.is_elf(fd):
                 size, mtime_ns = use.status.st_size, use.status.st_mtime_ns
                 sample = content.sample(fd, size)
                 self.needed.append(
@@ -258,16 +277,11 @@ class _Saver:
                 self.files.folders.append(HostFolder(path, stat.S_IMODE(status.st_mode), owner))
 
 
-def _is_log(use: FileUse) -> bool:
-    """Tell whether the workload only adds text to the end of a file."""
-    writers = [descriptor for descriptor in use.descriptors if descriptor.writes]
-    is_named = places.is_named_like_a_log(use.path)
-
-    def adds(flags: int, position: int) -> bool:
-        is_at_end = flags & os.O_ACCMODE == os.O_WRONLY and position == use.status.st_size
-        return bool(flags & os.O_APPEND) or is_at_end
-
-    if use.is_mapped or not (is_named or all(adds(*writer) for writer in writers)):
-        return False
-    with content.opened(use.link) as fd:
-        return content.is_text(fd)
+def _make_append(log: FileUse) -> None:
+    """Make the original write at a log's end too, so that it overwrites no line of a replica's."""
+    for writer in log.descriptors:
+        if writer.writes and not writer.appends:
+            with suppress(PermissionError):
+                if (fd := syscalls.copy_fd(writer.pid, writer.number)) is not None:
+                    fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_APPEND)
+                    os.close(fd)

@@ -10,7 +10,8 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
-from snapfs.restore import parallel
+from snapfs.restore import parallel, registry
+from snapfs.restore.description import LazyFile
 from snapfs.restore.dump import Dump
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
@@ -28,6 +29,7 @@ class FilesStep(Step):
     def __init__(self, exclude: Sequence[str], mount_tree: MountTree) -> None:
         self._exclude, self._mount_tree = exclude, mount_tree
         self._served: list[str] = []
+        self._to_copy: list[LazyFile] = []
         self._mounting: Future[None] | None = None
         self._own: OwnFiles | None = None
 
@@ -39,7 +41,9 @@ class FilesStep(Step):
             needed.check(process.mapped or ())
         if not (files := replica.description.files):
             return
-        self._served = lazy.to_serve(files.lazy)
+        lacking = lazy.lacking(files.lazy)
+        self._served = [file.path for file in lacking if not file.is_writable]
+        self._to_copy = [file for file in lacking if file.is_writable]
         if files.on_host or files.own_folders or files.sockets:
             from snapfs.restore.steps.files.own import OwnFiles
 
@@ -55,19 +59,21 @@ class FilesStep(Step):
 
     def staged(self, replica: Replica) -> None:
         files = replica.description.files
-        if not (files and (self._own or self._mounting)):
+        if not (files and (self._own or self._mounting or self._to_copy)):
             return
         from snapfs.restore.steps.files import edits, folders
 
         with replica.phase("files"):
-            if self._own:
-                self._own.put_back()
-            moved = {}
+            moved = {file.path: lazy.copy(replica, file) for file in self._to_copy}
             if self._mounting:
                 self._mounting.result()
+            with registry.turn(replica.entry):
+                if self._own:
+                    self._own.put_back()
+                    moved |= self._own.moved
                 mount = lazy.mountpoint(replica.folder)
-                lent = folders.lend(replica, files, self._served, mount)
-                moved = {p: mount + p for p in self._served if not places.is_below(p, lent)}
+                lent = folders.lend(replica, files, self._served, mount) if self._served else []
+            moved |= {p: mount + p for p in self._served if not places.is_below(p, lent)}
             appended = self._own.appended if self._own else ()
             edits.apply(replica.images, moved=moved, appended=appended)
 
@@ -76,6 +82,8 @@ class FilesStep(Step):
             self._own.close(has_run=True)
 
     def stopped(self, entry: RegistryEntry) -> None:
+        if os.path.isdir(copies := lazy.copies(entry.folder)):
+            registry.remove_folder(copies)
         if entry.notes.temporary or entry.notes.mountpoints:
             from snapfs.restore.steps.files import folders, leftovers
 

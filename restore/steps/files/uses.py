@@ -16,16 +16,28 @@ _DELETED = " (deleted)"
 _TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
 _AT_FDCWD, _STATX_BTIME = -100, 0x800
 _STATX = struct.Struct("=I76xqI")  # The mask and the birth time in `struct statx`.
+_SHARED_WRITABLE = re.compile(rb"^(\w+)-(\w+) .w.s ", re.MULTILINE)
 _FDINFO = re.compile(rb"pos:\s*(\d+)\nflags:\s*(\d+)")
 
 
 class Descriptor(NamedTuple):
+    pid: int
+    number: int
     flags: int
     position: int
+    is_locked: bool
 
     @property
     def writes(self) -> bool:
         return self.flags & os.O_ACCMODE != os.O_RDONLY
+
+    @property
+    def only_writes(self) -> bool:
+        return self.flags & os.O_ACCMODE == os.O_WRONLY
+
+    @property
+    def appends(self) -> bool:
+        return bool(self.flags & os.O_APPEND)
 
 
 class FileUse:
@@ -38,6 +50,11 @@ class FileUse:
         self.descriptors: list[Descriptor] = []
         self.is_mapped = False
         self.is_written = False  # Whether it was opened for writing, for a mapping or otherwise.
+        self.is_shared_memory = False  # Whether stores to one of its mappings reach the file.
+
+    @property
+    def is_locked(self) -> bool:
+        return any(descriptor.is_locked for descriptor in self.descriptors)
 
     def has_changed_since(self, started_ns: int) -> bool:
         """Tell whether the file is younger than a process, whose start is known to one tick.
@@ -59,6 +76,7 @@ def find(pids: Sequence[int], *, with_streams: bool) -> Uses:
     """Without `with_streams`, leave out writes to the first process's stdout and stderr."""
     found: dict[str, FileUse] = {}
     deleted = set()
+    shared = set(chain.from_iterable(map(_shared_writable, pids)))
     streams = set() if with_streams else {_target(f"/proc/{pids[0]}/fd/{fd}") for fd in (1, 2)}
     for link in chain.from_iterable(map(_links, pids)):
         path = _target(link)
@@ -79,6 +97,7 @@ def find(pids: Sequence[int], *, with_streams: bool) -> Uses:
             elif "/map_files/" in link:
                 use.is_mapped = True
                 use.is_written |= bool(os.lstat(link).st_mode & stat.S_IWUSR)
+                use.is_shared_memory |= link in shared
     return Uses(sorted(found.values(), key=lambda use: use.path), deleted)
 
 
@@ -112,6 +131,12 @@ def _links(pid: int) -> Iterator[str]:
         yield from (f"{folder}/{name}" for name in processes.listing(folder))
 
 
+def _shared_writable(pid: int) -> Iterator[str]:
+    """Yield the links in `map_files` of the mappings that are both shared and writable."""
+    for start, end in _SHARED_WRITABLE.findall(processes.read(f"/proc/{pid}/maps")):
+        yield f"/proc/{pid}/map_files/{int(start, 16):x}-{int(end, 16):x}"
+
+
 def _target(link: str) -> str:
     try:
         return os.readlink(link)
@@ -120,6 +145,7 @@ def _target(link: str) -> str:
 
 
 def _descriptor(link: str) -> Descriptor:
-    found = _FDINFO.match(processes.read(link.replace("/fd/", "/fdinfo/")))
+    _, _, pid, _, number = link.split("/")
+    found = _FDINFO.match(text := processes.read(f"/proc/{pid}/fdinfo/{number}"))
     assert found
-    return Descriptor(flags=int(found[2], 8), position=int(found[1]))
+    return Descriptor(int(pid), int(number), int(found[2], 8), int(found[1]), b"\nlock:" in text)

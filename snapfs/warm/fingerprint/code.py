@@ -18,13 +18,13 @@ from itertools import accumulate
 from blake3 import blake3
 
 from snapfs.restore.steps.files import content
+from snapfs.restore.steps.files.content import BLOCK_SIZE
 
 # A library larger than this is identified by its build id and size, as CRIU does. Hashing all of
 # torch and CUDA would read gigabytes at a worker's first start.
 LARGE_LIBRARY = 8 << 20
 BUILD_ID_NOTE = b"\x03\0\0\0GNU\0"
 HEADER_SIZE = 4096
-BLOCK_SIZE = 8 << 20  # Enough for BLAKE3 to use every core.
 # File times are coarse, so a file that changed this recently can change again and keep its stamp.
 # Such a file is hashed again at the next check.
 SETTLED_NS = 2_000_000_000
@@ -76,8 +76,9 @@ class Code:
         for path, digest in listing.items():
             found, stamp = self._current_digest(path, is_sampled := digest.startswith(SAMPLED))
             # A sample can miss a small edit. So a file that this worker has seen must be untouched.
-            earlier = self._files.get(path, ("", ""))[1] if is_sampled else ""
-            if found == digest and earlier in ("", stamp):
+            seen, seen_stamp = self._files.get(path, ("", ""))
+            is_touched = is_sampled and seen == digest and seen_stamp not in ("", stamp)
+            if found == digest and not is_touched:
                 files[path] = digest, stamp
             elif found == MISSING and path in optional:
                 files[path] = digest, ""

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 PACKAGES = re.compile(r".*/(site|dist)-packages(?=/)")
-LIBRARY = re.compile(r"\.so(\.\d+)*$")
 INSTALLED = re.compile(r"/lib(64)?/python3[.\d]*/|-packages/")
 
 

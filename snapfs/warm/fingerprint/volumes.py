@@ -12,6 +12,7 @@ import struct
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
+from snapfs.restore.steps.files.places import LIBRARY
 from snapfs.warm.fingerprint import imports, loaded, opens, places
 
 FAN_REPORT_FID, FAN_MARK_FILESYSTEM, FAN_Q_OVERFLOW = 0x200, 0x100, 0x4000
@@ -46,7 +47,7 @@ class Volumes:
         code = set(self._sources)
         paths = list(self._paths())
         for path in paths:
-            is_code = path.endswith(loaded.SOURCES) or places.LIBRARY.search(path)
+            is_code = path.endswith(loaded.SOURCES) or LIBRARY.search(path)
             if not (is_code or os.path.basename(path) in named):
                 continue
             handle = None if opened is None else _handle(path)

@@ -71,3 +71,34 @@ def test_a_stream_that_the_workload_has_pointed_at_a_log_stays_there(job):
     os.unlink("error.log")
     job.restore().ask("os.write(2, b'replica')")
     assert Path("error.log").read_text() == "replica"
+
+
+@pytest.mark.parametrize("name", ["app.log", "events"])
+def test_the_original_and_a_replica_share_a_log(job, name):
+    original = (job := logger(job, name, "w")).run()
+    replica = job.run()
+    for writer, line in ((replica, "one"), (original, "two"), (replica, "three")):
+        writer.ask(f"log.write('{line}\\n')")
+    assert Path("out", name).read_text() == "set-up\none\ntwo\nthree\n"
+
+
+def test_a_private_log_in_a_temporary_folder_is_still_shared(job):
+    job = job("os.umask(0o77); log = open('temp/events', 'a', buffering=1)")
+    for number, replica in enumerate((job.run(), job.run())):
+        replica.ask(f"log.write('{number}\\n')")
+    assert Path("temp/events").read_text() == "0\n1\n"
+
+
+def test_a_name_alone_does_not_make_a_log(job):
+    Path("logs").mkdir()
+    job = job("""
+        database = sqlite3.connect("logs/requests.db", isolation_level=None)
+        state = open("change_log.json", "w+b", buffering=0)
+        state.write(b"[1]")
+    """)
+    job.store()
+    replica = job.restore()
+    replica.ask("database.executescript('create table t (n); insert into t values (7)').rowcount")
+    replica.ask("state.seek(0), state.write(b'[2]')")
+    assert replica.ask("database.execute('select * from t').fetchall()") == [(7,)]
+    assert Path("change_log.json").read_text() == "[2]"

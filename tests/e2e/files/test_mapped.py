@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 import zlib
 from pathlib import Path
 
@@ -179,3 +180,19 @@ def test_files_past_the_limit_stay_out_with_a_warning(job, monkeypatch, caplog):
     assert f"leaves out {path}" in caplog.text
     assert job.client.inspect("job")["carried"] == []
     assert job.restore().ask(CHECKSUM) == checksum
+
+
+@pytest.mark.parametrize("access", ["READ", "WRITE"])
+def test_weights_that_were_opened_for_writing_are_carried_too(job, access, caplog):
+    path, checksum = write_weights()
+    writable = MAPS.replace('"rb"', '"r+b"')
+    job = job(writable.replace("prot=mmap.PROT_READ", f"access=mmap.ACCESS_{access}"))
+    time.sleep(0.05)  # A file that is this much older than the workload is not its own.
+    job.store()
+    write_weights(seed=1)
+    with pytest.raises(SnapfsError, match=f"{path} has changed"):
+        job.restore()
+    shutil.rmtree("models")
+    replica = job.run()
+    assert replica["restored"] and replica.ask(CHECKSUM) == checksum
+    assert "what it writes there ends with it" in caplog.text and not os.path.exists("models")

@@ -6,11 +6,13 @@ import socket
 import sqlite3
 import stat
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+import snapfs
 from snapfs.errors import SnapfsError
 
 TEMPORARY = """
@@ -171,3 +173,46 @@ def test_side_files_stay_away_from_a_database_that_has_moved_on(job, event):
     ):
         job.restore()
     assert {path: path.read_bytes() for path in Path().glob("app.db*")} == before
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_no_replica_sees_anothers_temporary_file_in_a_rolling_restart(job, is_removed):
+    first, second = (job := job(TEMPORARY)).run(), job.run()
+    first.ask("file.close()" if is_removed else "file.write(b' first')")
+    second.ask("file.write(b' second')")
+    job.client.stop(first["replica"], grace=0)
+    third = job.restore()
+    third.ask("file.write(b' third')")
+    by_descriptor = "os.pread(file.fileno(), 99, 0).decode()"
+    for replica, text in ((second, "set-up second"), (third, "set-up third")):
+        assert replica.ask(by_descriptor) == text
+        assert replica.ask(READ) == ("FileNotFoundError" if is_removed else text)
+
+
+def test_replicas_that_start_together_each_get_their_files(job):
+    (job := job(TEMPORARY + "    state = open('state', 'w+b')")).store()
+    shutil.rmtree("temp")
+    os.unlink("state")
+    with ThreadPoolExecutor() as pool:
+        replicas = list(pool.map(job.restore, ["job"] * 3))
+    assert len({one.ask("os.fstat(file.fileno())[1:3]") for one in replicas}) == 3
+    assert {one.ask("os.fstat(state.fileno()).st_ino") for one in replicas} == {
+        os.stat("state").st_ino
+    }
+
+
+def test_a_private_lock_or_database_in_a_temporary_folder_is_not_copied(job):
+    lock = "os.umask(0o77); lock = open('temp/lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX)"
+    (locker := job(lock)).run()
+    with pytest.raises(SnapfsError, match="temp/lock"):
+        locker.restore()
+    writer = job("    os.umask(0o77); os.chdir('temp')" + DATABASE)
+    writer.run().ask("""database.execute("insert into notes values ('later')").rowcount""")
+    writer.stop()
+    with pytest.raises(SnapfsError, match=r"app\.db-wal differs"):
+        writer.restore()
+
+
+def test_an_excluded_database_takes_its_side_files_with_it(job):
+    job(DATABASE).checkpoint(exclude=["app.db"])
+    assert snapfs.Client().inspect("job")["carried"] == []

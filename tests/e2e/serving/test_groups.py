@@ -134,3 +134,16 @@ def test_a_variable_that_the_replica_ignores_is_named(cli, write):
     (line,) = warnings(LOG_LEVEL="secret", NEW="1")
     assert "LOG_LEVEL, NEW, OLD had no effect" in line and "secret" not in line
     assert not warnings("--env=LOG_LEVEL", LOG_LEVEL="debug", OLD="1")
+
+
+def test_each_release_of_a_languages_runtime_keeps_its_snapshot(client, tmp_path):
+    def run(release):
+        (program := tmp_path / "sleep").unlink(missing_ok=True)
+        with open(shutil.copy(shutil.which("sleep"), program), "ab") as file:
+            file.write(release)
+        started = client.run("job", [program, "999"], ready="exec:true", detach=True)
+        client.stop(started["replica"], grace=0)
+        return started["restored"], started["id"]
+
+    cold = [run(b"1"), run(b"2")]
+    assert [run(b"1"), run(b"2")] == [(True, id) for _, id in cold]

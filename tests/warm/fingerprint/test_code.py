@@ -103,3 +103,13 @@ def test_the_places_of_shadowing_modules_are_listed(tmp_path, monkeypatch):
 def test_an_edit_during_the_start_is_refused(source):
     with pytest.raises(SnapfsError, match="changed while the workload was starting"):
         loaded.of_processes([], [], Opened({str(source)}, set()), since=time.time_ns() - 10**11)
+
+
+def test_a_worker_that_has_the_new_weights_fits_their_snapshot(tmp_path, monkeypatch):
+    monkeypatch.setattr(code.content, "HASHED_BYTES", 0)
+    monkeypatch.setattr(code, "LARGE_LIBRARY", 0)
+    for version in (b"one", b"two!"):
+        (weights := tmp_path / "weights").write_bytes(version)
+        listing = Code(str(tmp_path / "first")).listing([str(weights)])
+        assert listing[str(weights)].startswith(code.SAMPLED)
+        assert changed(tmp_path / "second", listing) is None
