@@ -13,6 +13,11 @@ from snapfs.gpu.devices import Need
 # An object whose keys another specification defines, such as an OCI configuration.
 Json = dict[str, Any]
 
+# When a replica's writes are sent to a log's end: "always", once the file has changed or is
+# "shared" with another process, or only if it has "grown" from the snapshot's content. With
+# "as opened", they go there anyway.
+Appending = Literal["as opened", "always", "shared", "grown"]
+
 
 class _Part(Struct, omit_defaults=True, kw_only=True):
     pass
@@ -98,7 +103,7 @@ class LogFile(_Part):
     size: int
     mode: int
     owner: tuple[int, int]
-    always_appends: bool = False  # If not, writes go to its end only once another has written.
+    appends: Appending
     digest: str | None = None  # If it is set, own/DIGEST is the content for a worker that has none.
 
 
@@ -112,6 +117,7 @@ class HostFolder(_Part):
     path: str
     mode: int
     owner: tuple[int, int]
+    is_own: bool = False  # Whether the workload made it.
 
 
 class Files(_Part):
@@ -231,6 +237,8 @@ class Description(_Part):
     host: Host | None = None
     process: ProcessDump | None = None
     files: Files | None = None
+    # The inodes of the pipes that a replica got as stdin, stdout and stderr, wherever they are now.
+    pipes: list[int] = []
     runsc: str | None = None  # The version of gVisor that wrote the images.
     image: ImageSettings | None = None
     container: ContainerSettings | None = None

@@ -40,6 +40,7 @@ class Notes(msgspec.Struct, omit_defaults=True):
     upper: str | None = None  # The folder that holds what a container has written.
     cgroups: list[str] = []  # Where a container's cgroups may be.
     stored: str | None = None  # The id of a cold start's first snapshot.
+    pipes: list[int] = []  # The inodes of the pipes that are its standard streams.
     temporary: list[str] = []  # The temporary files that the workload may leave behind.
     private: list[str] = []  # Those of which it has a private copy, since another has their name.
     mountpoints: list[str] = []  # The empty folders that were made on the host for its mounts.

@@ -57,6 +57,9 @@ class Replica:
         self.guard = guard
         self.inside = Namespaces(guard.pid)
         self.output = output  # Its `stdin`, `stdout` and `stderr` are for the workload.
+        entry.notes.pipes = [
+            os.fstat(fd).st_ino for fd in (output.stdin, output.stdout, output.stderr)
+        ]
         self.span = span
         self.fail = fail  # Ends the replica at once with this reason. Any thread may call it.
         self.pager: Pager | None = None  # None if all memory is in place from the start.

@@ -84,6 +84,11 @@ def _paths(values: Iterable[object]) -> tuple[str, ...]:
     paths = [os.fsdecode(item) if isinstance(item, str | os.PathLike) else "" for item in values]
     if not all(path and "\0" not in path for path in paths):
         raise UsageError("each item is the path of a file or a folder.")
+    for path in paths:
+        if re.search(r"[*?]", path) and not os.path.lexists(_path(path)):
+            raise UsageError(
+                f"{path[:200]!r} looks like a pattern. Give each file, or their folder."
+            )
     return tuple(map(_path, paths))
 
 
@@ -164,7 +169,7 @@ KEYS: dict[str, Callable[[str], object]] = {
     "gpu_fillers": _processes,
     "memory_check": _switch,
     "aws_profile": _profile,
-    "exclude": lambda text: tuple(map(_path, filter(None, text.split(":")))),
+    "exclude": lambda text: _paths(filter(None, text.split(":"))),
 }
 
 

@@ -155,6 +155,7 @@ class FdTypes:
     FIFO = 3
     INETSK = 4
     UNIXSK = 5
+    INOTIFY = 8
     TTY = 11
 
 
@@ -165,6 +166,7 @@ class FileEntry:
     ID = 2
     REG = 3
     ISK = 4
+    IFY = 13
     USK = 16
     FIFO = 17
     PIPE = 18
@@ -200,6 +202,20 @@ class PipeEntry:
 
 class FifoEntry:
     PIPE_ID = 2
+
+
+class InotifyFileEntry:
+    WD = 5  # Repeated: one `InotifyWdEntry` for each watch.
+
+
+class InotifyWdEntry:
+    F_HANDLE = 7
+
+
+class FhEntry:
+    """A file handle, in `InotifyWdEntry.F_HANDLE`."""
+
+    PATH = 4
 
 
 class InetSkEntry:

@@ -9,7 +9,6 @@ told to inherit that file. The snapshot itself is not changed.
 
 import os
 import stat
-from collections.abc import Collection
 
 from snapfs.restore.criu import images
 from snapfs.restore.criu.fields import (
@@ -27,6 +26,7 @@ from snapfs.restore.criu.fields import (
 )
 from snapfs.restore.criu.images import OpenFile
 from snapfs.restore.criu.protobuf import Message, encode
+from snapfs.restore.description import Description, Files
 
 NAMES = ("snapfs/stdin", "snapfs/stdout", "snapfs/stderr")
 
@@ -37,13 +37,14 @@ _NO_OWNER = encode(
 )
 
 
-def redirect(folder: str, root: int, files: list[OpenFile], logs: Collection[bytes] = ()) -> None:
-    """Edit the images in `folder`, where `root` is the pid of the process tree's root.
-
-    A stream that the workload itself has pointed at one of the files `logs` stays there.
-    """
-    others = [file for file in files if file.path not in logs]
-    streams = _leading_outside(images.descriptors(folder, root), others) | _terminals(files)
+def redirect(folder: str, files: list[OpenFile], described: Description) -> None:
+    """Edit the images in `folder`, whose open files are `files`."""
+    carried = described.files or Files()
+    # A stream that a replica's workload has pointed at a log of its own stays there.
+    logs = {os.fsencode(log.path) for log in carried.logs if carried.keeps_streams}
+    standard = images.descriptors(folder, images.tree(folder).pids[0])
+    streams = _leading_outside(standard, [file for file in files if file.path not in logs])
+    streams |= _terminals(files) | _replicas_pipes(files, described.pipes)
     first_id = max((file.id for file in files), default=0) + 1
 
     def repoint(descriptor: Message) -> bytes:
@@ -109,6 +110,15 @@ def _reopens(other: OpenFile, log: OpenFile) -> bool:
         # Two opens of a device, such as /dev/null, have nothing to do with each other.
         and stat.S_ISREG(other.details.number(RegFileEntry.MODE))
     )
+
+
+def _replicas_pipes(files: list[OpenFile], inodes: list[int]) -> dict[int, set[int]]:
+    """Return the ids of snapfs's own pipes, which `exec > >(tee log)` leaves only with a child."""
+    return {
+        file.id: {inodes.index(inode)}
+        for file in files
+        if file.type == FdTypes.PIPE and (inode := file.details.number(PipeEntry.PIPE_ID)) in inodes
+    }
 
 
 def _terminals(files: list[OpenFile]) -> dict[int, set[int]]:

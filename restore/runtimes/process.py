@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from snapfs.restore.criu import causes, images, lsm, streams
 from snapfs.restore.criu import program as criu
-from snapfs.restore.description import Files, ProcessDump
+from snapfs.restore.description import ProcessDump
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import seccomp
@@ -59,12 +59,7 @@ class ProcessRuntime(Runtime):
         yield
         with replica.phase("images"):
             self._files = images.files(replica.images)
-            root, carried = (
-                images.tree(replica.images).pids[0],
-                replica.description.files or Files(),
-            )
-            kept = {os.fsencode(file.path) for file in carried.logs if carried.keeps_streams}
-            streams.redirect(replica.images, root, self._files, kept)
+            streams.redirect(replica.images, self._files, replica.description)
             lsm.adapt(replica.images)
             shm.restore(replica, process.nodes or (), process.shared or ())
 

@@ -66,7 +66,7 @@ class RuncRuntime(OciRuntime):
             yield
             with replica.phase("images"):
                 self._files = images.files(replica.images)
-                streams.redirect(replica.images, images.tree(replica.images).pids[0], self._files)
+                streams.redirect(replica.images, self._files, replica.description)
                 lsm.adapt(replica.images)
                 _write(replica.images, "descriptors.json", json.dumps(streams.NAMES))
             with replica.phase("rootfs"):

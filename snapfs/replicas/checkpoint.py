@@ -60,6 +60,7 @@ def take(
             leave_running=leave_running,
         )
         dump.description.runtime = workload.runtime.name
+        dump.description.pipes = workload.entry.notes.pipes if workload.entry else []
         os.mkdir(dump.images, 0o700)
         with dump.cleanup, ExitStack() as finishing, ExitStack() as resuming:
             for step in steps:

@@ -87,7 +87,8 @@ class FingerprintStep(Step):
         path = os.path.join(folder, os.fsdecode(names.LISTING_FILE))
         with open(path, "w", encoding="ascii") as file:
             file.write(json.dumps(listing))
-        carried = {file.path for file in (dump.description.files or Files()).lazy}
+        files = dump.description.files or Files()
+        carried = {file.path for file in files.lazy} | {file.path for file in files.own}
         plan = self._replica.plan
         inherited = variables.digests(plan.inherited_env, {*plan.env, *plan.start_env})
         dump.description.fingerprint = Fingerprint(

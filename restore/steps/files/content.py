@@ -41,8 +41,9 @@ def sample(fd: int, size: int) -> int:
     return checksum
 
 
-def digest(fd: int) -> str:
-    size = os.fstat(fd).st_size
+def digest(fd: int, size: int | None = None) -> str:
+    """Hash a file, or its first `size` bytes."""
+    size = os.fstat(fd).st_size if size is None else size
     hasher = blake3(max_threads=blake3.AUTO if size > BLOCK_SIZE else 1)
     for offset in range(0, size, BLOCK_SIZE):
         hasher.update(os.pread(fd, min(BLOCK_SIZE, size - offset), offset))
@@ -55,11 +56,10 @@ def is_elf(fd: int) -> bool:
 
 def is_text(fd: int) -> bool:
     """Tell whether a file's first and last bytes are those of text. An empty file counts."""
-    last = max(os.fstat(fd).st_size - _TEXT_SAMPLE, 0)
-    # A log that was truncated under its writer starts with a hole.
-    return b"\0" not in os.pread(fd, _TEXT_SAMPLE, last).lstrip(b"\0") and (
-        b"\0" not in os.pread(fd, _TEXT_SAMPLE, 0).lstrip(b"\0")
-    )
+    ends = 0, max(os.fstat(fd).st_size - _TEXT_SAMPLE, 0)
+    # A log that was truncated under its writer starts with a hole, and may quote a few zero bytes.
+    samples = (os.pread(fd, _TEXT_SAMPLE, offset).lstrip(b"\0") for offset in ends)
+    return all(data.count(0) <= 3 + len(data) // 100 for data in samples)
 
 
 def is_in_use(fd: int) -> bool:

@@ -1,10 +1,12 @@
 """Making the folders that a replica's files need, and giving its lazy files their names.
 
 A workload may open a mapped file again by its name. So where the file's folder is missing, an empty
-one is made on the host, and the replica alone sees the snapshot's folder mounted on it.
+one is made on the host, and the replica gets an overlay there. The host's folder is its upper
+layer, so whatever the workload writes reaches the host. The snapshot's folder is its lower layer.
 """
 
 import os
+import re
 import stat
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -17,6 +19,8 @@ from snapfs.restore.linux import syscalls
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
 from snapfs.restore.steps.files import places
+
+_SPECIAL, _ESCAPE = re.compile(r"[\\,:]"), r"\\\g<0>"  # For a path in an overlay's options.
 
 
 def make(files: Files, path: str) -> list[str]:
@@ -42,10 +46,9 @@ def make(files: Files, path: str) -> list[str]:
 
 
 def lend(replica: Replica, files: Files, served: Collection[str], mount: str) -> list[str]:
-    """Mount the snapshot's folders on those that the worker lacks, and return them.
+    """Lay the snapshot's folders under those that the worker lacks, and return them.
 
-    It must be this replica's turn. A loaded library needs no name, and its folder may be a cache
-    that the workload adds to, so that folder is not mounted.
+    It must be this replica's turn. A library that has been loaded needs no name.
     """
     lent_by_others = _lent_by_others(replica.entry, ended_too=True)
     data = (path for path in served if not places.LIBRARY.search(path))
@@ -54,15 +57,21 @@ def lend(replica: Replica, files: Files, served: Collection[str], mount: str) ->
     for folder in sorted(set(map(os.path.dirname, data))):
         if places.is_below(folder, lent) or any(places.is_below(p, [folder]) for p in writable):
             continue
-        # Without a mount point, as on a read-only disk, only the names are missing.
+        # If this fails, as on a read-only disk or on another overlay, only the names are missing.
         with suppress(OSError):
-            if os.path.lexists(folder) and (folder not in lent_by_others or os.listdir(folder)):
+            if os.path.lexists(folder) and folder not in lent_by_others:
                 continue
             shared = lent_by_others.intersection(places.ancestors(f"{folder}/"))
             replica.entry.notes.mountpoints += [*shared, *make(files, folder)]
+            # An overlay needs a work folder on the filesystem of its upper layer, but outside it.
+            work = os.path.join(os.path.dirname(folder), f".snapfs-{replica.id}-{len(lent)}")
+            replica.entry.notes.mountpoints += [work, f"{work}/work"]
             replica.save()
-            bind = partial(syscalls.mount, mount + folder, folder, flags=syscalls.MS_BIND)
-            replica.inside.call(bind)
+            os.mkdir(work, 0o700)
+            layers = {"lowerdir": mount + folder, "upperdir": folder, "workdir": work}
+            named = (f"{key}={_SPECIAL.sub(_ESCAPE, path)}" for key, path in layers.items())
+            options = ",".join([*named, "index=off", "metacopy=off", "redirect_dir=off"])
+            replica.inside.call(partial(syscalls.mount, "snapfs", folder, "overlay", 0, options))
             lent.append(folder)
     return lent
 

@@ -8,12 +8,15 @@ import re
 import stat
 from collections.abc import Iterable, Mapping
 
+from snapfs.restore.description import Appending
 from snapfs.restore.steps.files import content, places
 from snapfs.restore.steps.files.uses import Descriptor, FileUse
 
 # SQLite, DuckDB and LMDB keep these files beside a database.
 _SIDE_FILE = re.compile(r"(.+)(-wal|-shm|-journal|-lock|\.wal)|(.*/)lock\.mdb")
 _LOG_NAME = re.compile(r"(?i)([/._-]log([._-][\d_-]+)?(\.txt)?|\.out|\.err)$")
+# A program rewrites such a file from its start.
+_STATE_NAME = re.compile(r"(?i)\.(json|ya?ml|toml|ini|xml|pid|lock|lck|state|status)$")
 _LOG_FOLDER = re.compile(r"(?i)/logs?/")
 
 
@@ -23,42 +26,50 @@ def database_of(use: FileUse, used: Mapping[str, FileUse]) -> FileUse | None:
     return used.get(side[1] or f"{side[3]}data.mdb") if side else None
 
 
-def is_temporary(use: FileUse, folders: Iterable[str]) -> bool:
-    """Tell whether a file is as mkstemp(3) makes them, and of no interest to other processes."""
+def is_temporary(use: FileUse, folders: Iterable[str], own_folders: Iterable[str]) -> bool:
+    """Tell whether a file is as mkstemp(3) makes them, or lies in a folder from mkdtemp(3).
+
+    `folders` are the workload's TMPDIRs, and `own_folders` the private ones that it has made there.
+    """
     is_private = stat.S_IMODE(use.status.st_mode) == 0o600
-    if not (is_private and places.is_in_temporary_folder(use.path, folders)):
-        return False
-    if "/hsperfdata_" in use.path:  # A JVM locks its performance file only against other JVMs.
+    if is_private and "/hsperfdata_" in use.path:  # A JVM locks it only against other JVMs.
         return True
-    return not (use.is_locked or _LOG_NAME.search(use.path) or _is_only_appended_to(use))
+    if use.is_locked or _LOG_NAME.search(use.path) or _is_only_appended_to(use):
+        return False  # Such a file is there for other processes too.
+    is_from_mkstemp = is_private and places.is_in_temporary_folder(use.path, folders)
+    return is_from_mkstemp or places.is_below(use.path, own_folders)
 
 
-def is_log(use: FileUse) -> bool:
-    """Tell whether the workload seems only to add text to the end of a file."""
-    if use.is_mapped or not use.is_written:
-        return False
-
-    def adds(writer: Descriptor) -> bool:
-        is_at_end = writer.position == use.status.st_size
-        return writer.appends or (writer.only_writes and (is_at_end or is_named_like_a_log(use)))
-
-    if not (_LOG_NAME.search(use.path) or all(map(adds, _writers(use)))):
-        return False
+def appending(use: FileUse) -> Appending | None:
+    """Return when a replica's writes may be sent to a file's end, or None if it is no log."""
+    writers, size = _writers(use), use.status.st_size
+    has_log_name = bool(_LOG_NAME.search(use.path))
+    if use.is_mapped or not (writers or has_log_name):
+        return None
+    if all(writer.appends and writer.only_writes for writer in writers):  # Or it only reads a log.
+        return "as opened"
     with content.opened(use.link) as fd:
-        return content.is_text(fd)
+        ends_a_line = size > 0 and os.pread(fd, 1, size - 1) == b"\n"
+        if not content.is_text(fd) or _STATE_NAME.search(use.path):
+            return None
+    only_writes = all(writer.only_writes for writer in writers)
+    if all(writer.appends for writer in writers):
+        return "always"
+    if is_named_like_a_log(use):
+        return "always" if size or (only_writes and has_log_name) else "shared"
+    if any(writer.position != size for writer in writers):
+        return None
+    if only_writes:  # An empty file may become anything, even an archive with a header to fill in.
+        return "always" if ends_a_line else "shared"
+    return "grown" if ends_a_line else None
 
 
 def is_named_like_a_log(use: FileUse) -> bool:
-    only_writes = all(writer.only_writes for writer in _writers(use))
-    return bool(_LOG_NAME.search(use.path) or (only_writes and _LOG_FOLDER.search(use.path)))
+    return bool(_LOG_NAME.search(use.path) or (is_never_read(use) and _LOG_FOLDER.search(use.path)))
 
 
-def may_always_append(log: FileUse) -> bool:
-    """Tell whether a log's writer is sure never to go back. An empty file may become anything."""
-    if log.status.st_size == 0:
-        return bool(_LOG_NAME.search(log.path)) and all(w.only_writes for w in _writers(log))
-    with content.opened(log.link) as fd:
-        return os.pread(fd, 1, log.status.st_size - 1) == b"\n" or is_named_like_a_log(log)
+def is_never_read(use: FileUse) -> bool:
+    return all(descriptor.only_writes for descriptor in use.descriptors)
 
 
 def _writers(use: FileUse) -> list[Descriptor]:

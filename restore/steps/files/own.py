@@ -134,16 +134,24 @@ class OwnFiles:
             )
 
     def _plan_log(self, log: LogFile) -> None:
-        path, appends = log.path, log.always_appends
-        if os.path.exists(path) and not os.path.isfile(path):  # Such as a link to /dev/null.
-            appends = True
-        elif (fd := self._open(path)) is None:
+        path, appends = log.path, log.appends in ("as opened", "always")
+        if not os.path.exists(path):
             self._actions.append(partial(self._start_log, log))
             appends |= log.digest is None and log.size > 0
-        elif (has_changed := os.fstat(fd).st_size != log.size) and not content.is_text(fd):
-            raise RestoreError(f"{path} has changed since the snapshot, and is no log. {_WAY_OUT}")
-        else:
-            appends = appends or has_changed or content.is_in_use(fd)
+        elif not os.path.isfile(path):  # Such as a link to /dev/null.
+            appends = True
+        elif log.appends != "as opened":
+            with content.opened(path) as fd:
+                size = os.fstat(fd).st_size
+                if log.appends == "grown":
+                    is_log = content.digest(fd, log.size) == log.digest and content.is_text(fd)
+                else:
+                    is_log = size == log.size or content.is_text(fd)
+                if not is_log:
+                    raise RestoreError(
+                        f"{path} has changed since the snapshot, and not as a log does. {_WAY_OUT}"
+                    )
+                appends |= size != log.size or (log.appends == "shared" and content.is_in_use(fd))
         if appends:
             self.appended.append(path)
 

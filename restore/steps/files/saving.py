@@ -5,13 +5,13 @@ import logging
 import os
 import shutil
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import product
 
 from snapfs.restore.criu import images
-from snapfs.restore.criu.fields import USK_EXTERN, FdTypes, UnixSkEntry
 from snapfs.restore.description import (
+    Appending,
     Database,
     Files,
     HostFolder,
@@ -55,7 +55,7 @@ class _Saver:
         earlier = (dump.entry and dump.entry.description.files) or Files()
         self._inherited = {file.path for file in earlier.on_host}
         self._inherited |= {file.path for file in earlier.lazy if file.is_own}
-        self._inherited |= set(earlier.own_folders)
+        self._inherited |= {folder.path for folder in earlier.folders if folder.is_own}
         self._earlier_folders = {folder.path: folder for folder in earlier.folders}
         self._folders: set[str] = set()
         self._databases: set[str] = set()
@@ -68,7 +68,12 @@ class _Saver:
     def save(self) -> None:
         found = uses.find(self._pids, with_streams=self.files.keeps_streams)
         self._use_original_paths(found.files)
-        used = {use.path: use for use in found.files if not places.is_virtual(use.path)}
+        # Opening a file would break the workload's lease on it, so such a file is left alone.
+        used = {
+            use.path: use
+            for use in found.files
+            if not (places.is_virtual(use.path) or use.is_leased)
+        }
         databases = {path: kinds.database_of(use, used) for path, use in used.items()}
         self._databases = {database.path for database in databases.values() if database}
         self._deleted = found.deleted
@@ -83,13 +88,16 @@ class _Saver:
                 self._folders.update(places.ancestors(use.path))
         for path in sorted(used.keys() - carried):
             self._note_needed(used[path])
-        self.files.sockets = sorted(set(self._sockets()))
+        dumped = images.files(self._dump.images)
+        self.files.sockets = sorted(set(uses.bound_sockets(dumped)))
         # A workload that has made a socket or a nameless file in a folder will make more there.
         nameless = (p for p in found.deleted if places.is_in_temporary_folder(p, self._temporary))
-        for path in (*self.files.sockets, *nameless):
-            if not places.is_below(path, (*self._exclude, *places.VIRTUAL)):
-                self.files.own_folders.append(os.path.dirname(path))
-        self.files.own_folders = sorted(set(self.files.own_folders) - {"/"})
+        homes = {*self.files.own_folders, *map(os.path.dirname, (*self.files.sockets, *nameless))}
+        homes |= {*self._temporary, *filter(self._own_folder, uses.watched_paths(dumped))}
+        left_out = (*self._exclude, *places.VIRTUAL)
+        self.files.own_folders = sorted(
+            p for p in homes - {"/"} if not places.is_below(p, left_out)
+        )
         self._note_folders()
         if self._over_limit:
             more = f" and {len(self._over_limit) - 1} more files" * (len(self._over_limit) > 1)
@@ -122,13 +130,13 @@ class _Saver:
         if stat.S_ISFIFO(use.status.st_mode):
             self.files.own.append(self._own_file(use, digest=""))
             return True
-        if places.is_installed(use.path) and not ((use.is_written and is_own) or kinds.is_log(use)):
+        appends = None if self._is_temporary(use) else kinds.appending(use)
+        if places.is_installed(use.path) and not ((use.is_written and is_own) or appends):
             return False
         if database:
             return self._carry_side_file(use, database)
-        if kinds.is_log(use) and not self._is_temporary(use):
-            self._carry_log(use, is_own)
-            return True
+        if appends:
+            return self._carry_log(use, is_own, appends)
         if self._is_data(use, is_own):
             return self._carry_lazily(use, is_own)
         # An empty file, such as one that is only locked, is the same on every worker.
@@ -137,6 +145,8 @@ class _Saver:
     def _is_data(self, use: FileUse, is_own: bool) -> bool:
         """Tell whether a file is one that the workload maps, and has so far only read."""
         if use.path in self._deleted:  # CRIU would put a deleted file of that name beside it.
+            return False
+        if is_own and self._is_temporary(use) and self._fits(use):  # The workload will remove it.
             return False
         if use.is_written:  # `numpy.memmap` opens a file for writing unless it is told not to.
             return use.is_mapped and not (is_own or use.is_locked or use.path in self._databases)
@@ -191,22 +201,25 @@ class _Saver:
                 marks = content.stamp(use.status), content.digest(fd)
             self.files.databases.append(Database(use.path, *marks))
 
-    def _carry_log(self, use: FileUse, is_own: bool) -> None:
-        """Note a log. If its name leaves doubt, it may be a result or a pid file, and is copied."""
-        is_copied = is_own and not kinds.is_named_like_a_log(use) and self._fits(use)
-        always_appends = kinds.may_always_append(use)
+    def _carry_log(self, use: FileUse, is_own: bool, appends: Appending) -> bool:
+        """Note a log. Its content is copied if the workload may need it, or if it may be no log."""
+        is_plain = kinds.is_named_like_a_log(use) and kinds.is_never_read(use)
+        is_copied = is_own and use.is_written and not is_plain and self._fits(use)
+        if appends == "grown" and not is_copied:
+            return False
         self.files.logs.append(
             LogFile(
                 path=use.path,
                 size=use.status.st_size,
                 mode=use.status.st_mode,
                 owner=(use.status.st_uid, use.status.st_gid),
-                always_appends=always_appends,
+                appends=appends,
                 digest=self._copy(use) if is_copied else None,
             )
         )
-        if always_appends and self._dump.leave_running:
+        if appends == "always" and self._dump.leave_running:
             _make_append(use)
+        return True
 
     def _own_file(self, use: FileUse, digest: str) -> OwnFile:
         return OwnFile(
@@ -240,7 +253,22 @@ class _Saver:
         return False
 
     def _is_temporary(self, use: FileUse) -> bool:
-        return use.path not in self._databases and kinds.is_temporary(use, self._temporary)
+        folders = filter(self._is_from_mkdtemp, places.ancestors(use.path))
+        return use.path not in self._databases and kinds.is_temporary(use, self._temporary, folders)
+
+    def _is_from_mkdtemp(self, path: str) -> bool:
+        if not places.is_in_temporary_folder(os.path.dirname(path), self._temporary):
+            return False
+        folder = self._own_folder(path)
+        return folder is not None and stat.S_IMODE(folder.status.st_mode) == 0o700
+
+    def _own_folder(self, path: str) -> FileUse | None:
+        """Return the folder at a path, if the workload has made it."""
+        with suppress(OSError):
+            use = FileUse(path, link := self._root + path, os.stat(link))
+            is_own = path in self._inherited or use.has_changed_since(self._started)
+            return use if is_own and stat.S_ISDIR(use.status.st_mode) else None
+        return None
 
     def _note_needed(self, use: FileUse) -> None:
         if not use.is_mapped or use.is_shared_memory or not stat.S_ISREG(use.status.st_mode):
@@ -253,17 +281,6 @@ class _Saver:
                     MappedFile(path=use.path, size=size, mtime_ns=mtime_ns, sample=sample)
                 )
 
-    def _sockets(self) -> Iterator[str]:
-        """Yield the paths at which CRIU will bind the workload's Unix sockets."""
-        for file in images.files(self._dump.images):
-            details = file.details
-            if file.type != FdTypes.UNIXSK or not file.path:
-                continue
-            is_outside = details.number(UnixSkEntry.UFLAGS) & USK_EXTERN
-            if not (is_outside or details.number(UnixSkEntry.DELETED)):
-                path = os.path.join(details.text(UnixSkEntry.NAME_DIR), file.path)
-                yield os.path.normpath(os.fsdecode(path))
-
     def _note_folders(self) -> None:
         for path in self.files.own_folders:
             self._folders.update(places.ancestors(f"{path}/"))
@@ -274,7 +291,14 @@ class _Saver:
             with suppress(FileNotFoundError, NotADirectoryError):
                 status = os.stat(self._root + path)
                 owner = status.st_uid, status.st_gid
-                self.files.folders.append(HostFolder(path, stat.S_IMODE(status.st_mode), owner))
+                self.files.folders.append(
+                    HostFolder(
+                        path,
+                        stat.S_IMODE(status.st_mode),
+                        owner,
+                        is_own=bool(self._own_folder(path)),
+                    )
+                )
 
 
 def _make_append(log: FileUse) -> None:

@@ -1,4 +1,4 @@
-"""Which files and folders a frozen workload uses, and how, as /proc shows it."""
+"""Which files and folders a frozen workload uses, and how, as /proc and its dump show it."""
 
 import ctypes
 import os
@@ -10,6 +10,17 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from snapfs.restore.criu.fields import (
+    USK_EXTERN,
+    FdTypes,
+    FhEntry,
+    FileEntry,
+    InotifyFileEntry,
+    InotifyWdEntry,
+    UnixSkEntry,
+)
+from snapfs.restore.criu.images import OpenFile
+from snapfs.restore.criu.protobuf import Message
 from snapfs.restore.linux import processes, syscalls
 
 _DELETED = " (deleted)"
@@ -26,6 +37,7 @@ class Descriptor(NamedTuple):
     flags: int
     position: int
     is_locked: bool
+    is_leased: bool
 
     @property
     def writes(self) -> bool:
@@ -56,13 +68,17 @@ class FileUse:
     def is_locked(self) -> bool:
         return any(descriptor.is_locked for descriptor in self.descriptors)
 
+    @property
+    def is_leased(self) -> bool:
+        return any(descriptor.is_leased for descriptor in self.descriptors)
+
     def has_changed_since(self, started_ns: int) -> bool:
         """Tell whether the file is younger than a process, whose start is known to one tick.
 
         In case of doubt, the workload has made a file that it writes, and not one that it reads.
         """
         if stat.S_ISDIR(self.status.st_mode):  # Its ctime moves with every file that is added.
-            return (_birth_ns(self.link) or self.status.st_ctime_ns) > started_ns - _TICK_NS
+            return (_birth_ns(self.link) or self.status.st_ctime_ns) > started_ns + _TICK_NS
         margin = -_TICK_NS if self.is_written else _TICK_NS
         return self.status.st_ctime_ns > started_ns + margin
 
@@ -101,6 +117,26 @@ def find(pids: Sequence[int], *, with_streams: bool) -> Uses:
     return Uses(sorted(found.values(), key=lambda use: use.path), deleted)
 
 
+def bound_sockets(files: Sequence[OpenFile]) -> Iterator[str]:
+    """Yield the paths at which CRIU will bind a dump's Unix sockets."""
+    for file in files:
+        if file.type == FdTypes.UNIXSK and file.path:
+            details = file.details
+            is_outside = details.number(UnixSkEntry.UFLAGS) & USK_EXTERN
+            if not (is_outside or details.number(UnixSkEntry.DELETED)):
+                path = os.path.join(details.text(UnixSkEntry.NAME_DIR), file.path)
+                yield os.path.normpath(os.fsdecode(path))
+
+
+def watched_paths(files: Sequence[OpenFile]) -> Iterator[str]:
+    """Yield the paths that a dump's inotify instances watch."""
+    for file in files:
+        if file.type == FdTypes.INOTIFY:
+            for watch in Message(file.raw).message(FileEntry.IFY).messages(InotifyFileEntry.WD):
+                if path := watch.message(InotifyWdEntry.F_HANDLE).text(FhEntry.PATH):
+                    yield os.path.normpath(os.path.join("/", os.fsdecode(path)))
+
+
 def started_ns(pid: int) -> int:
     """Return when a process started, on the clock of file times."""
     booted = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
@@ -110,7 +146,7 @@ def started_ns(pid: int) -> int:
 def temporary_folders(pids: Sequence[int]) -> set[str]:
     variables = (item for pid in pids for item in _environment(pid))
     values = {item.partition("=")[2] for item in variables if item.startswith("TMPDIR=/")}
-    return set(map(os.path.realpath, values))
+    return set(filter(os.path.isdir, map(os.path.realpath, values)))
 
 
 def _birth_ns(path: str) -> int | None:
@@ -148,4 +184,7 @@ def _descriptor(link: str) -> Descriptor:
     _, _, pid, _, number = link.split("/")
     found = _FDINFO.match(text := processes.read(f"/proc/{pid}/fdinfo/{number}"))
     assert found
-    return Descriptor(int(pid), int(number), int(found[2], 8), int(found[1]), b"\nlock:" in text)
+    flags, position = int(found[2], 8), int(found[1])
+    return Descriptor(
+        int(pid), int(number), flags, position, b"\nlock:" in text, b" LEASE " in text
+    )

@@ -65,6 +65,10 @@ class Job:
     def restore(self, ref="job"):
         return Running(self.client.restore(ref))
 
+    def carried(self, ref="job"):
+        """Return the carried files, without the folders."""
+        return [row for row in self.client.inspect(ref)["carried"] if row["kind"] != "folder"]
+
     def stop(self):
         for row in self.client.ps():
             self.client.stop(row["replica"], grace=0)

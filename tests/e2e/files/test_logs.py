@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from snapfs.errors import SnapfsError
+from tests.e2e.process.workloads import until
 
 
 def logger(job, name, mode):
@@ -38,8 +39,9 @@ def test_replicas_add_to_a_log_however_it_was_opened(job, name, mode):
 
     job.stop()
     shutil.rmtree("out")
+    is_plain = name == "app.log" and "+" not in mode
     job.restore().ask("log.write('elsewhere\\n')")
-    assert path.read_text() == ("elsewhere\n" if name == "app.log" else "set-up\nelsewhere\n")
+    assert path.read_text() == ("elsewhere\n" if is_plain else "set-up\nelsewhere\n")
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
 
 
@@ -102,3 +104,50 @@ def test_a_name_alone_does_not_make_a_log(job):
     replica.ask("state.seek(0), state.write(b'[2]')")
     assert replica.ask("database.execute('select * from t').fetchall()") == [(7,)]
     assert Path("change_log.json").read_text() == "[2]"
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "line"),
+    [
+        ("trace.txt", "w+b", b"text\n"),
+        ("events", "ab", bytes(8)),
+        ("app.log", "wb", b"a \0 byte\n"),
+    ],
+)
+def test_other_kinds_of_log_may_grow_too(job, name, mode, line):
+    job = job(f"log = open({name!r}, {mode!r}, buffering=0); log.write({line!r})")
+    job.run().ask(f"log.write({line!r})")
+    job.stop()
+    job.restore().ask("log.write(b'replica')")
+    assert Path(name).read_bytes() == 2 * line + b"replica"
+
+
+def test_a_status_file_is_never_appended_to(job):
+    job = job("status = open('status.json', 'w', buffering=1); status.write('1\\n')")
+    job.run().ask("status.seek(0), status.write('12\\n')")
+    job.stop()
+    with pytest.raises(SnapfsError, match=r"status\.json differs"):
+        job.restore()
+
+
+def test_a_log_that_the_workload_reads_keeps_its_content_or_may_grow(job):
+    Path("other.log").write_text("old\n")
+    job = job("""
+        data = open("data.log", "a+", buffering=1)
+        data.write("record\\n")
+        followed = open("other.log")
+        followed.read()
+    """)
+    job.store()
+    os.unlink("data.log")
+    Path("other.log").write_text("old\nnew\n")
+    answer = job.restore().ask("data.seek(0), data.read(), followed.read()")
+    assert answer == (0, "record\n", "new\n")
+
+
+def test_output_that_goes_through_tee_reaches_the_file_and_snapfs(job):
+    (job := job("")).command[:0] = "bash", "-c", 'exec > >(tee -a console) 2>&1; exec "$@"', "bash"
+    job.store()
+    (replica := job.restore()).ask("os.write(1, b'replica\\n')")
+    until(lambda: b"replica\n" in b"".join(job.client.logs(replica["replica"])))
+    until(lambda: Path("console").read_text() == "ready\nreplica\n")

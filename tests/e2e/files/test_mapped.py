@@ -54,6 +54,10 @@ def test_a_worker_without_the_weights_gets_them_lazily_and_privately(job, missin
     job.stop()
     assert os.path.exists("models") == (missing == "file")
 
+    job.restore().ask("open('models/a/result', 'w').write('kept')")
+    job.stop()
+    assert os.listdir("models") == ["a"] and Path("models/a/result").read_text() == "kept"
+
 
 def test_a_workers_own_copy_is_used_if_it_is_known_to_be_the_same(job, monkeypatch):
     path, checksum = write_weights()
@@ -126,8 +130,8 @@ def test_replicas_share_the_pages_and_outlive_the_one_that_serves(job, link, end
     shutil.rmtree("models")
     first, second = job.restore(), job.restore()
     assert first.ask("zlib.crc32(weights[:1 << 20])") == second.ask("zlib.crc32(weights[:1 << 20])")
-    (device, figures), (other_device, _) = mapping(first["pid"]), mapping(second["pid"])
-    assert device == other_device and figures["Shared_Clean"] >= 1 << 10
+    figures = mapping(first["pid"])[1]
+    assert figures["Shared_Clean"] >= 1 << 10
 
     until(lambda: all(row["filled_bytes"] == row["lazy_bytes"] for row in job.client.ps()))
     link.inject("stall", None, method="GET")
@@ -141,7 +145,7 @@ def test_replicas_share_the_pages_and_outlive_the_one_that_serves(job, link, end
     link.heal()
     assert second.receive() == checksum
     third = job.restore()
-    assert mapping(third["pid"])[0] == device
+    assert third.ask(CHECKSUM) == checksum and mapping(third["pid"])[1]["Shared_Clean"] == 32 << 10
     assert third.ask("len(open('models/a/weights', 'rb').read())") == 32 << 20
     job.stop()
     assert not os.path.exists("models")
@@ -154,9 +158,7 @@ def test_a_checkpoint_of_a_replica_carries_the_weights_on(job, missing):
     path.unlink() if missing == "file" else shutil.rmtree("models")
     done = job.client.checkpoint("second", pid=job.restore()["pid"])
     assert done["new_bytes"] < done["bytes"] - (4 << 20)
-    assert job.client.inspect("second")["carried"] == [
-        {"path": str(path), "kind": "mapped", "bytes": 4 << 20}
-    ]
+    assert job.carried("second") == [{"path": str(path), "kind": "mapped", "bytes": 4 << 20}]
     assert job.restore("second").ask(CHECKSUM) == checksum
 
 
@@ -167,8 +169,9 @@ def test_inspect_names_what_is_carried_and_what_is_excluded(job, cli):
 
     cli("checkpoint", "lean", "--pid", job.restore()["pid"], "--exclude", "models")
     found = job.client.inspect("lean")
-    assert (found["carried"], found["needs"]["files"][0]) == ([], str(path))
+    assert (job.carried("lean"), found["needs"]["files"][0]) == ([], str(path))
     assert "files" not in found["parts"]
+    assert "looks like a pattern" in cli.fails("run", "job", "--exclude=*.bin", status=2)
     path.unlink()
     assert f"{path} can't be opened" in cli.fails("restore", "lean", "--detach")
 
@@ -178,7 +181,7 @@ def test_files_past_the_limit_stay_out_with_a_warning(job, monkeypatch, caplog):
     monkeypatch.setattr(saving, "MAX_LAZY_TOTAL", 1 << 20)
     (job := job(MAPS)).checkpoint()
     assert f"leaves out {path}" in caplog.text
-    assert job.client.inspect("job")["carried"] == []
+    assert job.carried() == []
     assert job.restore().ask(CHECKSUM) == checksum
 
 

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 
-import snapfs
 from snapfs.errors import SnapfsError
 
 TEMPORARY = """
@@ -119,7 +118,7 @@ def test_only_open_files_that_the_workload_made_are_carried(job):
         state = open("state", "w+b")
     """)
     job.store()
-    carried = job.client.inspect("job")["carried"]
+    carried = job.carried()
     assert carried == [{"path": os.path.abspath("state"), "kind": "own", "bytes": 0}]
 
     # The restore fails after `state` was put back, and takes it away again.
@@ -214,5 +213,32 @@ def test_a_private_lock_or_database_in_a_temporary_folder_is_not_copied(job):
 
 
 def test_an_excluded_database_takes_its_side_files_with_it(job):
-    job(DATABASE).checkpoint(exclude=["app.db"])
-    assert snapfs.Client().inspect("job")["carried"] == []
+    (job := job(DATABASE)).checkpoint(exclude=["app.db"])
+    assert job.carried() == []
+
+
+def test_a_temporary_folder_comes_back_with_what_is_mapped_and_watched_in_it(job):
+    job = job("""
+        folder, watched = tempfile.TemporaryDirectory(), tempfile.mkdtemp()
+        buffer = open(folder.name + "/buffer", "w+b", buffering=0)
+        buffer.write(b"42")
+        with open(buffer.name, "rb") as file:
+            view = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        libc = ctypes.CDLL(None)
+        libc.inotify_add_watch(events := libc.inotify_init(), watched.encode(), 0x100)
+    """)
+    job.store()
+    shutil.rmtree("temp")
+    os.mkdir("temp")
+    first, second = job.run(), job.run()
+    assert first["restored"] and second["restored"]
+    second.ask("os.pwrite(buffer.fileno(), b'43', 0)")
+    assert [one.ask("view[:]") for one in (first, second)] == [b"42", b"43"]
+    assert b"new" in first.ask("os.mkdir(watched + '/new') or os.read(events, 99)")
+    assert first.ask("folder.cleanup()") is None
+
+
+def test_the_workloads_temporary_folder_exists_on_every_worker(job):
+    (job := job("tempfile.gettempdir()")).store()
+    os.rmdir("temp")
+    assert job.restore().ask("tempfile.TemporaryFile().write(b'42')") == 2
