@@ -44,9 +44,12 @@ def appending(use: FileUse) -> Appending | None:
     """Return when a replica's writes may be sent to a file's end, or None if it is no log."""
     writers, size = _writers(use), use.status.st_size
     has_log_name = bool(_LOG_NAME.search(use.path))
-    if use.is_mapped or not (writers or has_log_name):
+    if use.is_mapped or not use.descriptors:
         return None
-    if all(writer.appends and writer.only_writes for writer in writers):  # Or it only reads a log.
+    if not writers:  # It may follow a log, as `tail -f` does. A file that it hasn't read is input.
+        is_read = all(reader.position == size for reader in use.descriptors)
+        return "as opened" if has_log_name and is_read else None
+    if all(writer.appends and writer.only_writes for writer in writers):
         return "as opened"
     with content.opened(use.link) as fd:
         ends_a_line = size > 0 and os.pread(fd, 1, size - 1) == b"\n"

@@ -82,7 +82,7 @@ def test_pages_that_a_family_shares_count_once(client, cramped, holder):
 
     pid = holder(30, processes=6)
     client.checkpoint("new", pid=pid, leave_running=True)
-    steps = [*components.steps(settings.load()), AsBefore()]
+    steps = [AsBefore(), *components.steps(settings.load())]
     checkpoint(settings.load(), Ref.parse("old"), pid=pid, steps=steps)
     for ref in ("new", "old"):
         assert client.inspect(ref)["needs"]["memory"] > LIMIT << 20
