@@ -58,7 +58,7 @@ def appending(use: FileUse) -> Appending | None:
     only_writes = all(writer.only_writes for writer in writers)
     if all(writer.appends for writer in writers):
         return "always"
-    if is_named_like_a_log(use):
+    if _is_named_like_a_log(use):
         return "always" if size or (only_writes and has_log_name) else "shared"
     if any(writer.position != size for writer in writers):
         return None
@@ -67,11 +67,18 @@ def appending(use: FileUse) -> Appending | None:
     return "grown" if ends_a_line else None
 
 
-def is_named_like_a_log(use: FileUse) -> bool:
-    return bool(_LOG_NAME.search(use.path) or (is_never_read(use) and _LOG_FOLDER.search(use.path)))
+def may_start_empty(log: FileUse) -> bool:
+    """Tell whether neither the workload nor a reader of a log needs its earlier content."""
+    with content.opened(log.link) as fd:
+        return _is_named_like_a_log(log) and _is_never_read(log) and content.is_text(fd)
 
 
-def is_never_read(use: FileUse) -> bool:
+def _is_named_like_a_log(use: FileUse) -> bool:
+    in_log_folder = _is_never_read(use) and _LOG_FOLDER.search(use.path)
+    return bool(_LOG_NAME.search(use.path) or in_log_folder)
+
+
+def _is_never_read(use: FileUse) -> bool:
     return all(descriptor.only_writes for descriptor in use.descriptors)
 
 

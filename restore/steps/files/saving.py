@@ -203,8 +203,7 @@ class _Saver:
 
     def _carry_log(self, use: FileUse, is_own: bool, appends: Appending) -> bool:
         """Note a log. Its content is copied if the workload may need it, or if it may be no log."""
-        is_plain = kinds.is_named_like_a_log(use) and kinds.is_never_read(use)
-        is_copied = is_own and use.is_written and not is_plain and self._fits(use)
+        is_copied = is_own and use.is_written and self._fits(use) and not kinds.may_start_empty(use)
         if appends == "grown" and not is_copied:
             return False
         self.files.logs.append(
