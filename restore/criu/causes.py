@@ -60,9 +60,11 @@ BUSY = Cause(
 )
 WATCH = Cause(
     r"Can't dump that handle|Can't find suitable path for handle",
-    "The workload watches a file with inotify, and its path can't be found. Have it watch the "
-    "file's folder instead.",
+    "CRIU can't find the path of that inotify watch. Have the workload watch the file's folder "
+    "instead, or keep the file in a volume. Or remove the watch " + _IN_A_HOOK.format("add it"),
 )
+# Of the lines above, only this one can be about a watch that was added just before the freeze.
+NEW_WATCH = WATCH._replace(pattern=r"Can't dump that handle")
 LOCK = Cause(
     r"Can not set \w* ?f?lock|Can't set lease",
     "Stop what holds the file, which may be another replica. `lslocks` and `fuser` show that.",
@@ -70,6 +72,16 @@ LOCK = Cause(
 NETLINK = Cause(
     r"The socket has data to read",
     "Have the workload read those messages. Or close the socket " + _IN_A_HOOK.format("open it"),
+)
+PIDFD = Cause(
+    r"pidfd pid \d+ is not a part",
+    "A replica can't refer to a process outside its snapshot. Close that pidfd "
+    + _IN_A_HOOK.format("open it"),
+)
+LOST_NAME = Cause(
+    r"Can't link remap",
+    "Have the workload open that file by the name that remains. Or close and unmap it "
+    + _IN_A_HOOK.format("open it"),
 )
 TCP = Cause(r"Connected TCP socket", "Dump it with `snapfs checkpoint`, which closes connections.")
 
@@ -84,6 +96,8 @@ TABLE = (
         "The workload watches that path with inotify. Create it on this worker, or take the "
         "snapshot again.",
     ),
+    LOST_NAME,
+    PIDFD,
     IO_URING,
     MPTCP,
     NVIDIA,

@@ -164,7 +164,12 @@ def explanation(log: str) -> str:
 
 
 def failure(
-    what: str, log: str, keep_in: str, known: tuple[str, str] | None = None
+    what: str,
+    log: str,
+    keep_in: str,
+    known: tuple[str, str] | None = None,
+    *,
+    is_dump: bool = False,
 ) -> RestoreError:
     """Return the error for "CRIU can't `what`", and move the log to the folder `keep_in`.
 
@@ -175,14 +180,17 @@ def failure(
     except RestoreError as error:
         return error
     line = explanation(log)
-    cause, fix = known or (line, causes.fix_for(line, is_dump=what.startswith("dump")))
+    cause, fix = known or (line, causes.fix_for(line, is_dump=is_dump))
     return CriuError(f"CRIU can't {what}: {cause}\n{fix}{_keep(log, keep_in)}", line)
 
 
 def may_pass_next_time(log: str) -> bool:
-    """Tell whether a dump failed on a socket or a watch that was made just before the freeze."""
+    """Tell whether a dump failed on a socket or a watch that was made just before the freeze.
+
+    An older watch without a path doesn't get this far, since `watches.write_paths` refuses it.
+    """
     line = explanation(log)
-    return any(causes.matches(cause, line) for cause in (causes.BUSY, causes.WATCH))
+    return any(causes.matches(cause, line) for cause in (causes.BUSY, causes.NEW_WATCH))
 
 
 def empty(folder: str) -> None:

@@ -30,6 +30,10 @@ _FILESYSTEMS = {
     0x19800202: ("the POSIX message queue {}", causes.MESSAGE_QUEUE),
     0x5345434D: ("secret memory", causes.DESCRIPTOR),
 }
+_AIO_RING = 0xA10A10A1  # The type of a filesystem whose files always show as deleted.
+_DELETED = " (deleted)"
+# A snapshot holds all names of a file in /dev/shm, and CRIU stands in for a dead process.
+_MAY_LOSE_NAMES = ("/dev/shm/", "/proc/")
 _STATFS_WORDS = 32  # More than a `struct statfs` has. The first is the type of the filesystem.
 # All processes of a tree must share these namespaces.
 _NAMESPACES = ("user", "pid", "ipc", "uts", "time")
@@ -46,9 +50,15 @@ class Obstacle(NamedTuple):
 def find(pid: int) -> Iterator[Obstacle]:
     """Yield the obstacles in a process and its descendants."""
     yield from _of_namespaces(pid)
-    for process in processes.tree(pid):
+    tree = [process.host for process in processes.tree(pid)]
+    # A child that has ended but wasn't waited for is part of a dump too.
+    members = {*tree, *(child for member in tree for child in processes.children(member))}
+    for member in tree:
         with suppress(FileNotFoundError, ProcessLookupError):
-            yield from _of_process(process.host)
+            yield from _of_process(member)
+            yield from _of_pidfds(member, members)
+            if not _is_container(pid):
+                yield from _of_lost_names(member)
 
 
 def refuse_namespaces(pid: int) -> None:
@@ -63,14 +73,17 @@ def failure(dump: Dump, what: str, log: str) -> RestoreError:
     with suppress(OSError):
         fitting = next((item for item in find(dump.pid) if causes.matches(item.cause, line)), None)
     known = (fitting.detail, fitting.cause.fix) if fitting else None
-    return criu.failure(f"dump {what}", log, dump.logs, known)
+    return criu.failure(f"dump {what}", log, dump.logs, known, is_dump=True)
+
+
+def _is_container(root: int) -> bool:
+    return processes.pids(root)[-1:] == [1]
 
 
 def _of_namespaces(root: int) -> Iterator[Obstacle]:
     if processes.namespace(root, "user") not in (None, processes.namespace("self", "user")):
         yield Obstacle("namespaces", f"{root} has a user namespace of its own", causes.NESTED)
-    is_container = processes.pids(root)[-1:] == [1]
-    kinds = _NAMESPACES if is_container else _NAMESPACES + _CONTAINER_NAMESPACES
+    kinds = _NAMESPACES if _is_container(root) else _NAMESPACES + _CONTAINER_NAMESPACES
     for process in processes.tree(root)[1:]:
         for kind in kinds:
             both = {processes.namespace(pid, kind) for pid in (process.host, root)}
@@ -92,6 +105,43 @@ def _of_process(pid: int) -> Iterator[Obstacle]:
                 check, what, cause = found
                 yield Obstacle(check, f"{pid} holds descriptor {fd} on {what}", cause)
     yield from _of_mappings(pid, held)
+
+
+def _of_pidfds(pid: int, members: set[int]) -> Iterator[Obstacle]:
+    for fd, link in processes.descriptors(pid).items():
+        if link.startswith(("anon_inode:[pidfd]", "pidfd:")):
+            # The pid is -1 once the process is gone, and CRIU can dump such a pidfd.
+            found = re.search(rb"^Pid:\s*(\d+)", processes.read(f"/proc/{pid}/fdinfo/{fd}"), re.M)
+            if found and (other := int(found[1])) not in members:
+                what = f"a pidfd of process {other}, which is outside the workload"
+                yield Obstacle("files", f"{pid} holds descriptor {fd} on {what}", causes.PIDFD)
+
+
+def _of_lost_names(pid: int) -> Iterator[Obstacle]:
+    """Yield the open or mapped files whose name was deleted, while another link to them remains."""
+    seen = set()
+    for folder in (f"/proc/{pid}/fd", f"/proc/{pid}/map_files"):
+        for entry in (f"{folder}/{name}" for name in processes.listing(folder)):
+            with suppress(FileNotFoundError):
+                if (path := _lost_name(pid, entry)) and path not in seen:
+                    seen.add(path)
+                    detail = (
+                        f"{pid} holds {path}, which was deleted while another name for it remains"
+                    )
+                    yield Obstacle("files", detail, causes.LOST_NAME)
+
+
+def _lost_name(pid: int, entry: str) -> str | None:
+    link = os.readlink(entry)
+    if not link.endswith(_DELETED) or link.startswith(_MAY_LOSE_NAMES):
+        return None
+    status = os.stat(entry)
+    if not (stat.S_ISREG(status.st_mode) and status.st_nlink):
+        return None
+    if _filesystem(entry) in (*_FILESYSTEMS, _AIO_RING):
+        return None
+    # A file's real name may end in that word too.
+    return None if os.path.lexists(f"/proc/{pid}/root{link}") else link.removesuffix(_DELETED)
 
 
 def _of_descriptor(pid: int, fd: int, link: str) -> tuple[str, str, Cause] | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from snapfs.restore.criu import staging
+from snapfs.restore.criu import causes, staging
 from snapfs.restore.description import ShmFile, ShmNode
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
@@ -34,11 +34,8 @@ def save(dump: Dump, paths: set[str]) -> list[ShmFile]:
     relinked = {path for path in paths if os.path.basename(path).startswith(_RELINKED)}
     saved: list[ShmFile] = []
     try:
-        if any(not path.startswith(SHM) for path in relinked):
-            raise RestoreError(
-                "the workload holds a file open under a name that was deleted, while another name "
-                "for it remains. Have it close that file, or open it anew, first."
-            )
+        if outside := [path for path in relinked if not path.startswith(SHM)]:
+            raise _lost_name(dump, os.path.dirname(min(outside)))
         for names in _inodes(root + SHM):
             if dump.entry or any(SHM + name in paths for name in names):
                 folder = dump.trees.setdefault(b"shm", os.path.join(dump.folder, "shm"))
@@ -80,6 +77,15 @@ def restore(replica: Replica, nodes: Sequence[ShmNode], saved: Sequence[ShmFile]
             staging.copy(replica.source.open(b"shm/%d" % index), fd)
         finally:
             os.close(fd)
+
+
+def _lost_name(dump: Dump, folder: str) -> RestoreError:
+    """Return the error for a file that CRIU has linked into `folder`, which no replica has."""
+    from snapfs.restore.runtimes import obstacles  # A restore doesn't need it.
+
+    found = (item.detail for item in obstacles.find(dump.pid) if item.cause is causes.LOST_NAME)
+    vague = f"the workload holds a file in {folder} that was deleted while another name remains"
+    return RestoreError(f"{next(found, vague)}. {causes.LOST_NAME.fix}")
 
 
 def _inodes(top: str) -> Iterable[list[str]]:

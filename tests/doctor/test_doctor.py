@@ -118,6 +118,7 @@ OBSTACLES = {
     "perf_event": f"assert libc.syscall(298, {PERF}, 0, -1, -1, 0) > 0",
     "the device /dev/fuse": "os.open('/dev/fuse', os.O_RDWR)",
     "message queue /q": "assert libc.unshare(1 << 27) == 0; libc.mq_open(b'/q', 0o102, 0, None)",
+    "a pidfd of process": "assert libc.syscall(434, os.getppid(), 0) > 0",
     "traced by": "assert libc.ptrace(0, 0, 0, 0) == 0",
     "another uts namespace": NESTED.format(1 << 26),
     "another net namespace": NESTED.format(1 << 30),
@@ -134,10 +135,24 @@ def test_doctor_and_checkpoint_give_the_same_cause_and_way_out(cli, problem):
     assert found["detail"] in said and found["fix"] in said
 
 
+@pytest.mark.parametrize("use", ["", "libc.mmap(None, 1, 1, 1, fd, 0); os.close(fd)"])
+def test_a_file_that_has_lost_its_name_is_named(cli, tmp_path, use):
+    (tmp_path / "old").write_text("data")
+    setup = f"fd = os.open('old', 0); os.link('old', 'new'); os.unlink('old'); {use}"
+    with workload(setup, cwd=tmp_path) as pid:
+        (found,) = snapfs.Client().doctor(pid=pid)
+        assert found["status"] == "problem" and f"{tmp_path}/old, which" in found["detail"]
+        said = cli.fails("checkpoint", "it", "--pid", pid)
+    assert found["detail"] in said and found["fix"] in said
+    assert os.listdir(tmp_path) == ["new"]
+
+
 def test_what_a_checkpoint_can_take_is_no_problem(cli):
     setup = """
 pair = socket.socketpair(); os.eventfd(0); libc.inotify_add_watch(libc.inotify_init(), b"/usr", 2)
 assert libc.unshare(1 << 27) == 0; libc.shmat(libc.shmget(0, 4096, 0o600), None, 0)
+assert libc.syscall(434, os.getpid(), 0) > 0
+os.open("/tmp", os.O_TMPFILE | os.O_RDWR); libc.memfd_create(b"it", 0)
 """
     ours, theirs = socket.socketpair()
     with ours, theirs, workload(setup, pass_fds=[theirs.fileno()]) as pid:

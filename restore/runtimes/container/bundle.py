@@ -33,9 +33,9 @@ if TYPE_CHECKING:
 
 # With the first three features off, the upper folder holds each changed file in full and under its
 # own name, so a checkpoint can read it from there. "volatile" skips syncs, which is safe because
-# the folder is not used again after a crash. With "xino", all files have one device number, by
-# which CRIU finds the file of an inotify watch.
-OVERLAY_OPTIONS = "redirect_dir=off,metacopy=off,index=off,xino=on,volatile"
+# the folder is not used again after a crash. "xino" stays off, because it gives the image's files
+# inode numbers over 2^63, which JavaScript rounds and a 32-bit `stat` refuses.
+OVERLAY_OPTIONS = "redirect_dir=off,metacopy=off,index=off,volatile"
 MNT_DETACH = 2
 
 

@@ -14,5 +14,6 @@ from snapfs.restore.criu import causes, program
 )
 def test_every_line_comes_with_a_way_out(tmp_path, what, line, way_out):
     (log := tmp_path / "log").write_text(f"(00.1) Error (criu/a.c:1): {line}\n")
-    message = str(program.failure(what, str(log), str(tmp_path / "kept")))
+    is_dump = way_out == causes.UNKNOWN_IN_DUMP
+    message = str(program.failure(what, str(log), str(tmp_path / "kept"), is_dump=is_dump))
     assert message.splitlines()[:2] == [f"CRIU can't {what}: {line}", way_out]
