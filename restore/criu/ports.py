@@ -20,6 +20,11 @@ from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux.namespaces import Namespaces
 
 _ADVICE = "Stop what holds it, or give the replica a network namespace of its own with --netns."
+# The kernel doesn't show whether it or the program chose a port, so such a socket keeps its port.
+_UDP_ADVICE = (
+    " If the workload only sends from this UDP port, have it `connect` the socket, or open it in "
+    "an `after_restore` hook."
+)
 
 
 @contextmanager
@@ -53,7 +58,8 @@ def _check(files: list[OpenFile], claims: ExitStack) -> None:
                 _try_binding(details, address)
             except OSError as error:
                 if error.errno == errno.EADDRINUSE:
-                    raise RestoreError(f"port {port} on {host} is taken. {_ADVICE}") from None
+                    advice = _ADVICE + (_UDP_ADVICE if kind == socket.SOCK_DGRAM else "")
+                    raise RestoreError(f"port {port} on {host} is taken. {advice}") from None
                 raise RestoreError(
                     f"the workload listens on port {port} of {host}, which this worker can't bind: "
                     f"{error.strerror}. Take the snapshot with it bound to 0.0.0.0 or 127.0.0.1."

@@ -34,20 +34,19 @@ def rebind(files: list[OpenFile], claims: ExitStack) -> list[OpenFile]:
     """
     files = [_routed(file) if is_connected(file) else file for file in files]
     # A port on which the workload also listens can't change. `ports.reserved` checks it.
-    chosen = {_port(f): _port(f) for f in files if _is_udp(f) and not is_connected(f)}
-    moved = {}
+    fixed = {_port(file) for file in files if _is_udp(file) and not is_connected(file)}
+    chosen: dict[tuple[str, int], int] = {}
     for file in filter(is_connected, files):
-        if _port(file) not in chosen:
-            chosen[_port(file)] = _claim(file.details, claims)
-        moved[ports.host(file.details, InetSkEntry.SRC_ADDR), _port(file)] = chosen[_port(file)]
+        if (own := _plain(_own(file.details))) not in chosen:
+            chosen[own] = _port(file) if _port(file) in fixed else _claim(file.details, claims)
 
     def renumbered(file: OpenFile) -> OpenFile:
         # The peer may be a socket of the workload too, or even the same socket.
         peer = _peer(file.details)
         return file.edited(
             {
-                InetSkEntry.SRC_PORT: chosen[_port(file)],
-                InetSkEntry.DST_PORT: moved.get(peer, peer[1]),
+                InetSkEntry.SRC_PORT: chosen[_plain(_own(file.details))],
+                InetSkEntry.DST_PORT: chosen.get(_plain(peer), peer[1]),
             }
         )
 
@@ -66,6 +65,21 @@ def _port(file: OpenFile) -> int:
     return file.details.number(InetSkEntry.SRC_PORT)
 
 
+def _own(details: Message) -> tuple[str, int]:
+    return ports.host(details, InetSkEntry.SRC_ADDR), details.number(InetSkEntry.SRC_PORT)
+
+
+def _plain(address: tuple[str, int]) -> tuple[str, int]:
+    """Return an IPv4 address in the same form, whether an IPv4 or an IPv6 socket has it."""
+    return address[0].removeprefix("::ffff:"), address[1]
+
+
+def _scope(details: Message) -> tuple[int, ...]:
+    """Return what follows the host and the port in a link-local address."""
+    interface = os.fsdecode(details.text(InetSkEntry.IFNAME))
+    return (0, socket.if_nametoindex(interface)) if interface else ()
+
+
 def _peer(details: Message) -> tuple[str, int]:
     return ports.host(details, InetSkEntry.DST_ADDR), details.number(InetSkEntry.DST_PORT)
 
@@ -73,13 +87,12 @@ def _peer(details: Message) -> tuple[str, int]:
 def _routed(file: OpenFile) -> OpenFile:
     """Return the socket with a local address from which this worker reaches its peer."""
     details, peer = file.details, _peer(file.details)
-    interface = os.fsdecode(details.text(InetSkEntry.IFNAME))
     # Neither `bind` nor `connect` sends anything.
     for source in (ports.host(details, InetSkEntry.SRC_ADDR), ""):
         try:
             with ports.trial_socket(details) as trial:
                 trial.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
-                scope = (0, socket.if_nametoindex(interface)) if interface else ()
+                scope = _scope(details)
                 trial.bind((source, 0, *scope))
                 trial.connect((*peer, *scope))
                 packed = socket.inet_pton(trial.family, trial.getsockname()[0].partition("%")[0])
@@ -100,13 +113,13 @@ def _routed(file: OpenFile) -> OpenFile:
 
 
 def _claim(details: Message, claims: ExitStack) -> int:
-    """Hold the socket's port, or another one if that is taken, and return it."""
-    old = details.number(InetSkEntry.SRC_PORT)
+    """Hold the socket's port on its address, or another one if that is taken, and return it."""
+    host, old = _own(details)
     holder = claims.enter_context(ports.trial_socket(details))
     try:
-        holder.bind(("", old))
+        holder.bind((host, old, *_scope(details)))
     except OSError:
-        holder.bind(("", 0))
+        holder.bind(("", 0))  # This port is free on every address.
     # CRIU sets this option before it binds. Another restore doesn't, and finds the port taken.
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     new: int = holder.getsockname()[1]

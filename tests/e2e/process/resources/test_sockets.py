@@ -145,6 +145,26 @@ def test_each_replicas_udp_client_has_a_port_of_its_own(puppets):
             assert puppets.ask(pid, "itself.send(b'me'), itself.recv(9)") == (2, b"me")
 
 
+@pytest.mark.parametrize("way", ["run"])
+def test_a_udp_client_keeps_a_port_that_is_taken_only_on_another_address(puppets, network):
+    apart = f"--netns={network()}"
+    setup = """
+        client = socket(type=SOCK_DGRAM)
+        client.bind(("127.0.0.2", 40555)), client.connect(("127.0.0.1", 40556))
+        """
+    puppets.stored(setup, apart)
+    other = puppets.restore(apart)
+    puppets.ask(other, "client.close(), (it := socket(type=SOCK_DGRAM)).bind(('127.0.0.3', 40555))")
+    first, second = (puppets.ask(puppets.restore(apart), "client.getsockname()") for _ in range(2))
+    assert first == ("127.0.0.2", 40555) and second[0] == "127.0.0.2" and second != first
+
+
+def test_a_udp_socket_without_a_peer_never_changes_its_port(puppets):
+    puppets.snapshot(puppets.start("it = socket(type=SOCK_DGRAM); it.bind(('127.0.0.1', 0))"))
+    said = puppets.cli.fails("restore", "it", "--detach", status=None)
+    assert "is taken" in said and "have it `connect` the socket" in said
+
+
 WATCH = """
     watcher = libc.inotify_init1(os.O_NONBLOCK)
     watches = [libc.inotify_add_watch(watcher, path.encode(), 0x102) for path in {paths}]
@@ -170,12 +190,25 @@ def test_inotify_watches_the_same_paths_when_they_have_other_inodes(puppets):
 @pytest.mark.parametrize("way", ["runc"])
 def test_inotify_works_in_a_container(puppets):
     (puppets.root / "app/conf").mkdir(parents=True)
-    (puppets.root / "app/file").touch()
-    paths = ["/app/conf", "/made", "/", "/dev/shm", "sub", "/app/file", "/etc/file"]
+    paths = ["/app/conf", "/made", "/", "/dev/shm", "sub", "file"]
     changed = [path if path.endswith("file") else f"{path}/new" for path in paths]
-    make = "os.mkdir('/made'), os.mkdir('sub'), open('/etc/file', 'w').close()"
+    make = "os.mkdir('/made'), os.mkdir('sub'), open('file', 'w').close()"
     puppets.stored(f"\n    {make}" + WATCH.format(paths=paths))
     for _ in range(2):  # The second snapshot is that of a replica.
         pid = puppets.restore()
         assert puppets.ask(pid, f"list(map(seen, {changed}))") == list(range(len(paths)))
         puppets.snapshot(pid)
+
+
+@pytest.mark.parametrize("way", ["runc"])
+@pytest.mark.parametrize("folders", [0, 100], ids=["alone", "with a folder of the same number"])
+def test_a_watch_on_one_file_of_an_image_is_refused_before_any_freeze(
+    puppets, monkeypatch, folders
+):
+    (puppets.root / "etc/file").touch()
+    pid = puppets.start(f"for name in range({folders}): os.mkdir(f'/{{name}}')")
+    assert puppets.ask(pid, "os.stat('/etc/file').st_ino") < 2**32
+    assert puppets.ask(pid, "libc.inotify_add_watch(libc.inotify_init(), b'/etc/file', 2)") == 1
+    monkeypatch.delattr(criu, "holding")
+    with pytest.raises(snapfs.SnapfsError, match=r"a single file.*watch the file's folder"):
+        snapfs.Client().checkpoint("it", pid=pid)
