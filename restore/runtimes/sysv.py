@@ -7,7 +7,8 @@ has a segment attached. The objects of other programs are then removed from the 
 """
 
 import os
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from snapfs.restore.criu import images
@@ -20,6 +21,7 @@ VARIABLE = "SNAPFS_IPC"
 
 _GETPID = 11  # The command of semctl(2) that returns the last process to have changed a semaphore.
 _ALIGNMENT = 8  # CRIU pads the data after an entry to a multiple of this.
+_CLOCK_LAG = 0.02  # The clock that stamps an object moves only at each tick, of at most 10 ms.
 
 
 def is_private() -> bool:
@@ -37,29 +39,52 @@ def uses_hosts_memory(dump: Dump) -> bool:
 
 def remove_foreign(dump: Dump) -> None:
     """Remove the objects from the frozen workload's images that it shows no sign of using."""
-    pids, segments = {process.host for process in dump.processes()}, _attached(dump)
-    segments |= {row["shmid"] for row in _table("shm") if row["cpid"] in pids}
+    own = _own_objects([process.host for process in dump.processes()], _attached(dump))
+    for name in os.listdir(dump.images):
+        if (kind := name.rpartition("-")[0]) in own:
+            _keep(dump.images, name, kind, own[kind])
+
+
+def _own_objects(pids: Iterable[int], attached: set[int]) -> dict[str, set[int]]:
+    """Return the ids of the objects that these processes use, for each kind of image."""
+    starts = {pid: _start_time(ticks) for pid in pids if (ticks := processes.started(pid))}
+
+    def is_ours(pid: int, when: int) -> bool:
+        # An object outlives the process that it names, whose pid may have been reused since.
+        return pid in starts and when >= starts[pid]
+
+    segments = attached | {
+        row["shmid"] for row in _table("shm") if is_ours(row["cpid"], row["ctime"])
+    }
     # Programs commonly give a segment and its semaphores the same key. 0 is IPC_PRIVATE.
     keys = {row["key"] for row in _table("shm") if row["shmid"] in segments} - {0}
-    own = {
+    return {
         "ipcns-shm": segments,
         "ipcns-sem": {
             row["semid"]
             for row in _table("sem")
-            for last in [
-                (syscalls.libc.semctl(row["semid"], at, _GETPID) for at in range(row["nsems"]))
-            ]
-            if row["key"] in keys or not pids.isdisjoint(last)
+            if row["key"] in keys
+            or any(is_ours(pid, max(row["otime"], row["ctime"])) for pid in _last_users(row))
         },
         "ipcns-msg": {
             row["msqid"]
             for row in _table("msg")
-            if row["key"] in keys or pids & {row["lspid"], row["lrpid"]}
+            if row["key"] in keys
+            or is_ours(row["lspid"], row["stime"])
+            or is_ours(row["lrpid"], row["rtime"])
         },
     }
-    for name in os.listdir(dump.images):
-        if (kind := name.rpartition("-")[0]) in own:
-            _keep(dump.images, name, kind, own[kind])
+
+
+def _start_time(ticks: int) -> int:
+    """Turn a process's start into whole seconds since 1970, as an object's times are."""
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return int(booted + ticks / os.sysconf("SC_CLK_TCK") - _CLOCK_LAG)
+
+
+def _last_users(row: dict[str, int]) -> Iterator[int]:
+    """Yield the pid that last changed each semaphore of a set."""
+    return (syscalls.libc.semctl(row["semid"], at, _GETPID) for at in range(row["nsems"]))
 
 
 def _attached(dump: Dump) -> set[int]:

@@ -11,6 +11,7 @@ from snapfs.errors import NotFoundError, SnapfsError
 from snapfs.format.ref import Ref
 from snapfs.restore.defaults import READY_TIMEOUT
 from snapfs.restore.description import Json, Volume
+from snapfs.restore.runtimes import sysv
 from snapfs.restore.steps.host import worker_class
 from snapfs.warm.fingerprint.code import identify
 
@@ -107,6 +108,8 @@ class Recipe(NamedTuple):
             parts.append("clean-env")
         if self.exclude:
             parts.append({"exclude": sorted(self.exclude)})
+        if not sysv.is_private():
+            parts.append({"ipc": "host"})
         inherited = self.inherited_env().items()
         variables = {k: v for k, v in inherited if k.startswith(CODE_VARIABLES)}
         program = shutil.which(self.command[0], path=self.setup_env.get("PATH")) or ""

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -28,6 +29,29 @@ OBJECTS = """
         return found
     """
 FRESH = b"named", b"unnamed", 5, b"hello"
+
+# Two processes with one pid make and use an object of each kind. Only the second one lives on.
+REUSED_PID = """
+import ctypes, os, signal, struct, time
+from snapfs.restore.runtimes import sysv
+
+libc = ctypes.CDLL(None)
+def user():
+    with open("/proc/sys/kernel/ns_last_pid", "w") as file:
+        file.write("99")
+    if pid := os.fork():
+        os.waitpid(pid, os.WUNTRACED)
+        return pid
+    libc.shmget(0, 4096, 0o600)
+    libc.semop(libc.semget(0, 1, 0o600), struct.pack("Hhh", 0, 1, 0), 1)
+    libc.msgsnd(libc.msgget(0, 0o600), struct.pack("l", 1), 0, 0)
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+os.kill(first := user(), signal.SIGKILL), os.wait()
+time.sleep(1.1)  # An object's times are in whole seconds.
+assert user() == first
+print(*sysv._own_objects([first], set()).values())
+"""
 
 
 def objects_of(pid):
@@ -73,3 +97,21 @@ def test_a_replica_can_keep_the_hosts_namespace(puppets, monkeypatch, setting):
 def test_a_wrong_setting_is_refused(cli):
     said = cli.fails("run", "it", "--", "true", env={"SNAPFS_IPC": "own"}, status=125)
     assert "Set it to private or host" in said
+
+
+def test_the_objects_of_a_dead_program_with_the_same_pid_are_not_taken():
+    apart = "unshare", "--ipc", "--pid", "--fork", "--mount-proc"
+    said = subprocess.check_output([*apart, sys.executable, "-c", REUSED_PID], text=True)
+    assert said == "{1} {1} {1}\n"
+
+
+def test_a_start_in_the_hosts_namespace_has_a_snapshot_of_its_own(cli):
+    def start(setting):
+        words = "run", "it", "--detach", "--ready=exec:true", "--", "sleep", 999
+        started = cli.json(*words, env={"SNAPFS_IPC": setting})
+        is_shared = os.path.samefile(f"/proc/{started['pid']}/ns/ipc", "/proc/self/ns/ipc")
+        cli("stop", started["replica"], "--grace=0")
+        return started["restored"], is_shared
+
+    starts = [start(setting) for setting in ("", "host", "private", "host")]
+    assert starts == [(False, False), (False, True), (True, False), (True, True)]
