@@ -85,9 +85,8 @@ def worker_has(kind: int, name: bytes) -> bool:
                 context.write(name)
             return True
         with open(f"{APPARMOR_FS}/profiles", "rb") as profiles:
-            # Each line ends with the profile's mode. CRIU cuts a name at its first space.
-            names = [line.rpartition(b" (")[0] for line in profiles]
-        loaded = {b"unconfined", *names, *(whole.partition(b" ")[0] for whole in names)}
+            # Each line ends with the profile's mode.
+            loaded = {b"unconfined", *(line.rpartition(b" (")[0] for line in profiles)}
     except PermissionError:
         return True
     except OSError:

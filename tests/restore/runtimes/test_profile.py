@@ -87,7 +87,9 @@ def test_a_bad_profile_is_refused_with_its_cause(fields, cause):
         to_oci(fields)
 
 
-@pytest.mark.parametrize(("name", "is_kept"), [("my profile", True), ("mine", False)])
+@pytest.mark.parametrize(
+    ("name", "is_kept"), [("my profile", True), ("my", False), ("mine", False)]
+)
 def test_only_a_loaded_apparmor_profile_is_kept(tmp_path, monkeypatch, caplog, name, is_kept):
     (tmp_path / "profiles").write_text("other (complain)\nmy profile (enforce)\n")
     monkeypatch.setattr(lsm, "APPARMOR_FS", str(tmp_path))
