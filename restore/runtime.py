@@ -6,13 +6,17 @@ one checkpoint, so it may keep state between calls, but `clean` must manage with
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
+
+# It turns a path of the workload into one in `replica.inside`, or into None if no other process can
+# reach that file.
+Locate = Callable[[bytes], bytes | None]
 
 
 class Runtime(ABC):

@@ -22,6 +22,7 @@ MAGIC = {
     "pagemap": 0x56084025,
     "pstree": 0x50273030,
     "remap-fpath": 0x59133954,
+    "seccomp": 0x64413049,
     "sk-queues": 0x56264026,
 }
 # The irmap cache has this in place of the common magic number, and the inventory has neither.

@@ -5,28 +5,23 @@ Linux before 5.16, a replica would run with Spectre mitigations that its origina
 The workload's other filters are left as they are.
 """
 
-import os
-
 from snapfs.restore.criu import images
 from snapfs.restore.criu.protobuf import Message, encode
 from snapfs.restore.linux import seccomp
 
-_NAME = "seccomp.img"
-_MAGIC_SIZE, _LENGTH_SIZE = 8, 4  # These come before the image's only message, a `seccomp_entry`.
 _FILTERS = 1  # The field of `seccomp_entry`.
 _PROGRAM, _FLAGS = 1, 3  # The fields of `seccomp_filter`.
 
 
 def allow_speculation(folder: str) -> None:
     """Edit the images in `folder`."""
-    if not os.path.exists(path := os.path.join(folder, _NAME)):
-        return
-    with images.reading(folder, _NAME) as data:
-        entry = Message(data[_MAGIC_SIZE + _LENGTH_SIZE :])
-        edited = b"".join(encode({_FILTERS: _flagged(one)}) for one in entry.messages(_FILTERS))
-    if edited:
-        with open(path, "wb") as file:
-            file.write(data[:_MAGIC_SIZE] + len(edited).to_bytes(_LENGTH_SIZE, "little") + edited)
+    old = images.optional(folder, "seccomp")
+    new = [
+        b"".join(encode({_FILTERS: _flagged(one)}) for one in entry.messages(_FILTERS))
+        for entry in old
+    ]
+    if new != [entry.raw for entry in old]:
+        images.write(folder, "seccomp.img", "seccomp", new)
 
 
 def _flagged(stored: Message) -> bytes:

@@ -10,7 +10,7 @@ import stat
 import struct
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -30,6 +30,7 @@ from snapfs.restore.criu.protobuf import Message
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import processes
 from snapfs.restore.replica import Replica
+from snapfs.restore.runtime import Locate
 
 # Most restores are over before the first look at /proc/locks, which is slow to read.
 INTERVAL = 0.5
@@ -52,14 +53,8 @@ class FileLock(NamedTuple):
 
 
 @contextmanager
-def watched(
-    replica: Replica, files: list[images.OpenFile], locate: Callable[[bytes], bytes | None]
-) -> Iterator[None]:
-    """Raise if a lock is taken, and end the replica if CRIU waits for one while the block runs.
-
-    `locate` turns a path of the workload into one in `replica.inside`, or into None if no other
-    process can reach it.
-    """
+def watched(replica: Replica, files: list[images.OpenFile], locate: Locate) -> Iterator[None]:
+    """Raise if a lock is taken, and end the replica if CRIU waits for one while the block runs."""
     paths = {file.id: file.path for file in files if file.type == FdTypes.REG and file.path}
     locks = _read(replica.images, paths)
     for lock in locks:

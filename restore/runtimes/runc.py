@@ -16,7 +16,6 @@ from contextlib import contextmanager
 
 from snapfs.restore.criu import images, lsm, streams
 from snapfs.restore.criu import program as criu
-from snapfs.restore.criu.fields import APPARMOR, SELINUX
 from snapfs.restore.description import ProcessDump
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
@@ -172,12 +171,6 @@ class RuncRuntime(OciRuntime):
         settings = bundle.configure(replica, self.rootfs)
         config, name = bundle.config, f"snapfs-{replica.id}"
         config["annotations"] = {"org.criu.config": _write(bundle.path, "criu.conf", _CRIU_CONFIG)}
-        for key, kind in (("apparmorProfile", APPARMOR), ("selinuxLabel", SELINUX)):
-            # runc would refuse the container or its `exec:` check. `lsm.adapt` gives the warning.
-            if (label := config["process"].get(key)) and not lsm.worker_has(
-                kind, os.fsencode(label)
-            ):
-                del config["process"][key]
         config["linux"]["cgroupsPath"] = name
         if settings.own_network:
             # The dump expects a network namespace to be passed in, so it gets the replica's.

@@ -2,13 +2,14 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from snapfs.restore.criu import images, ports, udp, unix
 from snapfs.restore.dump import Dump
 from snapfs.restore.linux import sockets
 from snapfs.restore.replica import Replica
+from snapfs.restore.runtime import Locate
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +34,8 @@ def detach(dump: Dump) -> None:
 
 
 @contextmanager
-def adapted(
-    replica: Replica, files: list[images.OpenFile], locate: Callable[[bytes], bytes | None]
-) -> Iterator[None]:
-    """Fit the staged sockets to this worker, and hold their ports while the block restores them.
-
-    `locate` turns a path of the workload into one in `replica.inside`, or into None if no other
-    process can reach it.
-    """
+def adapted(replica: Replica, files: list[images.OpenFile], locate: Locate) -> Iterator[None]:
+    """Fit the staged sockets to this worker, and hold their ports while the block restores them."""
 
     def is_there(name: bytes) -> bool:
         address = name if name.startswith(b"\0") else locate(name.partition(b"\0")[0])
