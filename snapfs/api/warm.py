@@ -53,8 +53,8 @@ class WarmVerbs(Verbs):
         `ref` is pinned to an id, a process on the host is never started cold either.
 
         A cold start that is to be snapshotted is refused io_uring and MPTCP, and is repeated
-        without that filter if it fails before it is ready. `seccomp` is "unconfined" for no filter,
-        or the path of a profile in Docker's format for a container.
+        without that filter if it fails before snapfs has seen it ready. `seccomp` is "unconfined"
+        for no filter, or the path of a profile in Docker's format for a container.
         """
         from snapfs.format.ref import Ref
         from snapfs.warm.recipe import APP, Recipe

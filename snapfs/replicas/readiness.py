@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from snapfs.errors import SnapfsError
+from snapfs.restore.errors import RestoreError
 from snapfs.restore.plan import FirstSnapshot
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtime import Runtime
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 
 # For a check's try before the workload has started. Whatever holds a local port answers sooner.
 EARLY_PROBE_TIMEOUT = 0.25
+# For its try after the workload has exited. A check that waits for the workload must not hang.
+LAST_PROBE_TIMEOUT = 5.0
 
 
 def await_check(replica: Replica, runtime: Runtime, has_exited: Callable[[], bool]) -> None:
@@ -76,6 +80,16 @@ def await_warm_up(replica: Replica, runtime: Runtime, first: FirstSnapshot) -> b
                     return True
                 problem = f"{check.text}: {wrong}"
             ready.pause(time.monotonic() - start)
+    return False
+
+
+def passes_after_exit(replica: Replica, runtime: Runtime) -> bool:
+    """Try an `exec:` check once more. In a container it fails, since that has ended too."""
+    from snapfs.restore import ready
+
+    with suppress(RestoreError):
+        if (check := _check_of(replica, runtime)) and check.command:
+            return not ready.probe(check, replica.inside, LAST_PROBE_TIMEOUT)
     return False
 
 

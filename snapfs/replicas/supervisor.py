@@ -101,6 +101,7 @@ class Supervisor:
         self._has_pid = threading.Event()
         self._failure_kind: type[SnapfsError] | None = None
         self._last_output = ""
+        self._was_ready_at_exit = False
         self.is_announced = False  # Whether the caller has been told that the replica started.
 
     def run(self) -> int | None:
@@ -242,7 +243,7 @@ class Supervisor:
             self._timeline.save()
         if not first.is_awaited:
             self._announce(self._summary())
-        self._watcher.start(on_filled=self._release_memory)
+        self._watcher.start(on_filled=self._release_memory, on_exit=self._check_once_more)
         with self._failing_on_error():
             is_ready = readiness.await_warm_up(replica, self._runtime, first)
             if is_ready:
@@ -285,9 +286,9 @@ class Supervisor:
         """
         entry, plan, watcher = self._entry, self._plan, self._watcher
         watcher.wait()
-        if not was_ready and self._may_blame_filter():
+        if not (was_ready or self._was_ready_at_exit) and self._may_blame_filter():
             raise FilteredExitError(
-                f"the workload exited with status {entry.status} before it was ready."
+                f"the workload exited with status {entry.status} before snapfs saw it ready."
             )
         must_run = plan.detach or (plan.is_served and not self._replica.signalled)
         was_ready = was_ready and not watcher.left_behind  # A daemon may have passed the check.
@@ -300,6 +301,11 @@ class Supervisor:
                 self.fail(f"it exited with status {entry.status} before it was ready.")
         if entry.reason:
             raise SnapfsError(entry.reason)
+
+    def _check_once_more(self) -> None:
+        """Find out whether a workload that has just failed became ready after the last try."""
+        if self._state is State.WARMING_UP and self._may_blame_filter():
+            self._was_ready_at_exit = readiness.passes_after_exit(self._replica, self._runtime)
 
     def _may_blame_filter(self) -> bool:
         """Tell whether a workload that has exited failed by itself, under snapfs's filter."""

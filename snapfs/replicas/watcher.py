@@ -40,10 +40,16 @@ class ExitWatcher:
         replica.oom.add(self._inner_pid)
         replica.guard.watch(0 if replica.child else self._inner_pid)
 
-    def start(self, on_filled: Callable[[], None]) -> None:
-        """Watch on a thread from now on. `on_filled` is called once all memory is in place."""
+    def start(
+        self, on_filled: Callable[[], None], on_exit: Callable[[], None] = lambda: None
+    ) -> None:
+        """Watch on a thread from now on.
+
+        `on_filled` is called once all memory is in place. `on_exit` is called after the workload's
+        exit, while its namespaces still exist.
+        """
         self._thread = threading.Thread(
-            target=self._run, args=[on_filled], name="watcher", daemon=True
+            target=self._run, args=[on_filled, on_exit], name="watcher", daemon=True
         )
         self._thread.start()
 
@@ -108,9 +114,10 @@ class ExitWatcher:
         else:
             self._kill_rest()
 
-    def _run(self, on_filled: Callable[[], None]) -> None:
+    def _run(self, on_filled: Callable[[], None], on_exit: Callable[[], None]) -> None:
         try:
             self._watch(on_filled)
+            on_exit()
             self._kill_rest()
         except Exception as error:
             log.debug("where it happened:", exc_info=True)

@@ -57,7 +57,8 @@ class FingerprintStep(Step):
         self._replica, self._since = replica, time.time_ns()
         if self._found.rootfs:
             if sources := [volume.source for volume in replica.plan.volumes]:
-                self._volumes = Volumes(sources)
+                settings = self._settings
+                self._volumes = Volumes(sources, (settings.store, settings.cache, settings.state))
         elif not self._unstorable:
             try:
                 self._opens = opens.create()

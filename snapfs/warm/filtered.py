@@ -18,7 +18,7 @@ from snapfs.warm import cold
 
 log = logging.getLogger(__name__)
 
-_SUSPICION = "It may need io_uring or MPTCP, which snapfs's seccomp filter refuses"
+_SUSPICION = "The cause is unknown, but may be that snapfs's filter refuses io_uring and MPTCP"
 
 
 def launch_cold(request: cold.ColdLaunch, stack: ExitStack) -> Launched:
@@ -37,7 +37,7 @@ def launch_cold(request: cold.ColdLaunch, stack: ExitStack) -> Launched:
                 f"{MAX_KEPT >> 20} MiB of its input. Try --seccomp unconfined."
             ) from error
         log.warning(
-            "%s %s, so it is started once more without the filter. "
+            "%s %s. So it is started once more without the filter. "
             "--seccomp unconfined skips the first start.",
             error,
             _SUSPICION,

@@ -10,8 +10,9 @@ A FILE.py on the host is mounted as a volume, whose code is part of the fingerpr
 import os
 import sys
 
-from snapfs.errors import NotFoundError, SnapfsError
+from snapfs.errors import NotFoundError, SnapfsError, UsageError
 from snapfs.restore.description import Volume
+from snapfs.settings import Settings
 from snapfs.warm.fingerprint.places import import_root
 from snapfs.warm.recipe import Recipe
 
@@ -41,6 +42,20 @@ def with_server(recipe: Recipe, path: str, name: str) -> Recipe:
         return contained._replace(host_refusal=refusal)
     command = [sys.executable, "-P", "-m", "snapfs.serving", os.path.abspath(path), name]
     return recipe._replace(command=command, contained=contained)
+
+
+def refuse_own_folders(recipe: Recipe, settings: Settings) -> None:
+    """Raise if the project would show a container the store, or the state of other replicas."""
+    projects = [volume.source for volume in recipe.volumes if volume.target == CODE]
+    for project in projects if recipe.served else ():
+        for name in ("state", "cache", "store"):
+            folder = getattr(settings, name)
+            if os.path.isabs(folder) and f"{os.path.realpath(folder)}/".startswith(f"{project}/"):
+                raise UsageError(
+                    f"the container would get all of {project} as its project, and that holds "
+                    f"snapfs's {name} folder, {folder}. Put the code in a folder of its own and "
+                    f"run `serve` there, or point SNAPFS_{name.upper()} outside the project."
+                )
 
 
 def server_files() -> dict[str, str]:

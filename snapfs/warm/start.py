@@ -4,12 +4,13 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
-from snapfs.errors import SnapfsError, StoppedError, UsageError
+from snapfs.errors import NotFoundError, SnapfsError, StoppedError, UsageError
+from snapfs.reader import Reader
 from snapfs.replicas.failures import explained, require_root
 from snapfs.replicas.launch import Launched, launch, launch_with, working_directory
 from snapfs.replicas.trust import require_trust
@@ -33,6 +34,8 @@ COMPILER_CACHES = {
 # A script that a command names is searched for `app.ready`. One this large is no script.
 MAX_SCRIPT_SIZE = 4 << 20
 _READY_CALL = re.compile(rb"\bapp\.ready\b|\bsnapfs\.app import[^\n]*\bready\b")
+_IMPORT = re.compile(rb"\b(from +snapfs[\w.]* +import|import +([\w. ]+, *)*snapfs)\b")
+_COMMENT = re.compile(rb"(?<!\S)#.*")
 
 
 def start(
@@ -78,14 +81,27 @@ def start(
 
 def _find(settings: Settings, recipe: Recipe) -> tuple[Recipe, Found]:
     """Look the ref up, and return the form of the recipe that fits it: process or container."""
-    found = find(settings, recipe)
+    served.refuse_own_folders(recipe, settings)
+    try:
+        found = find(settings, recipe)
+    except NotFoundError:
+        if recipe.host_refusal and not recipe.rootfs and not _is_container(settings, recipe):
+            raise recipe.host_refusal from None
+        raise
     if not found.rootfs and recipe.host_refusal:
         raise recipe.host_refusal
     if found.rootfs and recipe.contained:
         recipe = recipe.contained
+        served.refuse_own_folders(recipe, settings)
         if recipe.ref.id:  # Only this form has the volumes, which a pinned id is checked against.
             found = find(settings, recipe)
     return recipe, found
+
+
+def _is_container(settings: Settings, recipe: Recipe) -> bool:
+    with Reader(settings) as reader, suppress(NotFoundError):
+        return names.rootfs_of(reader.open(recipe.ref, hot=False).head) is not None
+    return False
 
 
 def _restore(
@@ -134,7 +150,8 @@ def _start_cold(
             plan = replace(plan, ref=source)
 
     is_required = bool(recipe.ready or recipe.served)
-    is_awaited = is_required or _calls_ready(recipe, found)
+    texts = [] if is_required else list(_texts(recipe, found))
+    is_awaited = is_required or any(map(_READY_CALL.search, texts))
     if recipe.env and not is_awaited:
         # No hook will pass these values on later, so the workload gets them now. A snapshot would
         # then hold them, so none is taken.
@@ -148,7 +165,8 @@ def _start_cold(
     first = FirstSnapshot(ref=str(ref), is_required=is_required, is_awaited=is_awaited)
     plan = replace(plan, first_snapshot=first, start_env=_start_env(plan, recipe, found))
     request = cold.ColdLaunch(settings=settings, plan=plan, ref=recipe.ref, found=found)
-    if is_awaited and _may_filter(recipe, found):
+    # The filter can make a job run twice, so a mere mention of `app.ready` is not enough for it.
+    if (is_required or _calls_ready(texts)) and _may_filter(recipe, found):
         from snapfs.warm import filtered
 
         return filtered.launch_cold(request, stack)
@@ -166,14 +184,18 @@ def _start_env(plan: Plan, recipe: Recipe, found: Found) -> dict[str, str]:
     return {**unset, **recipe.default_env, **recipe.setup_env, AWAITS_READY: "1"}
 
 
-def _calls_ready(recipe: Recipe, found: Found) -> bool:
-    """Tell whether the command itself, or a script on the host that it names, has `app.ready`."""
+def _calls_ready(texts: list[bytes]) -> bool:
+    """Tell whether one of the texts imports snapfs and has `app.ready`, outside its comments."""
+    codes = (_COMMENT.sub(b"", text) for text in texts)
+    return any(_READY_CALL.search(code) and _IMPORT.search(code) for code in codes)
+
+
+def _texts(recipe: Recipe, found: Found) -> Iterator[bytes]:
+    """Yield each word of the command, or the text of the script on the host that it names."""
     for word in recipe.command:
         text = word.encode(errors="surrogateescape")
         if not found.rootfs and os.path.isfile(word):
             with suppress(OSError), open(word, "rb") as script:
                 if (start := script.read(2)) == b"#!" or word.endswith(".py"):
                     text = start + script.read(MAX_SCRIPT_SIZE)
-        if _READY_CALL.search(text):
-            return True
-    return False
+        yield text

@@ -9,7 +9,7 @@ opens, every source file and library in the volumes counts as code.
 import ctypes
 import os
 import struct
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from snapfs.restore.steps.files.places import LIBRARY
@@ -24,9 +24,10 @@ MAX_HANDLE_SIZE = 128
 
 
 class Volumes:
-    def __init__(self, sources: Sequence[str]) -> None:
-        """Start to watch, before the container runs."""
+    def __init__(self, sources: Sequence[str], own_folders: Iterable[str] = ()) -> None:
+        """Start to watch, before the container runs. Nothing in snapfs's `own_folders` is code."""
         self._sources = sources
+        self._own_folders = {os.path.realpath(path) for path in own_folders}
         # The queue's length is limited, since it also receives the opens of the worker's other
         # programs.
         self._queue: int = opens.libc.fanotify_init(
@@ -64,7 +65,10 @@ class Volumes:
 
     def _paths(self) -> Iterator[str]:
         for source in self._sources:
+            real = os.path.realpath(source)
+            own = {os.path.join(source, os.path.relpath(path, real)) for path in self._own_folders}
             for folder, folders, names in os.walk(source):
+                folders[:] = [name for name in folders if os.path.join(folder, name) not in own]
                 yield from (f"{folder}/{name}" for name in [*folders, *names])
 
     def _opened(self, pids: Collection[int]) -> dict[bytes, bool] | None:
@@ -76,6 +80,7 @@ class Volumes:
             return None
         opens.mark(self._queue, opens.FAN_MARK_FLUSH | FAN_MARK_FILESYSTEM, b"/")
         opened: dict[bytes, bool] = {}
+        supervisor = os.getpid()  # It opens snapfs's own sources, which may lie in a volume.
         with suppress(BlockingIOError):
             while data := memoryview(os.read(self._queue, 1 << 16)):
                 while data:
@@ -84,7 +89,9 @@ class Volumes:
                         return None
                     handle = _trimmed(bytes(data[HANDLE_OFFSET:size]))
                     wrote = bool(mask & opens.WRITES) and pid in pids
-                    opened[handle], data = wrote or opened.get(handle, False), data[size:]
+                    if pid != supervisor:
+                        opened[handle] = wrote or opened.get(handle, False)
+                    data = data[size:]
         return opened
 
 

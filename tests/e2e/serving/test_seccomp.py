@@ -139,6 +139,7 @@ def test_a_workload_that_needs_what_is_refused_starts_again(cli, place, tmp_path
     check = f"--ready=exec:test -e {tmp_path}/up"
     done = cli("run", "app", *place, check, "--detach", "--", "sh", "-c", script)
     assert "status 1" in done.stderr and "once more without the filter" in done.stderr
+    assert "The cause is unknown, but may be" in done.stderr
     assert [row["replica"] for row in snapfs.Client().ps()] == done.stdout.split()
 
 
@@ -151,6 +152,30 @@ def test_only_a_failure_of_its_own_is_repeated(cli, ending, status, starts):
     done = cli("run", "job", "--ready=app", "--", "sh", "-c", script, status=status)
     assert done.stdout == "started\n" * starts
     assert done.stderr.count("once more") == starts - 1
+
+
+@pytest.mark.parametrize(
+    ("text", "starts"),
+    [
+        ("# It might call app.ready() one day.", 1),
+        ("'It might call app.ready() one day.'", 1),
+        ("# from snapfs import app; app.ready()", 1),
+        ("from snapfs import app  # But it never calls app.ready().", 1),
+        ("from snapfs import app; later = app.ready", 2),
+        ("import os, snapfs.app; later = snapfs.app.ready", 2),
+    ],
+)
+def test_without_ready_only_a_script_that_uses_snapfs_is_repeated(cli, write, text, starts):
+    write("job.py", f"{text}\nprint('started'); raise SystemExit(1)")
+    done = cli("run", "job", "--", sys.executable, "job.py", status=1)
+    assert done.stdout == "started\n" * starts
+
+
+def test_a_job_that_becomes_ready_between_two_tries_is_not_repeated(cli):
+    # The check can't pass while the job runs, since the job holds the lock until it exits.
+    script = "exec 9>lock; flock 9; touch up; echo charged; exit 3"
+    check = "--ready=exec:test -e up && flock -n -s lock true"
+    assert cli("run", "job", check, "--", "sh", "-c", script, status=3).stdout == "charged\n"
 
 
 def test_a_workload_that_fails_on_being_signalled_is_not_repeated(cli):

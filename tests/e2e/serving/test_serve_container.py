@@ -105,3 +105,35 @@ def test_an_image_without_python_is_refused(serve, write, tmp_path):
     write("model.py", MODEL)
     failed = serve("model.py:Model", "--rootfs", make_rootfs(tmp_path / "root"), status=1)
     assert "the image has no python3 or python on its PATH" in failed.stderr
+
+
+@pytest.mark.parametrize("name", ["state", "cache", "store"])
+def test_a_project_that_holds_snapfss_own_folders_is_refused(serve, write, tmp_path, name):
+    write("model.py", MODEL)
+    env = {f"SNAPFS_{name.upper()}": str(tmp_path / ".local/snapfs")}
+    said = serve("model.py:Model", "--rootfs=unread", env=env, status=2).stderr
+    assert f"snapfs's {name} folder" in said and "a folder of its own" in said
+
+
+def test_a_snapfs_inside_the_project_is_not_the_containers_code(
+    serve, write, image, client, tmp_path
+):
+    write("model.py", MODEL)
+    write("words.py", "WORD = 'old'")
+    shutil.copytree(Path(snapfs.__file__).parent, tmp_path / ".venv/snapfs")
+    env = {"PYTHONPATH": str(tmp_path / ".venv")}
+    assert serve("model.py:Model", "--rootfs", image, env=env)["id"]
+    client.extract("model", tmp_path / "out")
+    listing = (tmp_path / "out/fingerprint/code.json").read_text()
+    assert "words.py" in listing and ".venv" not in listing
+
+
+def test_with_restore_only_a_missing_file_is_named_unless_an_image_may_have_it(
+    serve, client, tmp_path
+):
+    def refusal():
+        return serve("typo.py:M", "--restore-only", status=1).stderr
+
+    assert "there is no file typo.py" in refusal()
+    client.publish("model", rootfs=make_rootfs(tmp_path / "root"))
+    assert "has no snapshot for this command" in refusal()

@@ -1,3 +1,4 @@
+import subprocess
 import time
 from contextlib import closing
 from pathlib import Path
@@ -20,5 +21,16 @@ def test_code_is_also_listed_by_the_symlink_that_led_to_it(tmp_path):
     (tmp_path / "v1/job.sh").touch()
     (tmp_path / "current").symlink_to("v1")
     with closing(Volumes([str(tmp_path)])) as volumes:
-        (tmp_path / "current/job.sh").read_bytes()
+        subprocess.run(["cat", tmp_path / "current/job.sh"], check=True)
         assert f"{tmp_path}/current/job.sh" in volumes.code([], [], time.time_ns())
+
+
+def test_snapfss_own_opens_and_folders_are_not_code(tmp_path):
+    (tmp_path / "state").mkdir()
+    used, copied, kept = paths = [tmp_path / name for name in ("a.py", "b.py", "state/c.py")]
+    for path in paths:
+        path.touch()
+    with closing(Volumes([str(tmp_path)], [str(tmp_path / "state")])) as volumes:
+        used.read_bytes(), copied.read_bytes()
+        subprocess.run(["cat", used, kept], check=True)
+        assert volumes.code([], [], time.time_ns()) == {str(used)}
