@@ -201,14 +201,13 @@ def test_inotify_works_in_a_container(puppets):
 
 
 @pytest.mark.parametrize("way", ["runc"])
-@pytest.mark.parametrize("folders", [0, 100], ids=["alone", "with a folder of the same number"])
-def test_a_watch_on_one_file_of_an_image_is_refused_before_any_freeze(
-    puppets, monkeypatch, folders
-):
+@pytest.mark.parametrize("path", [b"/etc/file", b"/made"])
+def test_a_watch_on_a_single_file_in_a_container_is_refused_at_once(puppets, monkeypatch, path):
     (puppets.root / "etc/file").touch()
-    pid = puppets.start(f"for name in range({folders}): os.mkdir(f'/{{name}}')")
+    # An image's files have small inode numbers, so one of these folders gets the same.
+    pid = puppets.start("open('/made', 'w').close(), [os.mkdir(f'/{n}') for n in range(100)]")
     assert puppets.ask(pid, "os.stat('/etc/file').st_ino") < 2**32
-    assert puppets.ask(pid, "libc.inotify_add_watch(libc.inotify_init(), b'/etc/file', 2)") == 1
+    assert puppets.ask(pid, f"libc.inotify_add_watch(libc.inotify_init(), {path}, 2)") == 1
     monkeypatch.delattr(criu, "holding")
     with pytest.raises(snapfs.SnapfsError, match=r"a single file.*watch the file's folder"):
         snapfs.Client().checkpoint("it", pid=pid)
