@@ -17,6 +17,7 @@ _SIDE_FILE = re.compile(r"(.+)(-wal|-shm|-journal|-lock|\.wal)|(.*/)lock\.mdb")
 _LOG_NAME = re.compile(r"(?i)([/._-]log([._-][\d_-]+)?(\.txt)?|\.out|\.err)$")
 # A program rewrites such a file from its start.
 _STATE_NAME = re.compile(r"(?i)\.(json|ya?ml|toml|ini|xml|pid|lock|lck|state|status)$")
+_TEMPORARY_NAME = re.compile(r"/tmp\w{8}(\.\w+)?$")  # As Python's `tempfile` makes them anywhere.
 _LOG_FOLDER = re.compile(r"(?i)/logs?/")
 
 
@@ -36,8 +37,8 @@ def is_temporary(use: FileUse, folders: Iterable[str], own_folders: Iterable[str
         return True
     if use.is_locked or _LOG_NAME.search(use.path) or _is_only_appended_to(use):
         return False  # Such a file is there for other processes too.
-    is_from_mkstemp = is_private and places.is_in_temporary_folder(use.path, folders)
-    return is_from_mkstemp or places.is_below(use.path, own_folders)
+    is_apart = places.is_in_temporary_folder(use.path, folders) or _TEMPORARY_NAME.search(use.path)
+    return bool(is_private and is_apart) or places.is_below(use.path, own_folders)
 
 
 def appending(use: FileUse) -> Appending | None:
