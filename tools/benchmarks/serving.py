@@ -33,6 +33,7 @@ COLD, WARM = "cold start, from local disk", "snapfs serve, warm cache"
 
 def serve(lab: LinkLab):
     alone = sys.executable, "-c", _ALONE, EXAMPLE, json.dumps(QUESTION)
+    lab.env["HF_HUB_CACHE"] = str(models := lab.folder / "models")
     # This also downloads the model, so that no contender's time includes the download.
     right = float(lab.run(*alone))
     lab.env["HF_HUB_OFFLINE"] = "1"
@@ -69,7 +70,13 @@ def serve(lab: LinkLab):
         trial.env["SNAPFS_STATE"] = str(trial.folder / "state")  # No file has been hashed yet.
         first_answer(trial, True)
 
-    results = lab.race("worker", {WARM: warm, "snapfs serve, new worker": empty, COLD: cold})
+    def without_model(trial: Trial) -> None:
+        trial.cleanup.callback(models.rename(trial.folder / "models").rename, models)
+        empty(trial)
+
+    new = "snapfs serve, new worker"
+    contenders = {WARM: warm, new: empty, f"{new} without the model": without_model, COLD: cold}
+    results = lab.race("worker", contenders)
     ratio = results[COLD].median / results[WARM].median
     target = Target("sooner than a cold start, from a warm cache", ratio, at_least=5)
     yield Comparison("`serve` with all-MiniLM-L6-v2, first answer, *worker*", results, [target])
