@@ -17,11 +17,14 @@ from snapfs.errors import SnapfsError
 from snapfs.reader import File
 from snapfs.reader.fetcher import MEMORY_BYTES
 
-BLOCK = 4 << 20
+# A block is a 64th of its file, within these limits. Larger blocks make larger requests.
+BLOCKS, MIN_BLOCK, MAX_BLOCK = 64, 4 << 20, 16 << 20
 # A block counts as dense after this many reads. Look-ups in a table of embeddings seldom get there.
 DENSE_READS = 3
-# The window has this many blocks for each dense one. It must fit the memory cache several times.
-GROWTH, MAX_WINDOW = 2, MEMORY_BYTES // 3 // BLOCK
+# The window has this many blocks for each dense one. It must stay in the memory cache until read.
+GROWTH, MAX_WINDOW = 2, MEMORY_BYTES // 2
+# The threads mostly hand their blocks to the fetcher. More would only compete for the GIL.
+THREADS = 16
 
 
 class DenseReads:
@@ -29,20 +32,20 @@ class DenseReads:
 
     def __init__(self, file: File, pool: Executor) -> None:
         self._file, self._pool = file, pool
+        self._block = min(max(file.size // BLOCKS, MIN_BLOCK), MAX_BLOCK)
         self._reads: Counter[int] = Counter()
         self._dense = 0
         self._loaded: set[int] = set()
 
     def note(self, offset: int, size: int) -> None:
         """Call this once before each read."""
-        number = offset // BLOCK
+        number = offset // self._block
         self._reads[number] += 1
         if self._reads[number] != DENSE_READS:
             return
         self._dense += 1
-        end = min(number + min(self._dense * GROWTH, MAX_WINDOW), -(-self._file.size // BLOCK))
-        for ahead in range(number, end):
-            if ahead not in self._loaded:
+        for ahead in range(number, number + min(self._dense * GROWTH, MAX_WINDOW // self._block)):
+            if ahead not in self._loaded and ahead * self._block < self._file.size:
                 self._loaded.add(ahead)
                 self._pool.submit(self._load, ahead)
 
@@ -51,4 +54,4 @@ class DenseReads:
 
     def _load(self, number: int) -> None:
         with suppress(SnapfsError):  # The read that needs the block reports the error.
-            self._file.load(number * BLOCK, BLOCK)
+            self._file.load(number * self._block, self._block)

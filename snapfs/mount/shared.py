@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
+from snapfs.mount import dense
 from snapfs.mount.connection import Connection
 from snapfs.mount.embedded import filesystem_of
 from snapfs.reader import Snapshot
@@ -47,7 +48,7 @@ class SharedMount:
         self._changing = threading.Lock()
         self._loop: RequestLoop | None = None
         self._is_closed = False
-        self._pool = ThreadPoolExecutor(snapshot.connections, "dense")
+        self._pool = ThreadPoolExecutor(dense.THREADS, "dense")
 
     @property
     def ticket(self) -> Ticket | None:
