@@ -57,6 +57,8 @@ def lend(replica: Replica, files: Files, served: Collection[str], mount: str) ->
     for folder in sorted(set(map(os.path.dirname, data))):
         if places.is_below(folder, lent) or any(places.is_below(p, [folder]) for p in writable):
             continue
+        if any(os.path.lexists(path) for path in served if places.is_below(path, [folder])):
+            continue  # In the overlay, what the host has would hide the snapshot's file.
         # If this fails, as on a read-only disk or on another overlay, only the names are missing.
         with suppress(OSError):
             if os.path.lexists(folder) and folder not in lent_by_others:
@@ -88,6 +90,8 @@ def remove_mountpoints(entry: RegistryEntry) -> None:
 def remove_empty(folders: Iterable[str]) -> None:
     for folder in sorted(folders, reverse=True):
         with suppress(OSError):
+            for path in filter(places.is_whiteout, (f"{folder}/{n}" for n in os.listdir(folder))):
+                os.unlink(path)
             os.rmdir(folder)
 
 

@@ -13,7 +13,7 @@ from snapfs.restore.criu import staging
 from snapfs.restore.description import LazyFile
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.replica import Replica
-from snapfs.restore.steps.files import content
+from snapfs.restore.steps.files import content, places
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,8 @@ def copy(replica: Replica, file: LazyFile) -> str:
 
 
 def _has_copy(file: LazyFile) -> bool:
+    if places.is_whiteout(file.path):  # Another replica has deleted the snapshot's file.
+        return False
     try:
         with content.opened(file.path) as fd:
             status = os.fstat(fd)

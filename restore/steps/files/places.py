@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterable
 
 # The kernel's own files, and /dev/shm, which a snapshot holds by other means.
@@ -23,6 +24,15 @@ def is_below(path: str, folders: Iterable[str]) -> bool:
 
 def is_virtual(path: str) -> bool:
     return is_below(path, VIRTUAL)
+
+
+def is_whiteout(path: str) -> bool:
+    """Tell whether a path is the mark that an overlay leaves in place of a deleted file."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
 
 
 def is_installed(path: str) -> bool:

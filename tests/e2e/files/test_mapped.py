@@ -199,3 +199,13 @@ def test_weights_that_were_opened_for_writing_are_carried_too(job, access, caplo
     replica = job.run()
     assert replica["restored"] and replica.ask(CHECKSUM) == checksum
     assert "what it writes there ends with it" in caplog.text and not os.path.exists("models")
+
+
+def test_a_replica_that_deletes_its_weights_leaves_nothing_on_the_host(job):
+    _, checksum = write_weights()
+    (job := job(MAPS)).store()
+    shutil.rmtree("models")
+    assert job.restore().ask(f"os.unlink('models/a/weights'), {CHECKSUM}") == (None, checksum)
+    assert job.restore().ask(CHECKSUM) == checksum
+    job.stop()
+    assert not os.path.exists("models")
