@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import psutil
 import pytest
 
 from snapfs import SnapfsError
+from snapfs.replicas import control
 from snapfs.restore import registry
 from snapfs.restore.criu import program as criu
 from snapfs.restore.errors import StalledError
@@ -16,9 +18,9 @@ from snapfs.restore.linux import deadlines
 from tests.e2e.process.workloads import HEAP, gone, restore_unfilled, until
 
 
-@pytest.fixture(autouse=True)
-def _short_deadline(home, monkeypatch):
-    monkeypatch.setenv("SNAPFS_STALL_SECONDS", "1")
+def short_deadline():
+    """A dump that must succeed stays outside, since a busy kernel can keep CRIU asleep for 1 s."""
+    return mock.patch.dict(os.environ, SNAPFS_STALL_SECONDS="1")
 
 
 @pytest.fixture
@@ -34,6 +36,7 @@ def stopping_criu(tmp_path, monkeypatch):
     return install
 
 
+@short_deadline()
 def test_a_command_may_work_for_long_but_not_stand_still():
     busy = "import time\nfor _ in range(25): time.sleep(0.1)\nprint('done')"
     assert (
@@ -60,7 +63,10 @@ def test_a_bad_deadline_is_named(client, monkeypatch, tmp_path, value):
 def test_checkpoint_gives_up_on_a_stopped_supervisor(client, stored):
     supervisor = client.restore("heap")["supervisor_pid"]
     os.kill(supervisor, signal.SIGSTOP)
-    with pytest.raises(SnapfsError, match=f"supervisor of replica .* `kill -CONT {supervisor}`"):
+    with (
+        short_deadline(),
+        pytest.raises(SnapfsError, match=f"supervisor of replica .* `kill -CONT {supervisor}`"),
+    ):
         client.checkpoint("again", container="heap")
     os.kill(supervisor, signal.SIGCONT)
     client.checkpoint("again", container="heap")
@@ -68,17 +74,20 @@ def test_checkpoint_gives_up_on_a_stopped_supervisor(client, stored):
 
 def test_a_silent_store_is_no_stall_of_a_start_or_a_fill(client, link, stored):
     link.inject("stall", 1, method="GET", path="/refs/")  # The client tries again after 3 s.
-    started, _ = restore_unfilled("heap")
-    assert link.counters().faults == 1
-    link.shape(total_rate=3_000_000)
+    with short_deadline():
+        started, entry = restore_unfilled("heap")
+        assert link.counters().faults == 1
+        link.shape(total_rate=3_000_000)
+        control.ask(entry, "fill")
     client.checkpoint("again", container=started["replica"])
     assert client.ps() == []
 
 
 def test_a_start_gives_up_on_a_stopped_supervisor(cli, client, spawn, link, home):
     link.inject("stall", None)
-    options = {"env": os.environ | {"SNAPFS_RETRY_DEADLINE": "1h"}, "stderr": subprocess.PIPE}
-    run = spawn(*cli.command, "restore", "heap", "--detach", **options)
+    with short_deadline():
+        env = os.environ | {"SNAPFS_RETRY_DEADLINE": "1h"}
+    run = spawn(*cli.command, "restore", "heap", "--detach", env=env, stderr=subprocess.PIPE)
     until(lambda: link.counters().faults)
     supervisor = registry.every(str(home / "state"))[0].supervisor[0]
     os.kill(supervisor, signal.SIGSTOP)
@@ -90,20 +99,25 @@ def test_a_start_gives_up_on_a_stopped_supervisor(cli, client, spawn, link, home
 def test_a_stopped_dump_is_given_up_and_the_workload_runs_on(client, serve, stopping_criu):
     server = serve(HEAP, 1)
     stopping_criu("dump")
-    with pytest.raises(SnapfsError, match="the dump was given up: CRIU has made no progress"):
+    with (
+        short_deadline(),
+        pytest.raises(SnapfsError, match="the dump was given up: CRIU has made no progress"),
+    ):
         client.checkpoint("heap", pid=server.pid)
     assert server.get("/check") and client.ls() == []
 
 
 def test_a_stopped_restore_is_given_up(cli, stored, stopping_criu):
     stopping_criu("restore")
-    message = cli.fails("restore", "heap", "--detach", env={"SNAPFS_RETRY_DEADLINE": "1s"})
+    with short_deadline():
+        message = cli.fails("restore", "heap", "--detach", env={"SNAPFS_RETRY_DEADLINE": "1s"})
     assert "CRIU has made no progress for 2 s" in message
     assert cli.json("ps") == []
 
 
 def test_a_stopped_guard_does_not_hide_the_workloads_end(client, stored):
-    workload = psutil.Process(client.restore("heap")["pid"])
+    with short_deadline():
+        workload = psutil.Process(client.restore("heap")["pid"])
     workload.parent().suspend()
     workload.kill()
     until(lambda: client.ps()[0]["state"] == "failed")
