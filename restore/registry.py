@@ -190,10 +190,10 @@ def remove_unreadable(state: str) -> None:
     A folder that was made since this boot stays, because its entry may be about to be written.
     """
     parent = os.path.join(state, "replicas")
-    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    booted = processes.wall_time_ns()
     for folder in (os.path.join(parent, name) for name in processes.listing(parent)):
         with suppress(FileNotFoundError):
-            if _read(folder) is None and os.stat(folder).st_mtime < booted:
+            if _read(folder) is None and os.stat(folder).st_mtime_ns < booted:
                 remove_folder(folder)
 
 

@@ -128,7 +128,6 @@ class VmaEntry:
 
     START = 1
     END = 2
-    SHMID = 4  # For a mapped file, its `FileEntry.ID`.
     FLAGS = 6
     STATUS = 7
 

@@ -27,4 +27,4 @@ def allow_speculation(folder: str) -> None:
 def _flagged(stored: Message) -> bytes:
     if stored.text(_PROGRAM) != seccomp.program():
         return stored.raw
-    return encode(stored.fields | {_FLAGS: stored.number(_FLAGS) | seccomp.FLAG_SPEC_ALLOW})
+    return stored.edited({_FLAGS: stored.number(_FLAGS) | seccomp.FLAG_SPEC_ALLOW})

@@ -20,8 +20,6 @@ from snapfs.restore.linux import deadlines, processes, syscalls
 
 T = TypeVar("T")
 
-_CLONE_NEWIPC = 0x8000000
-
 
 class Namespaces:
     def __init__(self, guard: int | None = None) -> None:
@@ -115,11 +113,11 @@ class Namespaces:
 @contextmanager
 def _new_ipc(previous: int) -> Iterator[None]:
     """Put this thread into a new IPC namespace, and afterwards into `previous` again."""
-    syscalls.unshare(_CLONE_NEWIPC)
+    syscalls.unshare(syscalls.CLONE_NEWIPC)
     try:
         yield
     finally:
-        syscalls.setns(previous, _CLONE_NEWIPC)
+        syscalls.setns(previous, syscalls.CLONE_NEWIPC)
 
 
 def _join(pid: int) -> None:

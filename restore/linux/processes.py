@@ -9,6 +9,9 @@ from typing import NamedTuple
 # A pid and a start time. The time distinguishes a process from a later one with the same pid.
 Identity = tuple[int, int | None]
 
+DELETED = " (deleted)"  # A path in /proc ends with this once the file has lost that name.
+TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+
 # Indexes into the result of `_stat`. Each is the field's number in proc_pid_stat(5), minus three.
 _STATE, _PPID, _PGRP, _SESSION = 0, 1, 2, 3
 _NUM_THREADS, _STARTTIME, _STARTCODE, _STARTSTACK = 17, 19, 23, 25
@@ -81,6 +84,11 @@ def started(pid: int) -> int | None:
     return None if gone else int(fields[_STARTTIME])
 
 
+def wall_time_ns(ticks: int = 0) -> int:
+    """Turn clock ticks since boot into nanoseconds since 1970. The default gives the boot."""
+    return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + ticks * TICK_NS
+
+
 def job(pid: int) -> Job | None:
     fields = _stat(pid)
     return Job(int(fields[_SESSION]), fields[_STATE] == b"T") if fields else None
@@ -148,16 +156,18 @@ def descriptors(pid: int) -> dict[int, str]:
     return found
 
 
-def filesystems(pid: int) -> list[tuple[int, str, str]]:
-    """Return the device, the type and the mount point of each mount that a process sees."""
-    found = []
-    for line in read(f"/proc/{pid}/mountinfo").splitlines():
-        _, _, device, _, point, *rest = line.split(b" ")
-        for character in b" \t\n\\":  # The kernel writes these in octal.
-            point = point.replace(b"\\%03o" % character, bytes([character]))
-        kind = os.fsdecode(rest[rest.index(b"-") + 1])
-        found.append((os.makedev(*map(int, device.split(b":"))), kind, os.fsdecode(point)))
-    return found
+def held_files(pid: int) -> Iterator[str]:
+    """Yield the links in /proc to the files that a process has open or mapped."""
+    for folder in (f"/proc/{pid}/fd", f"/proc/{pid}/map_files"):
+        yield from (f"{folder}/{name}" for name in listing(folder))
+
+
+def former_path(pid: int, target: str) -> str | None:
+    """If a link in /proc has a `target` that was deleted, return the path that this had."""
+    # A file's real name may end in that word too.
+    if not target.endswith(DELETED) or os.path.lexists(f"/proc/{pid}/root{target}"):
+        return None
+    return target.removesuffix(DELETED)
 
 
 def of_threads(pid: int, name: str) -> Iterator[bytes]:

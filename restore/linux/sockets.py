@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from snapfs.restore.linux import processes, syscalls
 
 _SIOCUNIXFILE = 0x89E0
-_DELETED = " (deleted)"
 
 
 def listen(folder: str, name: str) -> socket.socket:
@@ -59,6 +58,6 @@ def bound_file(pid: int, fd: int) -> tuple[str, os.stat_result]:
     finally:
         os.close(copy)
     try:
-        return os.readlink(f"/proc/self/fd/{file}").removesuffix(_DELETED), os.fstat(file)
+        return os.readlink(f"/proc/self/fd/{file}").removesuffix(processes.DELETED), os.fstat(file)
     finally:
         os.close(file)

@@ -10,11 +10,13 @@ import os
 import resource
 import select
 import signal
+import struct
 from collections.abc import Iterable
 
 CLONE_FS = 0x200
 CLONE_FILES = 0x400
 CLONE_NEWNS = 0x20000
+CLONE_NEWIPC = 0x8000000
 CLONE_NEWPID = 0x20000000
 CLONE_NEWNET = 0x40000000
 
@@ -31,6 +33,10 @@ _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 424, 434, 438
 _MFD_CLOEXEC = 1
 
 P_PIDFD = 3  # For `os.waitid`.
+AT_FDCWD = -100
+
+HANDLE = struct.Struct("Ii")  # The header of a file handle: its size and type.
+_MAX_HANDLE_SIZE = 128
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -75,6 +81,20 @@ def copy_fd(pid: int, fd: int) -> int | None:
         return None if copy < 0 and ctypes.get_errno() == errno.EBADF else _checked(copy)
     finally:
         os.close(process)
+
+
+def file_handle(path: str, flags: int = 0) -> bytes | None:
+    """Return a file's handle with its header, or None if the kernel gives none of this kind."""
+    room = HANDLE.size + _MAX_HANDLE_SIZE
+    handle = ctypes.create_string_buffer(HANDLE.pack(_MAX_HANDLE_SIZE, 0), room)
+    mount_id = ctypes.byref(ctypes.c_int())
+    failed = libc.name_to_handle_at(AT_FDCWD, os.fsencode(path), handle, mount_id, flags)
+    return None if failed else leading_handle(handle.raw)
+
+
+def leading_handle(data: bytes) -> bytes:
+    """Return the file handle with which `data` starts."""
+    return data[: HANDLE.size + HANDLE.unpack_from(data)[0]]
 
 
 def allow_most_files() -> None:

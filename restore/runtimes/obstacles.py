@@ -31,7 +31,6 @@ _FILESYSTEMS = {
     0x5345434D: ("secret memory", causes.DESCRIPTOR),
 }
 _AIO_RING = 0xA10A10A1  # The type of a filesystem whose files always show as deleted.
-_DELETED = " (deleted)"
 # A snapshot holds all names of a file in /dev/shm, and CRIU stands in for a dead process.
 _MAY_LOSE_NAMES = ("/dev/shm/", "/proc/")
 _STATFS_WORDS = 32  # More than a `struct statfs` has. The first is the type of the filesystem.
@@ -120,28 +119,22 @@ def _of_pidfds(pid: int, members: set[int]) -> Iterator[Obstacle]:
 def _of_lost_names(pid: int) -> Iterator[Obstacle]:
     """Yield the open or mapped files whose name was deleted, while another link to them remains."""
     seen = set()
-    for folder in (f"/proc/{pid}/fd", f"/proc/{pid}/map_files"):
-        for entry in (f"{folder}/{name}" for name in processes.listing(folder)):
-            with suppress(FileNotFoundError):
-                if (path := _lost_name(pid, entry)) and path not in seen:
-                    seen.add(path)
-                    detail = (
-                        f"{pid} holds {path}, which was deleted while another name for it remains"
-                    )
-                    yield Obstacle("files", detail, causes.LOST_NAME)
+    for entry in processes.held_files(pid):
+        with suppress(FileNotFoundError):
+            if (path := _lost_name(pid, entry)) and path not in seen:
+                seen.add(path)
+                detail = f"{pid} holds {path}, which was deleted while another name for it remains"
+                yield Obstacle("files", detail, causes.LOST_NAME)
 
 
 def _lost_name(pid: int, entry: str) -> str | None:
     link = os.readlink(entry)
-    if not link.endswith(_DELETED) or link.startswith(_MAY_LOSE_NAMES):
+    if link.startswith(_MAY_LOSE_NAMES) or not (path := processes.former_path(pid, link)):
         return None
     status = os.stat(entry)
     if not (stat.S_ISREG(status.st_mode) and status.st_nlink):
         return None
-    if _filesystem(entry) in (*_FILESYSTEMS, _AIO_RING):
-        return None
-    # A file's real name may end in that word too.
-    return None if os.path.lexists(f"/proc/{pid}/root{link}") else link.removesuffix(_DELETED)
+    return None if _filesystem(entry) in (*_FILESYSTEMS, _AIO_RING) else path
 
 
 def _of_descriptor(pid: int, fd: int, link: str) -> tuple[str, str, Cause] | None:

@@ -7,7 +7,6 @@ has a segment attached. The objects of other programs are then removed from the 
 """
 
 import os
-import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
@@ -53,11 +52,10 @@ def _own_objects(pids: Iterable[int], attached: set[int]) -> dict[str, set[int]]
         # An object outlives the process that it names, whose pid may have been reused since.
         return pid in starts and when >= starts[pid]
 
-    segments = attached | {
-        row["shmid"] for row in _table("shm") if is_ours(row["cpid"], row["ctime"])
-    }
+    shm = list(_table("shm"))
+    segments = attached | {row["shmid"] for row in shm if is_ours(row["cpid"], row["ctime"])}
     # Programs commonly give a segment and its semaphores the same key. 0 is IPC_PRIVATE.
-    keys = {row["key"] for row in _table("shm") if row["shmid"] in segments} - {0}
+    keys = {row["key"] for row in shm if row["shmid"] in segments} - {0}
     return {
         "ipcns-shm": segments,
         "ipcns-sem": {
@@ -78,8 +76,7 @@ def _own_objects(pids: Iterable[int], attached: set[int]) -> dict[str, set[int]]
 
 def _start_time(ticks: int) -> int:
     """Turn a process's start into whole seconds since 1970, as an object's times are."""
-    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-    return int(booted + ticks / os.sysconf("SC_CLK_TCK") - _CLOCK_LAG)
+    return int(processes.wall_time_ns(ticks) / 10**9 - _CLOCK_LAG)
 
 
 def _last_users(row: dict[str, int]) -> Iterator[int]:

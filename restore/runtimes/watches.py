@@ -8,11 +8,9 @@ CRIU accepts such a path only if it has the watch's device number. On an overlay
 filesystems, as in a container, only folders do. A watch on a single file is refused there.
 """
 
-import ctypes
 import os
 import re
 import stat
-import struct
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,11 +21,10 @@ from snapfs.restore.criu.protobuf import encode
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import processes, syscalls
+from snapfs.restore.linux.mounttable import MountEntry, mounts
 
 _WITHOUT_HANDLES = ("overlay", "fuse", "virtiofs", "9p")
 _MINOR_BITS = 20  # How the kernel and CRIU encode a device's number, which `stat` does differently.
-_HANDLE, _MAX_HANDLE_SIZE = struct.Struct("Ii"), 128  # A file handle starts with its size and type.
-_AT_FDCWD = -100
 _AT_HANDLE_FID = 0x200  # It asks for a handle that only identifies a file. Overlays need Linux 6.6.
 
 
@@ -38,18 +35,22 @@ def write_paths(dump: Dump) -> None:
     """
     wanted: dict[int, set[int]] = {}
     for process in dump.processes():
-        for device, inode in _watched(process.host):
+        for device, inode, _ in _watches(process.host):
             wanted.setdefault(device, set()).add(inode)
     root, entries, found, overlays = f"/proc/{dump.pid}/root", [], {}, set()
-    for device, kind, point in processes.filesystems(dump.pid) if wanted else ():
-        number = os.major(device) << _MINOR_BITS | os.minor(device)
+    table: list[MountEntry] = []
+    with suppress(FileNotFoundError, ProcessLookupError):  # CRIU reports a workload that has ended.
+        table = mounts(dump.pid) if wanted else []
+    for point, kind, _, numbers in table:
+        major, minor = map(int, numbers.split(":"))
+        device, number = os.makedev(major, minor), major << _MINOR_BITS | minor
         if kind.startswith(_WITHOUT_HANDLES) and (inodes := wanted.get(number)):
             for inode, path in _search(root, point, device, inodes):
                 found[number, inode] = root + path
                 fields = IrmapCacheEntry.DEV, IrmapCacheEntry.INODE, IrmapCacheEntry.PATH
                 values: tuple[int | bytes, ...] = number, inode, os.fsencode(path)
                 entries.append(encode(dict(zip(fields, values, strict=True))))
-            if kind == "overlay" and _handle(f"{root}{point}/.", 0) is None:
+            if kind == "overlay" and syscalls.file_handle(f"{root}{point}/.") is None:
                 overlays.add(number)
     # A watch that has ended during the search is no obstacle, and a new one waits for the next try.
     for process in dump.processes() if overlays else ():
@@ -64,10 +65,6 @@ def write_paths(dump: Dump) -> None:
                 )
     if entries:
         images.write(dump.folder, "irmap-cache", "irmap-cache", entries)
-
-
-def _watched(pid: int) -> Iterator[tuple[int, int]]:
-    return ((device, inode) for device, inode, _ in _watches(pid))
 
 
 def _watches(pid: int) -> Iterator[tuple[int, int, bytes]]:
@@ -85,17 +82,8 @@ def _differs(path: str | None, handle: bytes) -> bool:
 
     An overlay numbers its folders by itself, so one may have the inode number of a watched file.
     """
-    return bool(path and handle and _handle(path, _AT_HANDLE_FID) not in (None, handle))
-
-
-def _handle(path: str, flags: int) -> bytes | None:
-    """Return a file's handle, or None if its filesystem has none of this kind."""
-    room = _HANDLE.size + _MAX_HANDLE_SIZE
-    handle = ctypes.create_string_buffer(_HANDLE.pack(_MAX_HANDLE_SIZE, 0), room)
-    mount = ctypes.byref(ctypes.c_int())
-    if syscalls.libc.name_to_handle_at(_AT_FDCWD, os.fsencode(path), handle, mount, flags):
-        return None
-    return handle.raw[_HANDLE.size :][: _HANDLE.unpack_from(handle)[0]]
+    found = syscalls.file_handle(path, _AT_HANDLE_FID) if path and handle else None
+    return found is not None and found[syscalls.HANDLE.size :] != handle
 
 
 def _search(root: str, top: str, device: int, inodes: set[int]) -> Iterator[tuple[int, str]]:

@@ -18,6 +18,7 @@ from snapfs.mount.plan import MountPlan
 from snapfs.mount.status import Facts, Status, location
 from snapfs.restore.errors import RestoreError, StalledError
 from snapfs.restore.linux import deadlines
+from snapfs.restore.linux.mounttable import mounts
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ def start(plan: MountPlan) -> Iterator[Status]:
 def unmount(state: str, path: str, *, lazy: bool) -> Facts:
     """Unmount, wait for the mount's processes to finish, and return their final status."""
     if (mounted := mountinfo.at(path)) is None or mounted.type != mountinfo.TYPE:
-        ours = [found.path for found in mountinfo.mounts() if found.type == mountinfo.TYPE]
+        ours = [found.path for found in mounts() if found.type == mountinfo.TYPE]
         others = f"These are: {', '.join(ours[:5])}." if ours else "There is none on this machine."
         raise NotFoundError(f"{path} is not a snapfs mount. {others}")
     with _explained(), ExitStack() as stack:

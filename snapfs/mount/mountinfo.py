@@ -1,26 +1,11 @@
 """What is mounted where. This only reads /proc, because touching a stalled mount would hang."""
 
 import os
-import re
-from typing import NamedTuple
 
 from snapfs.errors import UsageError
+from snapfs.restore.linux.mounttable import MountEntry, mounts
 
 TYPE = "fuse.snapfs"
-
-
-class MountEntry(NamedTuple):
-    path: str
-    type: str
-    source: str
-    device: str  # MAJOR:MINOR, which no other filesystem has for as long as this one lives.
-
-
-def mounts(pid: int | str = "self") -> list[MountEntry]:
-    """List a process's mounts. Of several at one path, the visible one comes last."""
-    with open(f"/proc/{pid}/mountinfo", "rb") as file:
-        lines = [[_unescape(field) for field in line.split(b" ")] for line in file]
-    return [MountEntry(line[4], line[-3], line[-2], line[2]) for line in lines]
 
 
 def at(path: str) -> MountEntry | None:
@@ -34,7 +19,3 @@ def resolve(path: str | os.PathLike[str]) -> str:
     parent, name = os.path.split(os.path.abspath(path))
     plain = os.path.join(os.path.realpath(parent), name)
     return plain if at(plain) else os.path.realpath(plain)
-
-
-def _unescape(field: bytes) -> str:
-    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))

@@ -26,7 +26,7 @@ from snapfs.restore.replica import Replica
 from snapfs.restore.step import Step
 from snapfs.settings import Settings
 from snapfs.warm import fit, names, variables
-from snapfs.warm.find import Found
+from snapfs.warm.find import Found, own_folders
 from snapfs.warm.fingerprint import loaded, opens
 from snapfs.warm.fingerprint.code import Code, Listing, identify
 from snapfs.warm.fingerprint.volumes import Volumes
@@ -57,8 +57,7 @@ class FingerprintStep(Step):
         self._replica, self._since = replica, time.time_ns()
         if self._found.rootfs:
             if sources := [volume.source for volume in replica.plan.volumes]:
-                settings = self._settings
-                self._volumes = Volumes(sources, (settings.store, settings.cache, settings.state))
+                self._volumes = Volumes(sources, own_folders(self._settings))
         elif not self._unstorable:
             try:
                 self._opens = opens.create()

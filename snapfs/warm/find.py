@@ -74,7 +74,7 @@ def find(settings: Settings, recipe: Recipe) -> Found:
     if recipe.rootfs:
         from snapfs import oci
 
-        origin = oci.identify(recipe.rootfs, _own_folders(settings))
+        origin = oci.identify(recipe.rootfs, own_folders(settings))
     with Reader(settings) as reader:
         finder = _Finder(reader, recipe, origin)
         try:
@@ -100,7 +100,7 @@ def find_another(settings: Settings, recipe: Recipe, found: Found) -> Found:
     return found
 
 
-def _own_folders(settings: Settings) -> list[str]:
+def own_folders(settings: Settings) -> list[str]:
     """Return snapfs's own folders, which a --rootfs must leave out as they keep changing."""
     return [settings.store, settings.cache, settings.state]
 
@@ -302,7 +302,7 @@ class _Finder:
 
         assert self._recipe.rootfs
         with Writer(settings) as writer:
-            own = _own_folders(self._settings)
+            own = own_folders(self._settings)
             files, image = oci.load_rootfs(self._recipe.rootfs, writer, own)
             name = self._ref._replace(id=None)
             whole = tree.merge({b"rootfs": files})

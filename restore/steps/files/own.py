@@ -7,7 +7,7 @@ import os
 import stat
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cached_property, partial
 
 from snapfs.restore import registry
 from snapfs.restore.criu import staging
@@ -65,6 +65,12 @@ class OwnFiles:
             with registry.turn(self._replica.entry):
                 self._undo.close()
 
+    @cached_property
+    def _private_to_others(self) -> set[str]:
+        """The paths at which another replica has a private copy. It adds none during our turn."""
+        others = registry.others(self._replica.entry)
+        return {path for other in others for path in other.notes.private}
+
     def _open(self, path: str) -> int | None:
         try:
             return self._held.enter_context(content.opened(path))
@@ -106,9 +112,7 @@ class OwnFiles:
             return
         fd = self._open(path)
         # If another replica has a private copy, it must never find this one's file at that name.
-        is_covered = file.is_temporary and any(
-            path in other.notes.private for other in registry.others(self._replica.entry)
-        )
+        is_covered = file.is_temporary and path in self._private_to_others
         if fd is None:
             action = partial(self._keep_private, has_name=False) if is_covered else self._put_back
             self._actions.append(partial(action, file))

@@ -21,7 +21,7 @@ from snapfs.restore.description import (
     OwnFile,
 )
 from snapfs.restore.dump import Dump
-from snapfs.restore.linux import syscalls
+from snapfs.restore.linux import processes, syscalls
 from snapfs.restore.steps.files import content, edits, kinds, lazy, places, uses
 from snapfs.restore.steps.files.uses import FileUse
 
@@ -49,7 +49,7 @@ class _Saver:
         self._exclude = list(map(os.path.realpath, exclude))
         self._pids = [process.host for process in dump.processes()]
         self._root = f"/proc/{dump.pid}/root"
-        self._started = uses.started_ns(dump.pid)
+        self._started = processes.wall_time_ns(processes.started(dump.pid) or 0)
         self._temporary = uses.temporary_folders(self._pids)
         # A replica's own files are older than its processes.
         earlier = (dump.entry and dump.entry.description.files) or Files()
@@ -122,7 +122,7 @@ class _Saver:
 
     def _carry(self, use: FileUse, database: FileUse | None) -> bool:
         """Add a file or a folder to the snapshot, and say whether that was done."""
-        is_own = use.path in self._inherited or use.has_changed_since(self._started)
+        is_own = self._is_own(use)
         if stat.S_ISDIR(use.status.st_mode):
             if is_own:
                 self.files.own_folders.append(use.path)
@@ -141,6 +141,9 @@ class _Saver:
             return self._carry_lazily(use, is_own)
         # An empty file, such as one that is only locked, is the same on every worker.
         return (is_own or (use.is_written and not use.status.st_size)) and self._carry_own(use)
+
+    def _is_own(self, use: FileUse) -> bool:
+        return use.path in self._inherited or use.has_changed_since(self._started)
 
     def _is_data(self, use: FileUse, is_own: bool) -> bool:
         """Tell whether a file is one that the workload maps, and has so far only read."""
@@ -265,8 +268,7 @@ class _Saver:
         """Return the folder at a path, if the workload has made it."""
         with suppress(OSError):
             use = FileUse(path, link := self._root + path, os.stat(link))
-            is_own = path in self._inherited or use.has_changed_since(self._started)
-            return use if is_own and stat.S_ISDIR(use.status.st_mode) else None
+            return use if self._is_own(use) and stat.S_ISDIR(use.status.st_mode) else None
         return None
 
     def _note_needed(self, use: FileUse) -> None:

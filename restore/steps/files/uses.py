@@ -5,13 +5,12 @@ import os
 import re
 import stat
 import struct
-import time
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from snapfs.restore.criu import unix
 from snapfs.restore.criu.fields import (
-    USK_EXTERN,
     FdTypes,
     FhEntry,
     FileEntry,
@@ -22,10 +21,9 @@ from snapfs.restore.criu.fields import (
 from snapfs.restore.criu.images import OpenFile
 from snapfs.restore.criu.protobuf import Message
 from snapfs.restore.linux import processes, syscalls
+from snapfs.restore.linux.processes import TICK_NS
 
-_DELETED = " (deleted)"
-_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
-_AT_FDCWD, _STATX_BTIME = -100, 0x800
+_STATX_BTIME = 0x800
 _STATX = struct.Struct("=I76xqI")  # The mask and the birth time in `struct statx`.
 _SHARED_WRITABLE = re.compile(rb"^(\w+)-(\w+) .w.s ", re.MULTILINE)
 _FDINFO = re.compile(rb"pos:\s*(\d+)\nflags:\s*(\d+)")
@@ -78,8 +76,8 @@ class FileUse:
         In case of doubt, the workload has made a file that it writes, and not one that it reads.
         """
         if stat.S_ISDIR(self.status.st_mode):  # Its ctime moves with every file that is added.
-            return (_birth_ns(self.link) or self.status.st_ctime_ns) > started_ns + _TICK_NS
-        margin = -_TICK_NS if self.is_written else _TICK_NS
+            return (_birth_ns(self.link) or self.status.st_ctime_ns) > started_ns + TICK_NS
+        margin = -TICK_NS if self.is_written else TICK_NS
         return self.status.st_ctime_ns > started_ns + margin
 
 
@@ -99,8 +97,8 @@ def find(pids: Sequence[int], *, with_streams: bool) -> Uses:
         if not path.startswith("/"):
             continue
         status = os.stat(link)
-        if path.endswith(_DELETED) and not os.path.lexists(f"/proc/{pids[0]}/root{path}"):
-            deleted.add(path.removesuffix(_DELETED))
+        if former := processes.former_path(pids[0], path):
+            deleted.add(former)
             continue
         descriptor = _descriptor(link) if "/fd/" in link else None
         if path in streams and descriptor and descriptor.writes:
@@ -122,8 +120,7 @@ def bound_sockets(files: Sequence[OpenFile]) -> Iterator[str]:
     for file in files:
         if file.type == FdTypes.UNIXSK and file.path:
             details = file.details
-            is_outside = details.number(UnixSkEntry.UFLAGS) & USK_EXTERN
-            if not (is_outside or details.number(UnixSkEntry.DELETED)):
+            if not (unix.is_outside(file) or details.number(UnixSkEntry.DELETED)):
                 path = os.path.join(details.text(UnixSkEntry.NAME_DIR), file.path)
                 yield os.path.normpath(os.fsdecode(path))
 
@@ -137,12 +134,6 @@ def watched_paths(files: Sequence[OpenFile]) -> Iterator[str]:
                     yield os.path.normpath(os.path.join("/", os.fsdecode(path)))
 
 
-def started_ns(pid: int) -> int:
-    """Return when a process started, on the clock of file times."""
-    booted = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-    return booted + (processes.started(pid) or 0) * _TICK_NS
-
-
 def temporary_folders(pids: Sequence[int]) -> set[str]:
     variables = (item for pid in pids for item in _environment(pid))
     values = {item.partition("=")[2] for item in variables if item.startswith("TMPDIR=/")}
@@ -152,7 +143,7 @@ def temporary_folders(pids: Sequence[int]) -> set[str]:
 def _birth_ns(path: str) -> int | None:
     """Return when a file was made, if its filesystem knows."""
     found = ctypes.create_string_buffer(256)
-    failed = syscalls.libc.statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, found)
+    failed = syscalls.libc.statx(syscalls.AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, found)
     mask, seconds, nanoseconds = _STATX.unpack_from(found)
     return None if failed or not mask & _STATX_BTIME else int(seconds * 10**9 + nanoseconds)
 
@@ -163,8 +154,7 @@ def _environment(pid: int) -> list[str]:
 
 def _links(pid: int) -> Iterator[str]:
     yield f"/proc/{pid}/cwd"
-    for folder in (f"/proc/{pid}/fd", f"/proc/{pid}/map_files"):
-        yield from (f"{folder}/{name}" for name in processes.listing(folder))
+    yield from processes.held_files(pid)
 
 
 def _shared_writable(pid: int) -> Iterator[str]:

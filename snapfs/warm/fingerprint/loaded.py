@@ -16,6 +16,7 @@ from functools import partial
 from importlib.util import MAGIC_NUMBER
 
 from snapfs.errors import SnapfsError
+from snapfs.restore.linux.processes import DELETED
 from snapfs.warm.fingerprint import imports, places
 from snapfs.warm.fingerprint.code import ON_PATH
 from snapfs.warm.fingerprint.opens import Opened
@@ -28,7 +29,6 @@ SOURCES = (
 SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
 _BYTECODE = re.compile(r"/__pycache__/([^/]+?)\.[^./]+(\.opt-\d)?\.pyc$")
 _BYTECODE_HEADER = 16
-_DELETED = " (deleted)"
 
 
 def of_processes(
@@ -47,7 +47,7 @@ def of_processes(
     for pid in pids:
         with suppress(FileNotFoundError, ProcessLookupError):
             mapped |= _mapped(pid)
-    read = {path.removesuffix(_DELETED) for path in opened.read}
+    read = {path.removesuffix(DELETED) for path in opened.read}
     sources = {source_of(path) for path in read if path.endswith(SOURCES) or _is_script(path)}
     # PWD keeps the symlinks through which a shell reached its directory, while `getcwd` resolves
     # them.
@@ -186,7 +186,7 @@ def _mapped(pid: int) -> set[str]:
     paths = {row[5] for row in rows if len(row) == 6 and row[5].startswith("/")}
     shared = {row[5] for row in rows if len(row) == 6 and row[1][1::2] == "ws"}
     # A library that was replaced after it was loaded shows as deleted, and must be noticed.
-    paths = {path.removeprefix(root).removesuffix(_DELETED) for path in paths - shared}
+    paths = {path.removeprefix(root).removesuffix(DELETED) for path in paths - shared}
     return {path for path in paths if not path.startswith(("/dev/", "/proc/", "/sys/"))}
 
 

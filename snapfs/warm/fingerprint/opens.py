@@ -15,13 +15,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from snapfs.mount import mountinfo
+from snapfs.restore.linux.mounttable import mounts
+from snapfs.restore.linux.syscalls import AT_FDCWD
 
 FAN_CLOEXEC, FAN_NONBLOCK, FAN_UNLIMITED_QUEUE = 0x01, 0x02, 0x10
 FAN_MODIFY, FAN_CLOSE_WRITE, FAN_OPEN = 0x02, 0x08, 0x20
 WRITES = FAN_MODIFY | FAN_CLOSE_WRITE
 FAN_MARK_ADD, FAN_MARK_MOUNT, FAN_MARK_FLUSH = 0x01, 0x10, 0x80
-AT_FDCWD = -100
 EVENT = struct.Struct("IBBHQii")
 # Events for each read. Each event opens a descriptor, and the usual limit on those is 1,024.
 BATCH = 128
@@ -89,7 +89,7 @@ def mark(queue: int, action: int, path: bytes) -> bool:
 
 
 def _mounts(pid: int) -> Iterator[bytes]:
-    for mount in mountinfo.mounts(pid):
+    for mount in mounts(pid):
         is_trigger = mount.type == "autofs"
         if not (is_trigger or f"{mount.path}/".startswith(SKIPPED)):
             yield os.fsencode(mount.path)

@@ -6,12 +6,11 @@ open. Opens by other programs can only add files to the result. If the kernel ca
 opens, every source file and library in the volumes counts as code.
 """
 
-import ctypes
 import os
-import struct
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
+from snapfs.restore.linux import syscalls
 from snapfs.restore.steps.files.places import LIBRARY
 from snapfs.warm.fingerprint import imports, loaded, opens, places
 
@@ -19,8 +18,6 @@ FAN_REPORT_FID, FAN_MARK_FILESYSTEM, FAN_Q_OVERFLOW = 0x200, 0x100, 0x4000
 AT_SYMLINK_FOLLOW = 0x400
 # The handle follows the event, the header of its info structure and the filesystem's id.
 HANDLE_OFFSET = opens.EVENT.size + 12
-HANDLE = struct.Struct("Ii")  # The header of a file handle: its size and type.
-MAX_HANDLE_SIZE = 128
 
 
 class Volumes:
@@ -51,7 +48,7 @@ class Volumes:
             is_code = path.endswith(loaded.SOURCES) or LIBRARY.search(path)
             if not (is_code or os.path.basename(path) in named):
                 continue
-            handle = None if opened is None else _handle(path)
+            handle = None if opened is None else syscalls.file_handle(path, AT_SYMLINK_FOLLOW)
             if opened is None or handle is None:
                 code.update([loaded.source_of(path)] if is_code else [])
             elif handle in opened and (is_code or not opened[handle]):
@@ -87,25 +84,9 @@ class Volumes:
                     size, *_, mask, _, pid = opens.EVENT.unpack_from(data)
                     if mask & FAN_Q_OVERFLOW:
                         return None
-                    handle = _trimmed(bytes(data[HANDLE_OFFSET:size]))
+                    handle = syscalls.leading_handle(bytes(data[HANDLE_OFFSET:size]))
                     wrote = bool(mask & opens.WRITES) and pid in pids
                     if pid != supervisor:
                         opened[handle] = wrote or opened.get(handle, False)
                     data = data[size:]
         return opened
-
-
-def _handle(path: str) -> bytes | None:
-    room = HANDLE.size + MAX_HANDLE_SIZE
-    handle, mount = (
-        ctypes.create_string_buffer(HANDLE.pack(MAX_HANDLE_SIZE, 0), room),
-        ctypes.c_int(),
-    )
-    failed = opens.libc.name_to_handle_at(
-        opens.AT_FDCWD, os.fsencode(path), handle, ctypes.byref(mount), AT_SYMLINK_FOLLOW
-    )
-    return None if failed else _trimmed(handle.raw)
-
-
-def _trimmed(handle: bytes) -> bytes:
-    return handle[: HANDLE.size + HANDLE.unpack_from(handle)[0]]
