@@ -1,0 +1,1 @@
+"""`snapfs-runc`: runc, except that `create` restores a snapshot if one fits."""
