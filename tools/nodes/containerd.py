@@ -58,6 +58,8 @@ _BRIDGE = {
 
 
 class Containerd:
+    command = ("containerd",)
+
     def __init__(
         self,
         node: Node,
@@ -113,7 +115,7 @@ class Containerd:
         self.cri.close()  # The daemon and its pods end with the node.
 
     def start(self) -> None:
-        self.daemon = self.node.start("containerd", "containerd", env=self.env)
+        self.daemon = self.node.start("containerd", *self.command, env=self.env)
         self.daemon.wait_for(self.cri.ready)
 
     def stop(self) -> None:

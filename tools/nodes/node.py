@@ -213,7 +213,7 @@ class Daemon:
                 raise RuntimeError(f"exit status {self._process.returncode} from {state()}")
             return condition()
 
-        return until(check, state, seconds)
+        return until(check, state, seconds, interval=seconds / 1000)
 
     def stop(self, number: int = signal.SIGTERM, timeout: float = 60) -> int:
         """Signal the daemon but not its children, and return its exit status."""
