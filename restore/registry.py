@@ -46,6 +46,8 @@ class Notes(msgspec.Struct, omit_defaults=True):
     mountpoints: list[str] = []  # The empty folders that were made on the host for its mounts.
     # The descriptor and the lock of the mount that serves its mapped files, for other replicas.
     shared_mount: tuple[int, int] | None = None
+    # For a container engine's container: the process that holds copies of its userfaultfds.
+    holder: Identity | None = None
 
 
 class RegistryEntry(msgspec.Struct, kw_only=True):

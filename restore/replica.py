@@ -9,15 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from snapfs.restore import registry
 from snapfs.restore.description import Description
 from snapfs.restore.linux import deadlines, oom, processes
-from snapfs.restore.linux.guard import Guard
 from snapfs.restore.linux.namespaces import Namespaces
 from snapfs.restore.linux.processes import Process
-from snapfs.restore.output import Output
 from snapfs.restore.pager.pager import Pager, SpanTimer
 from snapfs.restore.plan import Plan
 from snapfs.restore.registry import RegistryEntry
@@ -27,10 +25,19 @@ if TYPE_CHECKING:
     from snapfs.restore.gpuchoice import GpuChoice
 
 
+class Streams(Protocol):
+    """The descriptors that the workload gets as its standard streams."""
+
+    stdin: int
+    stdout: int
+    stderr: int
+
+
 class Replica:
     """The supervisor has a mount namespace of its own, so its mounts can't outlive it.
 
     Those mounts are visible inside the replica too, where /proc and /dev/shm are the replica's own.
+    A container engine's container is the exception: it and its supervisor use the engine's mounts.
     """
 
     source: Source  # A cold start with no root filesystem has none.
@@ -39,8 +46,9 @@ class Replica:
         self,
         plan: Plan,
         entry: RegistryEntry,
-        guard: Guard,
-        output: Output,
+        inside: Namespaces,
+        guard: int,
+        output: Streams,
         *,
         logs: str,
         retry_deadline: float,
@@ -54,9 +62,9 @@ class Replica:
         self.images = os.path.join(self.folder, "images")  # CRIU's images, until the start is over.
         self.work = os.path.join(self.folder, "work")  # For CRIU's log and the pager's socket.
         self.logs = logs  # Where `criu.failure` keeps a log.
-        self.guard = guard
-        self.inside = Namespaces(guard.pid)
-        self.output = output  # Its `stdin`, `stdout` and `stderr` are for the workload.
+        self.guard = guard  # Its pid.
+        self.inside = inside
+        self.output = output
         entry.notes.pipes = [
             os.fstat(fd).st_ino for fd in (output.stdin, output.stdout, output.stderr)
         ]
@@ -70,7 +78,7 @@ class Replica:
         self.signalled = False  # Whether the workload has been sent a signal, or asked to stop.
         self.killed_for = 0  # A signal that the runtime had to carry out with SIGKILL.
         assert entry.oom
-        self.oom = oom.Monitor(entry.oom, guard.pid, self.save)
+        self.oom = oom.Monitor(entry.oom, guard, self.save)
         # How long a read of `source` may be silent before it fails by itself.
         self._retry_deadline = retry_deadline
         self._saving = threading.Lock()

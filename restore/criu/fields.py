@@ -24,6 +24,7 @@ MAGIC = {
     "remap-fpath": 0x59133954,
     "seccomp": 0x64413049,
     "sk-queues": 0x56264026,
+    "utsns": 0x54473203,
 }
 # The irmap cache has this in place of the common magic number, and the inventory has neither.
 IMG_SERVICE_MAGIC = 0x55105940
@@ -304,3 +305,7 @@ class IpcDescEntry:
 
 class IpcMsg:
     MSIZE = 2  # The size of the message, which follows the entry.
+
+
+class UtsnsEntry:
+    NODENAME = 1

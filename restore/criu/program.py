@@ -88,7 +88,8 @@ def hold_script(folder: str) -> str:
         file.write(_HOLD_SCRIPT)
     os.chmod(path, 0o700)
     for fifo in ("dumped", "verdict"):
-        os.mkfifo(f"{path}.{fifo}", 0o600)
+        with suppress(FileExistsError):  # The dump is being tried again.
+            os.mkfifo(f"{path}.{fifo}", 0o600)
     return path
 
 

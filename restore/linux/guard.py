@@ -154,7 +154,7 @@ class DescriptorHolder:
     def __init__(self, inside: Namespaces) -> None:
         self._sender, self._receiver = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._messages = 0
-        self._sleeper = inside.spawn(
+        self.sleeper = inside.spawn(
             ["sleep", "2147483647"],
             stdin=self._receiver,
             stderr=subprocess.DEVNULL,
@@ -171,8 +171,8 @@ class DescriptorHolder:
             # A plain `recv` makes the kernel close the descriptors that the message carries.
             self._receiver.recv(1)
         if not fds:
-            self._sleeper.kill()
-            deadlines.abandon(self._sleeper)
+            self.sleeper.kill()
+            deadlines.abandon(self.sleeper)
 
 
 def _run(

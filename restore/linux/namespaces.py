@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import deadlines, processes, syscalls
@@ -108,6 +108,38 @@ class Namespaces:
     def _serve(self) -> None:
         while task := self._tasks.get():
             task()
+
+
+class NetworkOnly(Namespaces):
+    """Makes calls in another network namespace, and starts children in our own namespaces."""
+
+    def __init__(self, path: str | None) -> None:
+        """With None for `path`, each call gets a new, empty network namespace."""
+        super().__init__()
+        self._path, self._outside = path, Namespaces()
+
+    def call(self, function: Callable[[], T]) -> T:
+        with entered("net", self._path):
+            return function()
+
+    def spawn(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+        return self._outside.spawn(command, **options)
+
+
+@contextmanager
+def entered(kind: Literal["ipc", "net", "uts"], path: str | None) -> Iterator[None]:
+    """Put this thread into the namespace at `path`, or into a new one, while the block runs."""
+    flag = getattr(syscalls, f"CLONE_NEW{kind.upper()}")
+    with open(f"/proc/thread-self/ns/{kind}", "rb") as previous:
+        if path is None:
+            syscalls.unshare(flag)
+        else:
+            with open(path, "rb") as other:
+                syscalls.setns(other.fileno(), flag)
+        try:
+            yield
+        finally:
+            syscalls.setns(previous.fileno(), flag)
 
 
 @contextmanager

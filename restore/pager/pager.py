@@ -124,7 +124,7 @@ class Pager:
         self._fill_failure: Exception | None = None
         self._next_sweep = 0.0
         self._fills_forks = False
-        self._ended = threading.Event()  # No userfaultfd is left, or the replica has ended.
+        self.ended = threading.Event()  # No userfaultfd is left, or the replica has ended.
         self.done = threading.Event()  # The restored processes lack no page, though forks may.
         self.lazy_bytes = sum(file.lazy_bytes for file in self._files.values())
         source.expect(self.lazy_bytes)
@@ -154,7 +154,7 @@ class Pager:
         self._fills_forks = True
         self._must_fill.set()
         self.start_filling()
-        while not self._ended.wait(SWEEP_INTERVAL):
+        while not self.ended.wait(SWEEP_INTERVAL):
             if self._fill_failure:
                 self._fills_forks = False
                 raise RestoreError(f"the replica's memory can't be filled: {self._fill_failure}")
@@ -193,7 +193,7 @@ class Pager:
         self._closing = True
         self._criu_finished.set()
         self.done.set()
-        self._ended.set()
+        self.ended.set()
 
     def _serve(self, listener: socket.socket) -> None:
         with listener:
@@ -213,7 +213,7 @@ class Pager:
         self._rounds.shutdown(wait=False)
         self._poller.close()
         self.done.set()
-        self._ended.set()
+        self.ended.set()
 
     def _read_faults(self, client: _Client) -> None:
         space = client.space
@@ -362,7 +362,7 @@ class Pager:
             return  # The start fails.
         with self._span("phase", "fill"):
             self._fill_until(self.done, files)
-        self._fill_until(self._ended, files)  # This has work only once `finish` has added forks.
+        self._fill_until(self.ended, files)  # This has work only once `finish` has added forks.
 
     def _fill_until(self, end: threading.Event, files: list[PagesFile]) -> None:
         while not end.is_set():

@@ -31,6 +31,10 @@ KEEP_IN_TREE = (
 )
 
 
+class EnteredError(RestoreError):
+    """A process has entered a container from outside. It may be gone in a moment."""
+
+
 def check_process(dump: Dump, *, frozen: bool) -> None:
     """Raise if a replica has a daemon that the dump would miss. For other trees, only warn.
 
@@ -47,7 +51,7 @@ def check_process(dump: Dump, *, frozen: bool) -> None:
 def check_container(dump: Dump, *, frozen: bool) -> None:
     """Refuse to leave out a process that was started in the container from outside."""
     if found := _lasting(lambda: _entered_from_outside(dump), 0 if frozen else GRACE):
-        raise RestoreError(
+        raise EnteredError(
             f"the snapshot would lack {_named(found)}, which entered the container from outside, "
             "as with `runc exec`. End that first, or have the container's own command start it."
         )

@@ -41,7 +41,7 @@ def write_paths(dump: Dump) -> None:
     table: list[MountEntry] = []
     with suppress(FileNotFoundError, ProcessLookupError):  # CRIU reports a workload that has ended.
         table = mounts(dump.pid) if wanted else []
-    for point, kind, _, numbers in table:
+    for point, kind, _, numbers, *_ in table:
         major, minor = map(int, numbers.split(":"))
         device, number = os.makedev(major, minor), major << _MINOR_BITS | minor
         if kind.startswith(_WITHOUT_HANDLES) and (inodes := wanted.get(number)):

@@ -28,8 +28,13 @@ log = logging.getLogger(__name__)
 _ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 
 
-def extract(snapshot: Snapshot, target: str, progress: Progress | None = None) -> None:
-    """Fill a new or empty folder. A failure leaves it, and the folders above it, as they were."""
+def extract(
+    snapshot: Snapshot, target: str, progress: Progress | None = None, below: bytes = b""
+) -> None:
+    """Fill a new or empty folder. A failure leaves it, and the folders above it, as they were.
+
+    With `below`, it gets only that directory, whose hard links must all stay inside it.
+    """
     missing, path = [], os.path.realpath(target)
     while not os.path.lexists(path):
         missing.append(path)
@@ -37,7 +42,7 @@ def extract(snapshot: Snapshot, target: str, progress: Progress | None = None) -
     try:
         _prepare(target)
         with closing(Writes(snapshot.reader.fetcher.workers)) as writes:
-            _fill(snapshot, target, writes, progress)
+            _fill(snapshot, target, writes, progress, below)
     except BaseException:
         for path in missing:
             with suppress(OSError):
@@ -45,11 +50,15 @@ def extract(snapshot: Snapshot, target: str, progress: Progress | None = None) -
         raise
 
 
-def _fill(snapshot: Snapshot, target: str, writes: Writes, progress: Progress | None) -> None:
-    folder = _Destination(target, writes)
+def _fill(
+    snapshot: Snapshot, target: str, writes: Writes, progress: Progress | None, below: bytes
+) -> None:
+    folder, skip = _Destination(target, writes), len(below) + 1
     try:
-        with closing(read_all(snapshot, progress)) as parts:
+        with closing(read_all(snapshot, progress, below)) as parts:
             for entry, offset, data in parts:
+                if below:
+                    entry = entry._replace(path=entry.path[skip:], link=entry.link[skip:])
                 if data is None:
                     folder.finish(entry)
                 else:

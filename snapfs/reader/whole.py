@@ -28,13 +28,14 @@ _Step = tuple[Entry, Extent | None]
 
 
 def read_all(
-    snapshot: Snapshot, progress: Progress | None = None
+    snapshot: Snapshot, progress: Progress | None = None, below: bytes = b""
 ) -> Generator[tuple[Entry, int, Bytes | None], None, None]:
     """Yield (entry, offset, data) for each part of an entry, then once with no data.
 
-    Holes are skipped. A hard-linked file's data comes only with its first name.
+    Holes are skipped. A hard-linked file's data comes only with its first name. With `below`, only
+    that directory is read.
     """
-    with closing(_fetched(snapshot, progress)) as batches:
+    with closing(_fetched(snapshot, progress, below)) as batches:
         for steps, found in batches:
             for (entry, is_data), run in groupby(
                 steps, lambda s: (s[0], bool(s[1] and s[1].chunk))
@@ -50,13 +51,14 @@ def read_all(
 
 
 def _fetched(
-    snapshot: Snapshot, progress: Progress | None
+    snapshot: Snapshot, progress: Progress | None, below: bytes = b""
 ) -> Generator[tuple[list[_Step], dict[bytes, Bytes]], None, None]:
     """Yield each batch with its chunks by id. It counts as done once the next is asked for."""
-    snapshot.expect(snapshot.head.bytes)
+    if not below:
+        snapshot.expect(snapshot.head.bytes)
     pool = ThreadPoolExecutor(snapshot.connections, "batch")
     ahead: deque[tuple[list[_Step], Future[dict[bytes, Bytes]]]] = deque()
-    batches, done = _batches(snapshot), 0
+    batches, done = _batches(snapshot, below), 0
     try:
         while True:
             while len(ahead) < snapshot.connections and (batch := next(batches, None)):
@@ -89,10 +91,10 @@ def _chunks(batch: list[_Step]) -> list[Chunk]:
     return [extent.chunk for _, extent in batch if extent and extent.chunk]
 
 
-def _batches(snapshot: Snapshot) -> Iterator[list[_Step]]:
+def _batches(snapshot: Snapshot, below: bytes) -> Iterator[list[_Step]]:
     batch: list[_Step] = []
     size = 0
-    for entry, extent in _steps(snapshot):
+    for entry, extent in _steps(snapshot, below):
         batch.append((entry, extent))
         size += extent.size if extent and extent.chunk else 0
         if size >= BATCH_BYTES or len(batch) >= BATCH_STEPS:
@@ -101,8 +103,8 @@ def _batches(snapshot: Snapshot) -> Iterator[list[_Step]]:
     yield batch
 
 
-def _steps(snapshot: Snapshot) -> Iterator[_Step]:
-    for node in snapshot.walk():
+def _steps(snapshot: Snapshot, below: bytes) -> Iterator[_Step]:
+    for node in snapshot.walk(below):
         if node.entry.size and not node.entry.link:
             file, at = snapshot.file(node), 0
             while at < file.size:

@@ -32,6 +32,11 @@ def runtime(settings: Settings, name: str) -> Runtime:
         from snapfs.restore.runtimes.runsc import RunscRuntime
 
         return RunscRuntime(SnapshotRootfs(settings))
+    if name == "snapfs-runc":
+        raise UnsupportedError(
+            "this is a pod's snapshot, which holds neither its image nor its volumes. Only "
+            "snapfs-runc restores it: start the pod again."
+        )
     raise UnsupportedError(f"this release has no runtime called {name[:40]!r}. Upgrade snapfs.")
 
 

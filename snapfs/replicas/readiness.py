@@ -24,7 +24,7 @@ LAST_PROBE_TIMEOUT = 5.0
 
 def await_check(replica: Replica, runtime: Runtime, has_exited: Callable[[], bool]) -> None:
     """Return once the plan's check has passed, if it has one."""
-    if not (check := _check_of(replica, runtime)):
+    if not (check := check_of(replica, runtime)):
         return
     from snapfs.restore import ready
 
@@ -52,14 +52,20 @@ def refuse_early_answer(replica: Replica) -> None:
         )
 
 
-def await_warm_up(replica: Replica, runtime: Runtime, first: FirstSnapshot) -> bool:
+def await_warm_up(
+    replica: Replica,
+    runtime: Runtime,
+    first: FirstSnapshot,
+    may_probe: Callable[[], bool] = lambda: True,
+) -> bool:
     """Wait until a cold start announces that it is ready, as `app.ready()` does, or passes a check.
 
-    Return False if the workload exits first, or if it times out and the snapshot is optional.
+    Return False if the workload exits first, or if it times out and the snapshot is optional. The
+    check is tried only while `may_probe` returns True.
     """
     from snapfs.restore import ready
 
-    plan, check, start = replica.plan, _check_of(replica, runtime), time.monotonic()
+    plan, check, start = replica.plan, check_of(replica, runtime), time.monotonic()
     problem = "it is still loading" if plan.is_served else "it hasn't called app.ready()"
     with replica.phase("ready"):
         while replica.is_running():
@@ -74,7 +80,7 @@ def await_warm_up(replica: Replica, runtime: Runtime, first: FirstSnapshot) -> b
                     f"the workload was not ready after {plan.ready_timeout:g} s: {problem}. "
                     "If it needs longer, raise --ready-timeout."
                 )
-            if check:
+            if check and may_probe():
                 wrong = ready.probe(check, replica.inside, max(left, ready.LONGEST_PAUSE))
                 if not wrong:
                     return True
@@ -88,12 +94,12 @@ def passes_after_exit(replica: Replica, runtime: Runtime) -> bool:
     from snapfs.restore import ready
 
     with suppress(RestoreError):
-        if (check := _check_of(replica, runtime)) and check.command:
+        if (check := check_of(replica, runtime)) and check.command:
             return not ready.probe(check, replica.inside, LAST_PROBE_TIMEOUT)
     return False
 
 
-def _check_of(replica: Replica, runtime: Runtime) -> "Check | None":
+def check_of(replica: Replica, runtime: Runtime) -> "Check | None":
     if not replica.plan.ready:
         return None
     from snapfs.restore import ready

@@ -19,10 +19,9 @@ from contextlib import contextmanager, suppress
 from enum import Enum, auto
 
 from snapfs.errors import CorruptError, FilteredExitError, SnapfsError, StoppedError
-from snapfs.format import description
 from snapfs.format.ref import Ref
 from snapfs.reader import Snapshot
-from snapfs.replicas import control, readiness
+from snapfs.replicas import control, readiness, stages
 from snapfs.replicas.caller import Caller
 from snapfs.replicas.cleanup import clean, logging_failure
 from snapfs.replicas.failures import explained
@@ -35,8 +34,8 @@ from snapfs.restore.criu import filters, images, staging
 from snapfs.restore.defaults import STOP_GRACE
 from snapfs.restore.linux import oom, syscalls
 from snapfs.restore.linux.guard import DescriptorHolder, Guard
+from snapfs.restore.linux.namespaces import Namespaces
 from snapfs.restore.output import Output
-from snapfs.restore.pager.pager import Pager
 from snapfs.restore.plan import FirstSnapshot
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
@@ -81,20 +80,22 @@ class Supervisor:
     ) -> None:
         self._settings, self._plan, self._began = request.settings, request.plan, request.began
         self._entry, self._caller, self._opening = entry, caller, opening
+        self._guard, self._output = guard, output
         self._timeline, self._steps, self._runtime_named = timeline, steps, runtime_named
         # The likely runtime is loaded while the snapshot is opened. The snapshot may name another.
         self._runtime = runtime_named(self._plan.runtime)
         self._replica = Replica(
             self._plan,
             entry,
-            guard,
+            Namespaces(guard.pid),
+            guard.pid,
             output,
             logs=os.path.join(self._settings.state, "logs"),
             retry_deadline=self._settings.retry_deadline or retry.DEADLINE,
             span=trace.span,
             fail=self.fail,
         )
-        self._watcher = ExitWatcher(self._replica)
+        self._watcher = ExitWatcher(self._replica, guard)
         self._recorder = Recorder(self._settings, self._replica)  # It records the working set.
         self._snapshot: Snapshot | None = None
         self._state = State.STARTING
@@ -135,7 +136,7 @@ class Supervisor:
         control.serve(replica.folder, self.handle)
         self._caller.listen(on_signal=self.signal, on_gone=self.stop)
         replica.oom.start()
-        replica.output.start()
+        self._output.start()
         replica.cleanup.enter_context(metrics.exported(self._settings, "replica", replica.id))
         replica.phases["launch"] = time.monotonic() - self._began
 
@@ -149,7 +150,7 @@ class Supervisor:
                 step.check(replica)
             if plan.is_restore and (process := replica.description.process):
                 # The steps may start helpers, which must not take the workload's old pids.
-                replica.guard.skip_pids(process.last_pid)
+                self._guard.skip_pids(process.last_pid)
             if plan.first_snapshot:
                 readiness.refuse_early_answer(replica)
             for step in self._steps:
@@ -161,7 +162,7 @@ class Supervisor:
                     self._stage_images()
             entry.pid = self._runtime.restore(replica)
         else:
-            replica.output.pass_input(close_if_detached=True)
+            self._output.pass_input(close_if_detached=True)
             entry.pid = self._runtime.start(replica)
         self._has_pid.set()
         self._watcher.follow_workload()
@@ -182,41 +183,23 @@ class Supervisor:
         replica.save()
         if plan.is_restore:
             # Input is passed on only now, so that a cold start after a failure gets all of it.
-            replica.output.pass_input(close_if_detached=False)
+            self._output.pass_input(close_if_detached=False)
 
     def _open_snapshot(self, opening: Opening) -> None:
-        replica, start = self._replica, time.monotonic()
-        replica.source = self._snapshot = snapshot = opening.wait()
-        replica.phases["open"] = time.monotonic() - start
-        pins = snapshot.reader.repository.pins
-        replica.cleanup.enter_context(pins.renewing(lambda: [snapshot.head]))
-        self._entry.snapshot, self._entry.description = snapshot.id, description.of(snapshot.head)
-        self._recorder.follow(snapshot)
-        name = replica.description.runtime
+        self._snapshot = stages.use_snapshot(self._replica, opening, self._recorder)
+        name = self._replica.description.runtime
         if self._plan.is_restore and name and name != self._runtime.name:
             self._runtime = self._runtime_named(name)
 
     def _stage_images(self) -> None:
-        """Copy CRIU's images to a local folder, and start the pager for the pages left out."""
-        replica, is_lazy = self._replica, not self._plan.eager
+        replica = self._replica
         with replica.phase("images"):
-            memories = staging.stage(replica.source, replica.images, lazy=is_lazy)
-            replica.guard.skip_pids(images.tree(replica.images).last_pid)
+            memories = staging.stage(replica.source, replica.images, lazy=not self._plan.eager)
+            self._guard.skip_pids(images.tree(replica.images).last_pid)
             filters.allow_speculation(replica.images)
-            if is_lazy:
-                # The pager holds a descriptor for each fork. CRIU sets the workload's own limit.
-                syscalls.allow_most_files()
-                replica.pager = Pager(
-                    replica.source,
-                    memories,
-                    span=trace.span,
-                    fail=self.fail,
-                    hold_fds=DescriptorHolder(replica.inside).hold,
-                    guard=replica.guard.pid,
-                    is_recording=self._recorder.is_recording,
-                )
-                replica.pager.listen(replica.work)
-                self._recorder.prefetch()
+            if not self._plan.eager:
+                holder = DescriptorHolder(replica.inside)
+                stages.start_pager(replica, memories, self._recorder, holder)
         for step in self._steps:
             step.staged(replica)
 
@@ -258,24 +241,16 @@ class Supervisor:
 
     def _checkpoint(self, first: FirstSnapshot) -> None:
         """Take the first snapshot. If that fails, the workload runs on without one."""
-        # The publisher is slow to load, and a restore doesn't need it.
-        from snapfs.publish.writer import Writer
-        from snapfs.replicas import checkpoint
-
         self._state = State.CHECKPOINTING
         replica, entry, ref = self._replica, self._entry, Ref.parse(first.ref)
-        workload = checkpoint.Workload(entry.pid, self._runtime, replica.inside, entry)
         try:
-            with replica.phase("snapshot"), explained():
-                for step in reversed(self._steps):
-                    step.before_first_snapshot(replica)
-                with Writer(self._settings) as writer:
-                    done = checkpoint.take(workload, self._steps, writer, ref, leave_running=True)
+            entry.notes.stored = stages.take_first_snapshot(
+                self._settings, replica, self._runtime, self._steps, ref
+            )
         except SnapfsError as error:
             if not entry.reason:  # A hook that fails ends the replica, with its own message.
                 log.warning("no snapshot was stored: %s", error)
             return
-        entry.notes.stored = done["id"]
         replica.save()
 
     def _judge_early_exit(self, was_ready: bool) -> None:
@@ -354,17 +329,17 @@ class Supervisor:
         replica, entry = self._replica, self._entry
         self._watcher.close()
         logging_failure(replica.inside.reap)
-        replica.guard.close()
-        replica.output.close()
+        self._guard.close()
+        self._output.close()
         logging_failure(replica.cleanup.close)
         if self._watcher.left_behind not in (None, entry.reason):
             log.warning("%s", self._watcher.left_behind)
         clean(entry, self._runtime, self._steps)
         registry.remove_folder(replica.images)
-        self._last_output = replica.output.tail()
+        self._last_output = self._output.tail()
         entry.state = "failed" if entry.reason else "exited"
         if entry.reason:
-            replica.output.write_log(f"snapfs: the replica was ended: {entry.reason}\n".encode())
+            self._output.write_log(f"snapfs: the replica was ended: {entry.reason}\n".encode())
         logging_failure(replica.save)
         if self._snapshot:
             self._snapshot.reader.close()

@@ -22,9 +22,9 @@ TICK = 0.2
 
 
 class ExitWatcher:
-    def __init__(self, replica: Replica) -> None:
-        self._replica, self._entry = replica, replica.entry
-        self._exit_fd = replica.guard.fileno()  # It is readable once the workload has exited.
+    def __init__(self, replica: Replica, its_guard: guard.Guard) -> None:
+        self._replica, self._entry, self._guard = replica, replica.entry, its_guard
+        self._exit_fd = self._guard.fileno()  # It is readable once the workload has exited.
         self._inner_pid = 0
         self._kill_at = math.inf
         self._thread: threading.Thread | None = None
@@ -38,7 +38,7 @@ class ExitWatcher:
             self._exit_fd = syscalls.pidfd_open(replica.child.pid)
         self._inner_pid = replica.inside.inner_pid(self._entry.pid)
         replica.oom.add(self._inner_pid)
-        replica.guard.watch(0 if replica.child else self._inner_pid)
+        self._guard.watch(0 if replica.child else self._inner_pid)
 
     def start(
         self, on_filled: Callable[[], None], on_exit: Callable[[], None] = lambda: None
@@ -67,15 +67,15 @@ class ExitWatcher:
         """Look for the exit, and note its status or reason. After `start`, only the thread may."""
         replica, entry, code = self._replica, self._entry, None
         if syscalls.readable([self._exit_fd], timeout):
-            code = replica.child.wait() if replica.child else replica.guard.status()
+            code = replica.child.wait() if replica.child else self._guard.status()
         elif not replica.child and not replica.is_running():
             try:
-                replica.guard.await_message()  # Only the guard, its parent, knows the exit status.
+                self._guard.await_message()  # Only the guard, its parent, knows the exit status.
             except StalledError as error:
                 replica.fail(str(error))
                 return True
-            code = replica.guard.status()
-        if not replica.guard.alive:
+            code = self._guard.status()
+        if not self._guard.alive:
             cause = f" {oom.FOR_MEMORY}" if replica.oom.has_killed(oom.GUARD) else ""
             entry.reason = entry.reason or guard.KILLED + cause
             return True
@@ -102,7 +102,7 @@ class ExitWatcher:
 
     def kill(self) -> None:
         """Kill every process of the replica, and end all waits for its pager."""
-        self._replica.guard.kill()
+        self._guard.kill()
         if self._replica.pager:
             self._replica.pager.close()
 

@@ -17,7 +17,6 @@ from snapfs.reader import Reader, Snapshot
 from snapfs.replicas import main
 from snapfs.replicas.messages import Launch
 from snapfs.repository import Repository
-from snapfs.repository.records import CONNECTIONS
 from snapfs.restore import registry
 from snapfs.restore.criu import program as criu
 from snapfs.restore.description import Files, Fingerprint
@@ -61,7 +60,7 @@ class FingerprintStep(Step):
         elif not self._unstorable:
             try:
                 self._opens = opens.create()
-                for path in opens.watch(self._opens, replica.guard.pid):
+                for path in opens.watch(self._opens, replica.guard):
                     log.warning("the mount at %s doesn't answer. Check its server.", path)
             except OSError as error:
                 self._unstorable = (
@@ -72,7 +71,9 @@ class FingerprintStep(Step):
         if self._unstorable:
             raise SnapfsError(self._unstorable)
         if self._found.damaged:
-            self._mark_damage(self._ref._replace(id=self._found.damaged))
+            from snapfs.warm import damage  # It is slow to load, and damage is rare.
+
+            damage.mark(self._settings, self._ref._replace(id=self._found.damaged))
 
     def describe(self, dump: Dump) -> None:
         """Add the fingerprint, and the list of the code that was loaded, to the snapshot."""
@@ -153,7 +154,7 @@ class FingerprintStep(Step):
         if self._found.rootfs:
             return self._volumes.code(pids, command, self._since) if self._volumes else set()
         assert self._opens is not None
-        opened = opens.drain(self._opens, replica.guard.pid)
+        opened = opens.drain(self._opens, replica.guard)
         # CRIU runs inside too, and it and its action script may lie elsewhere on another worker.
         ours = criu.find(), os.path.join(self._settings.state, registry.CHECKPOINTS)
         prefixes = tuple(f"{os.path.realpath(path)}/" for path in ours)
@@ -163,23 +164,6 @@ class FingerprintStep(Step):
 
     def _search_path(self) -> str | None:
         return self._replica.plan.inherited_env.get("PATH")
-
-    def _mark_damage(self, old: Ref) -> None:
-        """Verify the snapshot that failed, which marks its damaged packs.
-
-        Otherwise the new snapshot would share the damaged chunks, and no start would ever restore.
-        """
-        # These are slow to load, and damage is rare.
-        from concurrent.futures import ThreadPoolExecutor
-
-        from snapfs.maintenance.verify import Verification
-
-        with (
-            suppress(NotFoundError),
-            Repository.open(self._settings, writable=True) as repository,
-            ThreadPoolExecutor(CONNECTIONS) as pool,
-        ):
-            Verification(repository, pool, old).run(quick=False)
 
 
 def _leading_to(files: set[str], listing: Listing) -> list[str]:

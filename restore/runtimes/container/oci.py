@@ -64,7 +64,7 @@ class OciRuntime(Runtime):
             # any merging of rules, and doesn't apply to what `exec` starts later.
             options["preexec_fn"] = seccomp.installer()
         if replica.wait(replica.inside.spawn(command, **streams, **options), self.name):
-            raise RestoreError(self._explain(replica, _last_error(log)))
+            raise RestoreError(self._explain(replica, last_error(log)))
         with open(pidfile, "rb") as file:
             return replica.inside.host_pid(int(file.read()))
 
@@ -85,7 +85,7 @@ def output_of(inside: Namespaces, command: Sequence[str]) -> str:
     return done.stdout + done.stderr
 
 
-def _last_error(log: str) -> str:
+def last_error(log: str) -> str:
     message = "it ended without a message"
     with suppress(OSError), open(log, "rb") as file:
         for line in file:

@@ -8,6 +8,8 @@ each replica gets the number of its own namespace in that name.
 import os
 import re
 
+from snapfs.restore.linux import processes
+
 _NAMESPACE = re.compile(rb"(?<=\0cuda-uvmfd-)\d+(?=-\d+)")
 
 
@@ -16,7 +18,10 @@ def rename(images: str, guard: int) -> None:
 
     Each name keeps its length, so the protobuf messages around it need not be encoded again.
     """
-    own = b"%d" % os.stat(f"/proc/{guard}/ns/pid").st_ino
+    # The guard of a container engine's container has no namespace of its own, so its pid serves.
+    namespace = processes.namespace(guard, "pid")
+    is_shared = namespace == processes.namespace("self", "pid")
+    own = b"%d" % (guard if is_shared or namespace is None else namespace)
     with open(os.path.join(images, "files.img"), "r+b") as file:
         renamed = _NAMESPACE.sub(lambda old: own.zfill(len(old[0]))[-len(old[0]) :], file.read())
         file.seek(0)

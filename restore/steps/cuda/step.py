@@ -111,7 +111,7 @@ class GpuStep(Step):
         if self._driver:
             from snapfs.restore.steps.cuda import sockets
 
-            sockets.rename(replica.images, replica.guard.pid)
+            sockets.rename(replica.images, replica.guard)
         if self._driver and replica.pager and (state := replica.description.gpu):
             mappings = {process.pid: process.mappings for process in state.processes}
             self._placed = replica.pager.fill_gpu_state(mappings)
@@ -243,6 +243,8 @@ class GpuStep(Step):
 
 def _choose(replica: Replica, inventory: Callable[[], "Inventory"]) -> None:
     """Choose a container's GPUs. The runtime refuses --gpus for a snapshot that had none."""
+    if replica.gpus:  # A container engine has chosen them.
+        return
     wanted = replica.plan.gpus
     if replica.plan.is_restore:
         container = replica.description.container

@@ -11,7 +11,7 @@ from snapfs.restore.dump import Dump
 from snapfs.restore.linux.processes import Process
 from snapfs.restore.replica import Replica
 from snapfs.restore.steps.hooks import HookError
-from snapfs.restore.steps.hooks.step import HookStep, warn_if_unheard
+from snapfs.restore.steps.hooks.step import HookStep
 from snapfs.restore.steps.hooks.workload import Hooks
 
 
@@ -65,7 +65,7 @@ class FirstSnapshotHookStep(HookStep):
             with self.connect(left) as hooks:
                 hooks.before_snapshot()
                 self.carry_on(hooks)
-        warn_if_unheard(replica, self._was_heard)
+        self.warn_if_unheard(replica, self._was_heard)
 
     @contextmanager
     def _ending_on_failure(self) -> Iterator[None]:

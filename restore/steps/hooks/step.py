@@ -24,7 +24,7 @@ class HookStep(Step):
 
     def begin(self, replica: Replica) -> None:
         if replica.plan.is_restore:
-            self._on_host("pre-restore", _state(replica.entry))
+            self.on_host("pre-restore", _state(replica.entry))
 
     def staged(self, replica: Replica) -> None:
         # A workload with hooks holds its own clients, and its hooks may need its other servers.
@@ -39,24 +39,27 @@ class HookStep(Step):
         if not replica.plan.is_restore:
             return
         with replica.phase("hooks"), self.connect(replica.processes()) as hooks:
-            hooks.after_restore(replica.id, replica.plan.env, hold="post-restore" in self._commands)
-            self._on_host("post-restore", _state(replica.entry))
+            self.run_after_restore(replica, hooks, hold="post-restore" in self._commands)
             hooks.admit()
-            warn_if_unheard(replica, bool(hooks))
+
+    def run_after_restore(self, replica: Replica, hooks: Hooks, *, hold: bool) -> None:
+        hooks.after_restore(replica.id, replica.plan.env, hold=hold)
+        self.on_host("post-restore", _state(replica.entry))
+        self.warn_if_unheard(replica, bool(hooks))
 
     def admit(self, replica: Replica) -> None:
         if self._is_gate_closed:
             from snapfs.restore.steps.hooks import gate
 
             # A process that has lost its parent meanwhile is now the guard's child.
-            everyone = *replica.processes(), *tree(replica.guard.pid)
+            everyone = *replica.processes(), *tree(replica.guard)
             gate.reopen({process.host for process in everyone})
 
     def stopped(self, entry: RegistryEntry) -> None:
-        self._on_host("post-stop", _state(entry) | {"exit_status": entry.status})
+        self.on_host("post-stop", _state(entry) | {"exit_status": entry.status})
 
     def before_dump(self, dump: Dump) -> None:
-        self._on_host("pre-checkpoint", _dump_state(dump))
+        self.on_host("pre-checkpoint", _dump_state(dump))
         unreachable.refuse(process.host for process in dump.processes())
         self._paused = self.connect(dump.processes())
         self._paused.before_snapshot()
@@ -77,25 +80,24 @@ class HookStep(Step):
         hooks.resume()
 
     def stored(self, dump: Dump) -> None:
-        self._on_host("post-checkpoint", _dump_state(dump))
+        self.on_host("post-checkpoint", _dump_state(dump))
 
     def finish(self, dump: Dump) -> None:
         if self._paused is not None:
             self._paused.close()
 
-    def _on_host(self, event: str, state: Mapping[str, object]) -> None:
+    def warn_if_unheard(self, replica: Replica, was_heard: bool) -> None:
+        if replica.plan.env and not was_heard:
+            log.warning(
+                "--env had no effect: a running workload gets new values only through snapfs.app. "
+                "`run --setup-env` gives them from the start, and stores them."
+            )
+
+    def on_host(self, event: str, state: Mapping[str, object]) -> None:
         if self._commands.get(event):
             from snapfs.restore.steps.hooks.host import HostHooks
 
             HostHooks(self._commands, self._deadline).run(event, state)
-
-
-def warn_if_unheard(replica: Replica, was_heard: bool) -> None:
-    if replica.plan.env and not was_heard:
-        log.warning(
-            "--env had no effect: a running workload gets new values only through snapfs.app. "
-            "`run --setup-env` gives them from the start, and stores them."
-        )
 
 
 def _state(entry: RegistryEntry) -> dict[str, object]:
