@@ -3,13 +3,12 @@
 Each start is a short-lived process of its own, so the counts live in a file that they share.
 """
 
-import fcntl
-import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, TextIO
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
+from snapfs.node import notes
 from snapfs.settings import Settings
 
 if TYPE_CHECKING:  # The library is slow to load.
@@ -20,12 +19,9 @@ _ABOUT = "Containers that were restored, started cold, snapshotted or ended by s
 
 def count(settings: Settings, event: str, reason: str = "") -> None:
     """Add one to a count. A full disk loses the count, but must not fail a container."""
-    with suppress(OSError), _locked(settings) as file:
-        counts, key = _read(file), f"{event} {reason}"
+    with suppress(OSError), notes.edited(_path(settings)) as counts:
+        key = f"{event} {reason}"
         counts[key] = counts.get(key, 0) + 1
-        file.seek(0)
-        json.dump(counts, file)
-        file.truncate()
         if os.path.isabs(settings.metrics):
             _write_textfile(os.path.join(settings.metrics, "snapfs-containers.prom"), counts)
 
@@ -40,25 +36,14 @@ class StartsCollector:
         from prometheus_client.core import CounterMetricFamily
 
         family = CounterMetricFamily("snapfs_containers", _ABOUT, labels=["event", "reason"])
-        with suppress(OSError), _locked(self._settings) as file:
-            for key, value in sorted(_read(file).items()):
+        with suppress(OSError), notes.edited(_path(self._settings)) as counts:
+            for key, value in sorted(counts.items()):
                 family.add_metric(key.split(" "), value)
         yield family
 
 
-@contextmanager
-def _locked(settings: Settings) -> Iterator[TextIO]:
-    os.makedirs(settings.state, 0o700, exist_ok=True)
-    fd = os.open(os.path.join(settings.state, "containers.json"), os.O_RDWR | os.O_CREAT, 0o600)
-    with open(fd, "r+", encoding="ascii") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield file
-
-
-def _read(file: TextIO) -> dict[str, int]:
-    with suppress(ValueError):  # The file is new, or a power cut has damaged it.
-        return dict(json.load(file))
-    return {}
+def _path(settings: Settings) -> str:
+    return os.path.join(settings.state, "containers.json")
 
 
 def _write_textfile(path: str, counts: dict[str, int]) -> None:

@@ -1,0 +1,118 @@
+"""The side of `create`: launching a supervisor, and having runc create a container cold."""
+
+import copy
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from snapfs import launcher, protocol
+from snapfs.errors import SnapfsError
+from snapfs.node.wrapper import log, supervisor
+from snapfs.node.wrapper.container import ColdStartError, Container
+from snapfs.node.wrapper.messages import Assignment, Verdict
+from snapfs.replicas.messages import Hello
+from snapfs.restore.linux import deadlines, processes, seccomp, syscalls
+from snapfs.warm.start import AWAITS_READY
+
+# How long a restore that is given up gets to end its processes.
+END_SECONDS = 10.0
+
+_NAME = "the container's supervisor"
+
+
+def restore(job: Assignment) -> None:
+    """Return once the container is restored, and waits for `start`. A failure leaves no trace."""
+    ours, its = socket.socketpair()
+    group = None
+    with ours, ours.makefile("rb") as lines:
+        try:
+            with its:
+                launcher.launch(supervisor.restore, job, [its.fileno(), 0, 1, 2], _NAME)
+            verdict = Verdict("snapfs", f"{_NAME} was killed.")
+            for line in lines:
+                if isinstance(message := protocol.decode(line, Hello | Verdict), Verdict):
+                    verdict = message
+                    break
+                with suppress(ProcessLookupError):
+                    group = os.getpgid(message.pid)
+            if verdict.reason:
+                raise ColdStartError(verdict.reason, verdict.text)
+        except Exception:
+            signal.alarm(0)
+            _undo(job, group)
+            raise
+
+
+def create_cold(command: list[str], job: Assignment) -> None:
+    """Create the container and exit, leaving a supervisor that takes its snapshot.
+
+    This returns only if nothing has been done, so that plain runc can take over.
+    """
+    from snapfs.restore.runtimes.container import runccriu
+
+    asked = job.container
+    config = copy.deepcopy(asked.config)
+    config["process"]["env"] = [*(config["process"].get("env") or ()), f"{AWAITS_READY}=1"]
+    try:
+        runccriu.configure(config, asked.bundle)
+        asked.write(config)
+    except OSError as error:
+        log.events.warning("no snapshot will be taken: %s.", error)
+        return
+    # The container inherits the filter from runc, so it adds to the container's own profile.
+    status = _create(command, seccomp.installer() if job.is_filtered else None)
+    try:
+        asked.write(asked.config)
+        if status == 0:
+            job.pid = _pid(asked)
+            launcher.launch(supervisor.cold, job, [syscalls.pidfd_open(job.pid), 0, 1, 2], _NAME)
+    except Exception as error:  # The container exists by now, and must run whatever has failed.
+        log.events.warning("no snapshot will be taken: %s.", error)
+    os._exit(status)
+
+
+def create_with_terminal(command: list[str], asked: Container, message: str) -> NoReturn:
+    """Create the container, and write a message to its terminal, which is its log."""
+    if (status := _create(command)) == 0:
+        with suppress(OSError, ValueError, SnapfsError):
+            flags = os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK
+            os.write(os.open(f"/proc/{_pid(asked)}/fd/1", flags), f"{message}\n".encode())
+    os._exit(status)
+
+
+def _create(command: list[str], prepare: Callable[[], None] | None = None) -> int:
+    # The engine may pass further descriptors, which are for the container.
+    status = subprocess.call(command, close_fds=False, preexec_fn=prepare)
+    return status if status >= 0 else 128 - status
+
+
+def _pid(asked: Container) -> int:
+    if path := asked.flags.get("pid-file"):
+        with open(path, "rb") as file:
+            return int(file.read())
+    return int(json.loads(deadlines.run([*asked.runc, "state", asked.id]).stdout)["pid"])
+
+
+def _undo(job: Assignment, group: int | None) -> None:
+    """Remove what a restore has done, whether its supervisor has failed, stalled or died."""
+    asked = job.container
+    if group is not None:
+        # The supervisor cleans up on this signal. runc and CRIU, in its group, end by themselves.
+        with suppress(ProcessLookupError):
+            os.killpg(group, supervisor.GIVE_UP)
+        deadline = time.monotonic() + END_SECONDS
+        while processes.group(group) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        with suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
+    if os.path.exists(asked.state):
+        syscalls.libc.umount2(os.fsencode(f"{asked.state}/criu-root"), syscalls.MNT_DETACH)
+        deadlines.run([*asked.runc, "delete", "--force", asked.id])
+    asked.write(asked.config)
+    job.fit.overlay.revert()
