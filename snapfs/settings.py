@@ -48,6 +48,7 @@ class Settings(NamedTuple):
     aws_profile: str = ""
     exclude: tuple[str, ...] = ()  # Files and folders that a process's snapshot doesn't carry.
     file: str = ""  # The settings file that was read, if any.
+    publish_images: bool = True  # `snapfs node` stores the layers that it had to pull.
 
 
 def load(
@@ -168,6 +169,7 @@ KEYS: dict[str, Callable[[str], object]] = {
     "workers": _workers,
     "gpu_fillers": _processes,
     "memory_check": _switch,
+    "publish_images": _switch,
     "aws_profile": _profile,
     "exclude": lambda text: _paths(filter(None, text.split(":"))),
 }

@@ -4,6 +4,7 @@ from snapfs.api.base import Verbs
 from snapfs.api.inspection import InspectionVerbs
 from snapfs.api.maintenance import MaintenanceVerbs
 from snapfs.api.mounts import MountVerbs
+from snapfs.api.node import NodeVerbs
 from snapfs.api.replicas import ReplicaVerbs
 from snapfs.api.trees import TreeVerbs
 from snapfs.api.warm import WarmVerbs
@@ -13,6 +14,7 @@ class Client(
     TreeVerbs,
     MaintenanceVerbs,
     MountVerbs,
+    NodeVerbs,
     ReplicaVerbs,
     WarmVerbs,
     InspectionVerbs,

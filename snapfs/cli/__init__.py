@@ -10,7 +10,17 @@ from collections.abc import Sequence
 
 import snapfs
 from snapfs import settings, tuning
-from snapfs.cli import completion, inspection, maintenance, mounts, output, replicas, trees, warm
+from snapfs.cli import (
+    completion,
+    inspection,
+    maintenance,
+    mounts,
+    node,
+    output,
+    replicas,
+    trees,
+    warm,
+)
 from snapfs.cli.command import Commands, formatter, overrides
 from snapfs.errors import SnapfsError
 from snapfs.telemetry import logs
@@ -22,6 +32,7 @@ GROUPS = [
     mounts,
     replicas,
     warm,
+    node,
     inspection,
     maintenance,
     completion,

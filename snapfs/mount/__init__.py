@@ -4,6 +4,7 @@ The kernel's requests arrive on a `connection`. The request `loop` passes each t
 which answers it from the reader. `wholestore` adds the NAME/TAG/ levels of a mount of a whole
 store. For `snapfs mount`, `control` starts a `keeper`, which holds the connection and replaces its
 `server` whenever that dies. A replica's supervisor serves its own mount through `embedded`.
+A Kubernetes node's mount shows `images`, takes `orders`, and runs as part of the `host`.
 
-Only `loop`, `shortcut`, `filesystem` and `wholestore` import trio and pyfuse3, which load slowly.
+Only `loop`, `shortcut` and the three filesystems import trio and pyfuse3, which load slowly.
 """

@@ -15,7 +15,7 @@ from snapfs import launcher
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
 from snapfs.mount import connection, keeper, mountinfo
 from snapfs.mount.plan import MountPlan
-from snapfs.mount.status import Facts, Status, location
+from snapfs.mount.status import KEEPER, Facts, Status, location
 from snapfs.restore.errors import RestoreError, StalledError
 from snapfs.restore.linux import deadlines
 from snapfs.restore.linux.mounttable import mounts
@@ -79,6 +79,14 @@ def unmount(state: str, path: str, *, lazy: bool) -> Facts:
         _await_end(status)
         status.remove()
         return _outcome(status)
+
+
+def running(state: str, path: str) -> Facts | None:
+    """Return the status of the mount at `path`, if a keeper holds one there."""
+    if not mountinfo.at(path) or not (status := Status.find(location(state, path))):
+        return None
+    with closing(status):
+        return status.facts() if status.holder(KEEPER) else None
 
 
 @contextmanager

@@ -63,10 +63,10 @@ class MountedTree:
         self._numbered = lru_cache(RECENT_NODES)(snapshot.node)
 
     def node(self, inode: int) -> Node:
-        return self.root if inode == self.base | ROOT else self._numbered(inode ^ self.base)
+        return self.root if inode == self.base + ROOT else self._numbered(inode - self.base)
 
     def inode(self, node: Node) -> int:
-        return self.base | (ROOT if node.ino == self.root.ino else self.snapshot.inode(node))
+        return self.base + (ROOT if node.ino == self.root.ino else self.snapshot.inode(node))
 
     def above(self, node: Node) -> int:
         if node.ino == self.root.ino:
@@ -242,14 +242,14 @@ class Filesystem(pyfuse3.Operations):
     async def _xattrs(self, inode: int) -> dict[bytes, bytes]:
         return await self._answer("stat", inode, lambda _, node: dict(node.entry.xattrs))
 
-    async def _tree(self, number: int) -> MountedTree:
-        return self._trees[number]
+    async def _tree(self, inode: int) -> MountedTree:
+        return self._trees[0]
 
     async def _answer(self, verb: str, inode: int, work: Callable[[MountedTree, Node], T]) -> T:
         """Run `work` until the reader has what it needs. Any failure is EIO for this request."""
         node = None
         try:
-            tree = await self._tree(inode >> NODE_BITS)
+            tree = await self._tree(inode)
             while True:
                 try:
                     with self._reader.nowait():

@@ -18,6 +18,7 @@ from contextlib import closing
 from typing import NoReturn
 
 from snapfs.errors import SnapfsError
+from snapfs.mount import host
 from snapfs.mount.connection import Connection
 from snapfs.mount.journal import Journal
 from snapfs.mount.plan import MountPlan
@@ -160,6 +161,8 @@ def keep(plan: MountPlan, fds: list[int]) -> None:
     logs.configure(plan.settings, timestamps=plan.detach)
     os.chdir("/")
     try:
+        if plan.node:
+            host.join()
         Keeper(plan, status).run()
     except SnapfsError as error:
         _fail(plan, status, error)

@@ -13,3 +13,5 @@ class MountPlan(Struct, frozen=True, kw_only=True):
     record: bool
     trace: str | None
     allow_other: bool
+    # Set for a node's mount of images. It tells a later service whether it can adopt this mount.
+    node: str = ""

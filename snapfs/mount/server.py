@@ -46,11 +46,12 @@ def serve(
         Reader(plan.settings) as reader,
         ThreadPoolExecutor(1, "open") as opener,
     ):
-        opening = opener.submit(_open, reader, ref, recording, not earlier.ready)
+        opening = opener.submit(_open, reader, ref, recording, not (earlier.ready or plan.node))
         # These imports are slow, so they run while the other thread waits for the store.
         with trace.span("phase", "import"):
             load_libfuse()
             from snapfs.mount.filesystem import ROOT, Filesystem, MountedTree
+            from snapfs.mount.images import ImagesFilesystem
             from snapfs.mount.loop import RequestLoop
             from snapfs.mount.push import Pusher
             from snapfs.mount.wholestore import StoreFilesystem
@@ -59,6 +60,8 @@ def serve(
         if snapshot := opening.result():
             tree = MountedTree(snapshot, snapshot.node(ROOT))
             filesystem = Filesystem(reader, tree)
+        elif plan.node:
+            filesystem = ImagesFilesystem(reader, journal)
         else:
             filesystem = StoreFilesystem(reader, journal)
         filesystem.pusher = Pusher(connection.fd, reader.fetcher.workers, BULK_CONNECTIONS)
@@ -69,7 +72,7 @@ def serve(
         ):
             loop = RequestLoop(connection.fd, filesystem)
             signal.signal(signal.SIGTERM, lambda *_: loop.stop())
-            facts = Facts(ready=True, recording=plan.record)
+            facts = Facts(ready=True, recording=plan.record, node=plan.node)
             if snapshot:
                 facts.ref, facts.id = str(ref), snapshot.id
             status.note(facts)
@@ -91,14 +94,14 @@ def serve(
             status.note(facts)
 
 
-def _open(reader: Reader, ref: Ref | None, recording: bool, first: bool) -> Snapshot | None:
+def _open(reader: Reader, ref: Ref | None, recording: bool, check: bool) -> Snapshot | None:
     if ref:
         snapshot = reader.open(ref, recording=recording)
         # Large files are mostly mounted to be read at once. Idle workers end by themselves.
         if snapshot.head.bytes >= LARGE_FILES * snapshot.head.entries:
             snapshot.expect(snapshot.head.bytes)
         return snapshot
-    if first:
+    if check:
         _check(reader)
     return None
 

@@ -142,7 +142,8 @@ class StoreFilesystem(Filesystem):
     async def _xattrs(self, inode: int) -> dict[bytes, bytes]:
         return {} if self._is_above_snapshots(inode) else await super()._xattrs(inode)
 
-    async def _tree(self, number: int) -> MountedTree:
+    async def _tree(self, inode: int) -> MountedTree:
+        number = inode >> NODE_BITS
         if number not in self._trees:
             ref = Ref.parse(self._journal[number])
             tree = await self._in_thread(partial(self._open, ref, number, self._inode(ref.name)))

@@ -4,6 +4,8 @@ The messages are declared here by their field numbers, which containerd keeps st
 is left out is skipped when it arrives. Loading this module takes about 0.1 s.
 """
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,13 +17,20 @@ from snapfs.errors import NotFoundError, SnapfsError
 
 SNAPSHOTS = "containerd.services.snapshots.v1.Snapshots"
 CONTAINERS = "containerd.services.containers.v1.Containers"
+CONTENT = "containerd.services.content.v1.Content"
 # containerd answers from its own database in a few milliseconds, unless the node is overloaded.
 DEADLINE = 5.0
 
 Message = Any  # The classes are made at run time, so a type checker knows none of their fields.
 
+_NAMESPACE = "containerd-namespace"  # The header in which a call names one.
 _Field = descriptor_pb2.FieldDescriptorProto
-_SCALARS = {"string": _Field.TYPE_STRING, "int32": _Field.TYPE_INT32, "int64": _Field.TYPE_INT64}
+_SCALARS = {
+    "bytes": _Field.TYPE_BYTES,
+    "int32": _Field.TYPE_INT32,
+    "int64": _Field.TYPE_INT64,
+    "string": _Field.TYPE_STRING,
+}
 _LABELS = "*Label"  # On the wire, a map is a list of pairs.
 
 # Each field has its number and its type. A star makes it a list.
@@ -45,7 +54,6 @@ _MESSAGES: Mapping[str, Mapping[str, tuple[int, str]]] = {
         "name": (2, "string"),
         "key": (3, "string"),
         "labels": (4, _LABELS),
-        "parent": (5, "string"),
     },
     "UpdateRequest": {"info": (2, "Info"), "update_mask": (3, "Mask")},
     "ListRequest": {"snapshotter": (1, "string"), "filters": (2, "*string")},
@@ -56,6 +64,8 @@ _MESSAGES: Mapping[str, Mapping[str, tuple[int, str]]] = {
     "Container": {"snapshotter": (6, "string"), "snapshot_key": (7, "string")},
     "ContainerRequest": {"id": (1, "string")},
     "ContainerReply": {"container": (1, "Container")},
+    "ContentRequest": {"digest": (1, "string")},
+    "ContentReply": {"data": (2, "bytes")},
 }
 
 
@@ -89,10 +99,8 @@ def chain_of(address: str, namespace: str, container_id: str) -> str:
     with _connected(address, f"the image of container {container_id[:64]}") as channel:
 
         def call(method: str, request: Message, reply: str) -> Message:
-            send = channel.unary_unary(
-                method, type(request).SerializeToString, MESSAGES[reply].FromString
-            )
-            return send(request, timeout=DEADLINE, metadata=[("containerd-namespace", namespace)])
+            send = channel.unary_unary(method, _serialize, MESSAGES[reply].FromString)
+            return send(request, timeout=DEADLINE, metadata=((_NAMESPACE, namespace),))
 
         request = MESSAGES["ContainerRequest"](id=container_id)
         container = call(f"/{CONTAINERS}/Get", request, "ContainerReply").container
@@ -104,7 +112,36 @@ def chain_of(address: str, namespace: str, container_id: str) -> str:
             chain = call(f"/{SNAPSHOTS}/Stat", request, "InfoReply").info.parent
     if not chain:
         raise NotFoundError(f"containerd didn't make container {container_id[:64]} from an image.")
-    return chain
+    return str(chain)
+
+
+def chains_of_manifest(address: str, namespace: str, manifest: str) -> list[str]:
+    """Return the chain id of each layer of an image that is being pulled, from the lowest up.
+
+    containerd has fetched the manifest and the configuration before it asks for the first layer.
+    """
+    with _connected(address, f"the layers of manifest {manifest[:80]}") as channel:
+
+        def read(digest: str) -> Any:
+            request = MESSAGES["ContentRequest"](digest=digest)
+            send = channel.unary_stream(
+                f"/{CONTENT}/Read", _serialize, MESSAGES["ContentReply"].FromString
+            )
+            parts = send(request, timeout=DEADLINE, metadata=((_NAMESPACE, namespace),))
+            return json.loads(b"".join(part.data for part in parts))
+
+        chains: list[str] = []
+        try:
+            for diff in read(read(manifest)["config"]["digest"])["rootfs"]["diff_ids"]:
+                joined = f"{chains[-1]} {diff}".encode() if chains else b""
+                chains.append(f"sha256:{hashlib.sha256(joined).hexdigest()}" if chains else diff)
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise SnapfsError(f"{manifest[:80]} is not an image's manifest: {error!r}") from None
+    return [str(chain) for chain in chains]
+
+
+def _serialize(message: Message) -> bytes:
+    return bytes(message.SerializeToString())
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from prometheus_client import CollectorRegistry, Histogram, start_http_server, write_to_textfile
 from prometheus_client.core import CounterMetricFamily, Metric
@@ -82,10 +82,6 @@ def export(
     """
     registry = CollectorRegistry()
     registry.register(collector)
-    if os.path.isabs(target):
-        outlet = _written(os.path.join(target, collector.file), registry)
-    else:
-        outlet = _served(target, registry)
     if early is None:
         trace.listeners.append(collector.observe)
     else:
@@ -93,10 +89,17 @@ def export(
         while early:
             collector.observe(early.pop())
     try:
-        with outlet:
+        with outlet(target, collector.file, registry):
             yield
     finally:
         trace.listeners.remove(collector.observe)
+
+
+def outlet(target: str, file: str, registry: CollectorRegistry) -> AbstractContextManager[None]:
+    """Serve `registry` at the address `target`, or keep `file` current in the folder `target`."""
+    if os.path.isabs(target):
+        return _written(os.path.join(target, file), registry)
+    return _served(target, registry)
 
 
 @contextmanager
