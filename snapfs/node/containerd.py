@@ -5,12 +5,14 @@ is left out is skipped when it arrives. Loading this module takes about 0.1 s.
 """
 
 import hashlib
-import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import quote
 
 import grpc
+import msgspec
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from snapfs.errors import NotFoundError, SnapfsError
@@ -18,14 +20,20 @@ from snapfs.errors import NotFoundError, SnapfsError
 SNAPSHOTS = "containerd.services.snapshots.v1.Snapshots"
 CONTAINERS = "containerd.services.containers.v1.Containers"
 CONTENT = "containerd.services.content.v1.Content"
+EVENTS = "containerd.services.events.v1.Events"
+CRI_IMAGES = "runtime.v1.ImageService"
+CRI_NAMESPACE = "k8s.io"
 # containerd answers from its own database in a few milliseconds, unless the node is overloaded.
 DEADLINE = 5.0
+MAX_DOCUMENT = 16 << 20  # Bytes in a manifest or a configuration. Real ones have a few thousand.
 
+T = TypeVar("T")
 Message = Any  # The classes are made at run time, so a type checker knows none of their fields.
 
 _NAMESPACE = "containerd-namespace"  # The header in which a call names one.
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {
+    "bool": _Field.TYPE_BOOL,
     "bytes": _Field.TYPE_BYTES,
     "int32": _Field.TYPE_INT32,
     "int64": _Field.TYPE_INT64,
@@ -64,14 +72,23 @@ _MESSAGES: Mapping[str, Mapping[str, tuple[int, str]]] = {
     "Container": {"snapshotter": (6, "string"), "snapshot_key": (7, "string")},
     "ContainerRequest": {"id": (1, "string")},
     "ContainerReply": {"container": (1, "Container")},
-    "ContentRequest": {"digest": (1, "string")},
+    "ContentRequest": {"digest": (1, "string"), "size": (3, "int64")},
     "ContentReply": {"data": (2, "bytes")},
+    "SubscribeRequest": {"filters": (1, "*string")},
+    "Envelope": {"namespace": (2, "string"), "event": (4, "Any")},
+    "Any": {"value": (2, "bytes")},
+    "RemoveEvent": {"key": (1, "string"), "snapshotter": (5, "string")},
+    "Image": {"id": (1, "string"), "repo_tags": (2, "*string"), "pinned": (8, "bool")},
+    "ImagesReply": {"images": (1, "*Image")},
+    "ImageSpec": {"image": (1, "string")},
+    "ImageRequest": {"image": (1, "ImageSpec")},
 }
 
 
-def _declare() -> dict[str, type[Message]]:
+def declare(messages: Mapping[str, Mapping[str, tuple[int, str]]]) -> dict[str, type[Message]]:
+    """Return a class for each message of a table like the one above."""
     file = descriptor_pb2.FileDescriptorProto(name="snapfs.proto", syntax="proto3")
-    for name, fields in _MESSAGES.items():
+    for name, fields in messages.items():
         message = file.message_type.add(name=name)
         for field_name, (number, kind) in fields.items():
             label = _Field.LABEL_REPEATED if kind.startswith("*") else _Field.LABEL_OPTIONAL
@@ -83,12 +100,11 @@ def _declare() -> dict[str, type[Message]]:
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return {
-        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
-        for name in _MESSAGES
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in messages
     }
 
 
-MESSAGES = _declare()
+MESSAGES = declare(_MESSAGES)
 
 
 def chain_of(address: str, namespace: str, container_id: str) -> str:
@@ -96,20 +112,13 @@ def chain_of(address: str, namespace: str, container_id: str) -> str:
 
     `address` is the path of containerd's socket, and `namespace` is one of containerd's.
     """
-    with _connected(address, f"the image of container {container_id[:64]}") as channel:
-
-        def call(method: str, request: Message, reply: str) -> Message:
-            send = channel.unary_unary(method, _serialize, MESSAGES[reply].FromString)
-            return send(request, timeout=DEADLINE, metadata=((_NAMESPACE, namespace),))
-
+    with connected(address, f"the image of container {container_id[:64]}") as channel:
         request = MESSAGES["ContainerRequest"](id=container_id)
-        container = call(f"/{CONTAINERS}/Get", request, "ContainerReply").container
+        found = _call(channel, namespace, f"{CONTAINERS}/Get", request, "ContainerReply").container
         chain = ""
-        if container.snapshot_key:
-            request = MESSAGES["KeyRequest"](
-                snapshotter=container.snapshotter, key=container.snapshot_key
-            )
-            chain = call(f"/{SNAPSHOTS}/Stat", request, "InfoReply").info.parent
+        if found.snapshot_key:
+            request = MESSAGES["KeyRequest"](snapshotter=found.snapshotter, key=found.snapshot_key)
+            chain = _call(channel, namespace, f"{SNAPSHOTS}/Stat", request, "InfoReply").info.parent
     if not chain:
         raise NotFoundError(f"containerd didn't make container {container_id[:64]} from an image.")
     return str(chain)
@@ -120,38 +129,100 @@ def chains_of_manifest(address: str, namespace: str, manifest: str) -> list[str]
 
     containerd has fetched the manifest and the configuration before it asks for the first layer.
     """
-    with _connected(address, f"the layers of manifest {manifest[:80]}") as channel:
+    with connected(address, f"the layers of manifest {manifest[:80]}") as channel:
+        configuration = _read(channel, namespace, manifest, _Manifest).config.digest
+        return _chains(channel, namespace, configuration)
 
-        def read(digest: str) -> Any:
-            request = MESSAGES["ContentRequest"](digest=digest)
-            send = channel.unary_stream(
-                f"/{CONTENT}/Read", _serialize, MESSAGES["ContentReply"].FromString
-            )
-            parts = send(request, timeout=DEADLINE, metadata=((_NAMESPACE, namespace),))
-            return json.loads(b"".join(part.data for part in parts))
 
-        chains: list[str] = []
-        try:
-            for diff in read(read(manifest)["config"]["digest"])["rootfs"]["diff_ids"]:
-                joined = f"{chains[-1]} {diff}".encode() if chains else b""
-                chains.append(f"sha256:{hashlib.sha256(joined).hexdigest()}" if chains else diff)
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise SnapfsError(f"{manifest[:80]} is not an image's manifest: {error!r}") from None
-    return [str(chain) for chain in chains]
+def remove_images(address: str, chain: str) -> list[str]:
+    """Remove each of kubelet's images that has this layer, and return their names.
+
+    Containers that were made from them keep running. An image that is pinned stays.
+    """
+    removed = []
+    with connected(address, f"the images with layer {chain}") as channel:
+        call = partial(_call, channel, CRI_NAMESPACE)
+        listing = call(f"{CRI_IMAGES}/ListImages", MESSAGES["Empty"](), "ImagesReply")
+        for image in listing.images:
+            with suppress(NotFoundError):
+                # An image's id is the digest of its configuration.
+                if not image.pinned and chain in _chains(channel, CRI_NAMESPACE, image.id):
+                    request = MESSAGES["ImageRequest"](image={"image": image.id})
+                    call(f"{CRI_IMAGES}/RemoveImage", request, "Empty")
+                    removed.append([*image.repo_tags, image.id][0])
+    return removed
+
+
+def removals(channel: grpc.Channel) -> Iterator[Message]:
+    """Yield an event for each of kubelet's snapshots that is removed, until the channel closes."""
+    request = MESSAGES["SubscribeRequest"](filters=['topic=="/snapshot/remove"'])
+    send = channel.unary_stream(f"/{EVENTS}/Subscribe", _serialize, MESSAGES["Envelope"].FromString)
+    for envelope in send(request, wait_for_ready=True):
+        if envelope.namespace == CRI_NAMESPACE:
+            yield MESSAGES["RemoveEvent"].FromString(envelope.event.value)
+
+
+def open_channel(address: str) -> grpc.Channel:
+    options = [
+        ("grpc.enable_http_proxy", 0),  # It would apply even to a Unix socket.
+        ("grpc.default_authority", "localhost"),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        # Otherwise a new channel shares another's pause after a failure to connect.
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+    return grpc.insecure_channel(f"unix:{quote(address.removeprefix('unix://'))}", options)
+
+
+@contextmanager
+def connected(address: str, subject: str) -> Iterator[grpc.Channel]:
+    """Yield a channel to containerd. A call that fails in the block raises `SnapfsError`."""
+    try:
+        with open_channel(address) as channel:
+            yield channel
+    except grpc.RpcError as error:
+        kind = NotFoundError if error.code() == grpc.StatusCode.NOT_FOUND else SnapfsError
+        raise kind(f"containerd at {address} didn't name {subject}: {error.details()}") from None
+
+
+class _Descriptor(msgspec.Struct):
+    digest: str
+
+
+class _Manifest(msgspec.Struct):
+    config: _Descriptor
+
+
+class _Rootfs(msgspec.Struct):
+    diff_ids: list[str] | None = None
+
+
+class _Configuration(msgspec.Struct):
+    rootfs: _Rootfs
+
+
+def _chains(channel: grpc.Channel, namespace: str, configuration: str) -> list[str]:
+    chains: list[str] = []
+    for diff in _read(channel, namespace, configuration, _Configuration).rootfs.diff_ids or ():
+        joined = f"{chains[-1]} {diff}".encode() if chains else b""
+        chains.append(f"sha256:{hashlib.sha256(joined).hexdigest()}" if chains else diff)
+    return chains
+
+
+def _read(channel: grpc.Channel, namespace: str, digest: str, shape: type[T]) -> T:
+    """Read a document from containerd's content store."""
+    send = channel.unary_stream(f"/{CONTENT}/Read", _serialize, MESSAGES["ContentReply"].FromString)
+    request = MESSAGES["ContentRequest"](digest=digest, size=MAX_DOCUMENT)
+    try:
+        parts = send(request, timeout=DEADLINE, metadata=((_NAMESPACE, namespace),))
+        return msgspec.json.decode(b"".join(part.data for part in parts), type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise NotFoundError(f"{digest[:80]} doesn't describe an image: {error}") from None
+
+
+def _call(channel: grpc.Channel, namespace: str, method: str, request: Message, reply: str) -> Any:
+    send = channel.unary_unary(f"/{method}", _serialize, MESSAGES[reply].FromString)
+    return send(request, timeout=DEADLINE, metadata=((_NAMESPACE, namespace),))
 
 
 def _serialize(message: Message) -> bytes:
     return bytes(message.SerializeToString())
-
-
-@contextmanager
-def _connected(address: str, subject: str) -> Iterator[grpc.Channel]:
-    path = address.removeprefix("unix://")
-    # gRPC would send even a Unix socket's calls to the proxy that the environment names.
-    options = [("grpc.enable_http_proxy", 0), ("grpc.default_authority", "localhost")]
-    try:
-        with grpc.insecure_channel(f"unix:{path}", options) as channel:
-            yield channel
-    except grpc.RpcError as error:
-        kind = NotFoundError if error.code() == grpc.StatusCode.NOT_FOUND else SnapfsError
-        raise kind(f"containerd at {path} didn't name {subject}: {error.details()}") from None
