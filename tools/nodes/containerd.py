@@ -142,12 +142,12 @@ class Containerd:
         """Import the one image of an OCI layout as HOST/NAME:TAG without a registry."""
         index = json.loads((layout / "index.json").read_text())
         index["manifests"][0]["annotations"] = {"io.containerd.image.name": name}
-        with tempfile.TemporaryDirectory(dir=self.node.folder) as folder:
+        with tempfile.TemporaryDirectory(dir=self.node.path("/var/tmp")) as folder:
             Path(folder, "index.json").write_text(json.dumps(index))
             with tarfile.open(f"{folder}/image.tar", "w") as archive:
                 for path in (layout / "oci-layout", layout / "blobs", Path(folder, "index.json")):
                     archive.add(path, path.name)
-            self.ctr("images", "import", f"{folder}/image.tar")
+            self.ctr("images", "import", f"/var/tmp/{Path(folder).name}/image.tar")
         self.daemon.wait_for(lambda: self.cri.image(name))
         return name
 

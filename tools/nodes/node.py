@@ -134,9 +134,13 @@ class Node:
         return daemon
 
     @contextmanager
-    def network(self):
-        """Put this thread in the node's network. Its new sockets and children stay there."""
-        with open("/proc/thread-self/ns/net") as own, open(f"/proc/{self.pid}/ns/net") as nodes:
+    def network(self, pid: int = 1):
+        """Put this thread in the network of the node, or of one of its processes.
+
+        The sockets and children that the thread makes meanwhile stay there.
+        """
+        namespace = self.path(f"/proc/{pid}/ns/net")
+        with open("/proc/thread-self/ns/net") as own, open(namespace) as nodes:
             syscalls.setns(nodes.fileno(), syscalls.CLONE_NEWNET)
             try:
                 yield
@@ -195,6 +199,13 @@ class Daemon:
                 return int(Path(f"/proc/{parent}/task/{parent}/children").read_text())
             time.sleep(0.005)
         return None
+
+    def poll(self) -> int | None:
+        return self._process.poll()
+
+    @property
+    def returncode(self) -> int | None:
+        return self._process.returncode
 
     def running(self) -> bool:
         return self._process.poll() is None
