@@ -16,6 +16,8 @@ from pathlib import Path
 from tools.certificates import Certificates
 from tools.servers import free_ports
 
+# Where tools/setup unpacks the registry. Installing its package would start a daemon.
+PROGRAMS = Path(__file__).resolve().parent.parent / ".tools" / "registry"
 USER, PASSWORD = "snapfs-test", "snapfs-test-password"
 # The registry takes only bcrypt, which Python lacks. This is PASSWORD at the lowest cost.
 _HASH = "$2a$04$snapfssnapfssnapfssnaevNj1tJ7l8ya./VbAIQqKDd1OcW2dIKS"
@@ -109,6 +111,6 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 def _require(program: str) -> str:
-    if path := shutil.which(program):
+    if path := shutil.which(program) or shutil.which(program, path=PROGRAMS):
         return path
-    raise FileNotFoundError(f"{program} is not on PATH. Run tools/setup to install it.")
+    raise FileNotFoundError(f"{program} is missing. Run tools/setup to install it.")
