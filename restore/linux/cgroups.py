@@ -1,34 +1,54 @@
-"""Removing a container's cgroups, which are all that outlives the replica's namespaces."""
+"""Finding and removing cgroups. A container's are all that outlives the replica's namespaces."""
 
 import contextlib
 import errno
 import os
-import re
 import time
+
+from snapfs.restore.linux.mounttable import MountEntry, mounts
+
+ROOT = "/sys/fs/cgroup"
 
 # A cgroup stays busy until the kernel has finished with its last process, which may have had
 # gigabytes to unmap.
 BUSY_SECONDS = 30.0
 
 
-def candidates(name: str) -> list[str]:
-    """Return every place where runc, started from this process, may make the cgroup `name`.
+def hierarchies(pid: int | str = "self") -> list[MountEntry]:
+    """Return the cgroup mounts that a process sees at `ROOT`, or in the folders just below it.
 
-    The name is relative, which keeps the container within our own limits. runc makes such a cgroup
-    below ours in version 1, and beside ours in version 2.
+    With cgroup v2, that is one mount. With v1 there are several, and one may be of version 2.
     """
-    with open("/proc/self/cgroup", encoding="utf-8") as file:
-        ours = {line.rstrip("\n").split(":", 2)[2] for line in file}
-    with open("/proc/self/mountinfo", encoding="utf-8", errors="surrogateescape") as file:
-        mounts = re.findall(r"^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup2? ", file.read(), re.MULTILINE)
-    return sorted(
-        {
-            os.path.normpath(f"{mountpoint}/{parent.removeprefix(root)}/{name}")
-            for root, mountpoint in mounts
-            for path in ours
-            for parent in (path, os.path.dirname(path))
-        }
-    )
+    visible = {mount.path: mount for mount in mounts(pid)}
+    if ROOT in visible and visible[ROOT].type == "cgroup2":
+        return [visible[ROOT]]
+    below = (mount for path, mount in visible.items() if os.path.dirname(path) == ROOT)
+    return [mount for mount in below if mount.type in ("cgroup", "cgroup2")]
+
+
+def is_unified(found: list[MountEntry]) -> bool:
+    """Tell whether these hierarchies are those of a worker that has only cgroup v2."""
+    return [mount.path for mount in found] == [ROOT]
+
+
+def lineage(hierarchy: MountEntry, pid: int | str = "self") -> list[str]:
+    """Return the folder of a process's cgroup, and then those of its ancestors.
+
+    The list is empty if the mount is of a part of the hierarchy that the process is not in.
+    """
+    with open(f"/proc/{pid}/cgroup", "rb") as file:
+        rows = [os.fsdecode(line[:-1]).split(":", 2) for line in file]
+    options = hierarchy.options.split(",") if hierarchy.type == "cgroup" else [""]
+    path = next((path for _, names, path in rows if names.split(",")[0] in options), "")
+    names = [name for name in path.removeprefix(hierarchy.root).split("/") if name]
+    if not f"{path}/".startswith(f"{hierarchy.root.rstrip('/')}/") or not path or ".." in names:
+        return []
+    return [os.path.join(hierarchy.path, *names[:depth]) for depth in range(len(names), -1, -1)]
+
+
+def of_process(pid: int | str) -> list[str]:
+    """Return the folder of a process's cgroup in each hierarchy that is mounted here."""
+    return [folder for mount in hierarchies() for folder in lineage(mount, pid)[:1]]
 
 
 def remove(paths: list[str]) -> None:

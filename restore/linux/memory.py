@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 # Version 1 writes "no limit" as a number just under 2^63.
-_UNLIMITED = 1 << 62
+UNLIMITED = 1 << 62
 # The counters in memory.stat for memory that, unlike the page cache, the kernel can't simply drop.
 # They include shared memory and tmpfs.
 _UNRECLAIMABLE = ("active_anon", "inactive_anon", "unevictable")
@@ -53,17 +53,17 @@ def room(proc: str = "/proc") -> Room:
         if cgroup.version == 1:
             stat = counters(f"{folder}/memory.stat")
             # These limits include those of ancestors that a cgroup namespace hides.
-            if (limit := stat.get("hierarchical_memory_limit", _UNLIMITED)) >= _UNLIMITED:
+            if (limit := stat.get("hierarchical_memory_limit", UNLIMITED)) >= UNLIMITED:
                 break
             held = sum(stat.get(f"total_{name}", 0) for name in _UNRECLAIMABLE)
             ram.append(Room(limit - held, folder))
-            limit = stat.get("hierarchical_memsw_limit", _UNLIMITED)
+            limit = stat.get("hierarchical_memsw_limit", UNLIMITED)
             both.append(Room(limit - held - stat.get("total_swap", 0), folder))
             continue
-        if (limit := _number(f"{folder}/memory.max")) < _UNLIMITED:
+        if (limit := _number(f"{folder}/memory.max")) < UNLIMITED:
             stat = counters(f"{folder}/memory.stat")
             ram.append(Room(limit - sum(stat.get(name, 0) for name in _UNRECLAIMABLE), folder))
-        if (limit := _number(f"{folder}/memory.swap.max")) < _UNLIMITED:
+        if (limit := _number(f"{folder}/memory.swap.max")) < UNLIMITED:
             swap.append(max(limit - _number(f"{folder}/memory.swap.current"), 0))
     totals = [*(Room(size + min(swap), folder) for size, folder in ram), *both]
     size, tightest = min(totals, key=lambda total: total.bytes)
@@ -84,7 +84,7 @@ def counters(path: str) -> dict[str, int]:
 
 def _number(path: str) -> int:
     text = _text(path).strip()
-    return int(text) if text.isdigit() else _UNLIMITED  # An unset limit is "max", or has no file.
+    return int(text) if text.isdigit() else UNLIMITED  # An unset limit is "max", or has no file.
 
 
 def _text(path: str) -> str:

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from snapfs.restore.criu import images
 from snapfs.restore.criu import program as criu
 from snapfs.restore.dump import Dump
-from snapfs.restore.linux import cgroups, memory
+from snapfs.restore.linux import cgroups
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
-from snapfs.restore.runtimes.container import foreign, runccriu
+from snapfs.restore.runtimes.container import foreign, placement, runccriu
 from snapfs.restore.runtimes.container.bundle import Bundle, add_rootfs
 from snapfs.restore.runtimes.container.oci import OciRuntime
 
@@ -26,6 +26,7 @@ class RuncRuntime(OciRuntime):
 
     _bundle: Bundle
     _files: list[images.OpenFile]  # The files that the dumped container had open.
+    _limits: str | None  # The cgroup that the container is shown in place of its own.
 
     def start(self, replica: Replica) -> int:
         bundle = self._configure(replica)
@@ -50,7 +51,10 @@ class RuncRuntime(OciRuntime):
 
     def restore(self, replica: Replica) -> int:
         bundle = self._bundle
-        with runccriu.restoring(replica, bundle.config, bundle.path, self._files) as call:
+        restoring = runccriu.restoring(
+            replica, bundle.config, bundle.path, self._files, self._limits
+        )
+        with restoring as call:
             pid = self.launch(replica, bundle, call[0], env=call[1])
         # The pipes must belong to the container's user, so that it can open /dev/stdout. runc
         # changes their owner only at a cold start.
@@ -96,16 +100,12 @@ class RuncRuntime(OciRuntime):
         self.program()  # If runc is missing, the start fails before anything is mounted.
         self._bundle = bundle = Bundle(replica.folder)
         settings = bundle.configure(replica, self.rootfs)
-        config, name = bundle.config, f"snapfs-{replica.id}"
+        config = bundle.config
         runccriu.configure(config, bundle.path)
-        config["linux"]["cgroupsPath"] = name
         if settings.own_network:
             # The dump expects a network namespace to be passed in, so it gets the replica's.
             config["linux"]["namespaces"].append({"type": "network", "path": "/proc/self/ns/net"})
-        replica.entry.notes.cgroups = cgroups.candidates(name)
-        # runc puts the container's cgroup below or beside ours.
-        replica.oom.cgroups = [os.path.join(at, name) for at in memory.own_cgroup().folders[:2]]
-        replica.save()
+        self._limits = placement.place(replica, config, bundle.path)
         return bundle
 
 

@@ -13,7 +13,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
@@ -26,7 +26,7 @@ from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import deadlines, syscalls
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
-from snapfs.restore.runtimes.container import added, labels, spec, volumes
+from snapfs.restore.runtimes.container import added, labels, names, spec, volumes
 
 if TYPE_CHECKING:
     from snapfs.restore.gpuchoice import GpuChoice
@@ -97,8 +97,7 @@ class Bundle:
         replica.cleanup.callback(syscalls.libc.umount2, os.fsencode(self.path), MNT_DETACH)
         mounts = volumes.mounts(kept.volumes)
         if kept.host_names:
-            taken = {mount["destination"] for mount in mounts}
-            config["mounts"] += [m for m in self._name_files() if m["destination"] not in taken]
+            config["mounts"] += self._name_files(replica, [m["destination"] for m in mounts])
         config["mounts"] += mounts
         if replica.gpus:
             self._add_gpus(kept, replica.gpus)
@@ -139,17 +138,14 @@ class Bundle:
         with open(os.path.join(self.path, "config.json"), "w", encoding="ascii") as file:
             json.dump(self.config, file)
 
-    def _name_files(self) -> list[Json]:
-        """Return mounts of `hosts` and `resolv.conf` that resolve names as the worker does."""
-        own = {"hosts": f"\n127.0.0.1 localhost {spec.HOSTNAME}\n".encode(), "resolv.conf": b""}
-        for name, more in own.items():
-            with open(os.path.join(self.path, name), "wb") as file:
-                os.fchmod(file.fileno(), 0o644)
-                if os.path.isfile(f"/etc/{name}"):
-                    with open(f"/etc/{name}", "rb") as original:
-                        file.write(original.read())
-                file.write(more)
-        return [spec.bind(os.path.join(self.path, name), f"/etc/{name}") for name in own]
+    def _name_files(self, replica: Replica, taken: Collection[str]) -> Iterator[Json]:
+        """Yield mounts of `hosts` and `resolv.conf`, except where a volume has `taken` the path."""
+        for name, content in (("hosts", names.hosts), ("resolv.conf", names.resolver)):
+            if f"/etc/{name}" not in taken:
+                with open(path := os.path.join(self.path, name), "wb") as file:
+                    os.fchmod(file.fileno(), 0o644)
+                    file.write(content(f"/proc/{replica.inside.guard}/ns/net"))
+                yield spec.bind(path, f"/etc/{name}")
 
     def _add_gpus(self, kept: ContainerSettings, choice: "GpuChoice") -> None:
         # This is imported here so that a start without GPUs doesn't pay for it.
@@ -178,6 +174,8 @@ def _new_settings(replica: Replica, rootfs: Rootfs) -> ContainerSettings:
     if plan.seccomp:
         config["linux"]["seccomp"] = plan.seccomp
     by_target = {volume.target: volume for volume in plan.volumes}
+    if plan.runtime == "runc":  # gVisor has a kernel of its own, whose cgroups limit nothing.
+        spec.show_cgroups(config, list(by_target))
     return ContainerSettings(spec=config, volumes=list(by_target.values()), host_names=True)
 
 

@@ -1,7 +1,7 @@
 """Dumping and restoring through runc, whether snapfs or a container engine wrote the bundle.
 
 runc has flags for only a few of CRIU's options. It looks for CRIU on its PATH, so snapfs puts a
-two-line wrapper script there that adds the other options.
+short wrapper script there that adds the other options.
 """
 
 import json
@@ -18,7 +18,7 @@ from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.replica import Replica
 from snapfs.restore.runtimes import locks, sockets, strays
-from snapfs.restore.runtimes.container import spec
+from snapfs.restore.runtimes.container import cgroupview, spec
 
 _CRIU_FLAGS = (
     *criu.COMMON_FLAGS,
@@ -51,14 +51,19 @@ def adapt_images(replica: Replica) -> list[images.OpenFile]:
 
 @contextmanager
 def restoring(
-    replica: Replica, config: Json, bundle: str, files: list[images.OpenFile]
+    replica: Replica,
+    config: Json,
+    bundle: str,
+    files: list[images.OpenFile],
+    limits: str | None = None,
 ) -> Iterator[tuple[list[str], dict[str, str]]]:
     """Yield the arguments and the environment with which the block must run `runc restore`.
 
-    If the block raises `RestoreError`, the cause from CRIU's log takes its place.
+    If the block raises `RestoreError`, the cause from CRIU's log takes its place. The container
+    gets the cgroup mounts and the cgroup namespace that `config` asks for. `limits` is as in
+    `cgroupview.adapt`.
     """
     inherited = [f"--inherit-fd=fd[{fd}]:{name}" for fd, name in enumerate(streams.NAMES)]
-    environment = os.environ | {"PATH": _with_criu(bundle, inherited)}
     arguments = [
         *("restore", *_RUNC_FLAGS, "--image-path", replica.images, "--work-path", replica.work),
         *(["--lazy-pages"] if replica.pager else []),
@@ -69,8 +74,9 @@ def restoring(
         sockets.adapted(replica, files, locate),
         locks.watched(replica, files, locate),
     ):
+        launcher = cgroupview.adapt(replica, config, files, limits)
         try:
-            yield arguments, environment
+            yield arguments, os.environ | {"PATH": _with_criu(bundle, inherited, launcher)}
         except RestoreError:
             if os.path.exists(log):  # runc's own message doesn't give the cause.
                 raise criu.failure("restore the container", log, replica.logs) from None
@@ -124,14 +130,19 @@ def _in_volume(config: Json, path: bytes) -> bytes | None:
     return None
 
 
-def _with_criu(folder: str, flags: Sequence[str]) -> str:
+def _with_criu(folder: str, flags: Sequence[str], launcher: Sequence[str] = ()) -> str:
     """Write a `criu` wrapper that adds `flags`, and return a PATH that finds it.
 
-    The PATH works only for a process whose working directory is `folder`.
+    `launcher` is a command through which CRIU is started. The PATH works only for a process whose
+    working directory is `folder`.
     """
     os.makedirs(programs := os.path.join(folder, "bin"), exist_ok=True)
     command = shlex.join([criu.find(), *_CRIU_FLAGS, *flags])
-    os.chmod(_write(programs, "criu", f'#!/bin/sh\nexec {command} "$@"\n'), 0o700)
+    script = f'exec {command} "$@"\n'
+    if launcher:
+        # runc first asks for CRIU's version, which needs no launcher. The real call is `swrk 3`.
+        script = f'[ "$2" = 3 ] && exec {shlex.join(launcher)} {command} "$@"\n{script}'
+    os.chmod(_write(programs, "criu", f"#!/bin/sh\n{script}"), 0o700)
     # The path goes through /proc because `folder` may contain a colon, which PATH can't hold.
     return f"/proc/self/cwd/bin:{os.environ.get('PATH', os.defpath)}"
 

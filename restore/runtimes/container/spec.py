@@ -32,6 +32,7 @@ _MOUNTS = (
     ("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
     ("/sys", "sysfs", "nosuid,noexec,nodev,ro"),
 )
+_CGROUPS = "/sys/fs/cgroup"
 _MASKED = ("/proc/acpi", "/proc/kcore", "/proc/keys", "/proc/timer_list", "/sys/firmware")
 _READ_ONLY = ("/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger")
 # The keys of a configuration's "linux" section that mean the same on every worker.
@@ -72,6 +73,16 @@ def from_image(image: ImageSettings, command: Sequence[str], read: Callable[[str
             "readonlyPaths": list(_READ_ONLY),
         },
     }
+
+
+def show_cgroups(config: Json, volumes: Sequence[str]) -> None:
+    """Mount the container's cgroups, unless one of the `volumes` has a path above or below them."""
+    paths = [f"{path}/" for path in volumes]
+    if not any(path.startswith(f"{_CGROUPS}/") or _CGROUPS.startswith(path) for path in paths):
+        options = ["nosuid", "noexec", "nodev", "ro"]
+        config["mounts"].append(
+            {"destination": _CGROUPS, "type": "cgroup", "source": "cgroup", "options": options}
+        )
 
 
 def python_name(search_path: str, read: Callable[[str], bytes]) -> str:
