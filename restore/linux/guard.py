@@ -6,7 +6,6 @@ the workload before it exits. It is also the init of the replica's PID namespace
 itself, the kernel kills the workload while the supervisor still holds the descriptors.
 """
 
-import fcntl
 import gc
 import logging
 import os
@@ -20,7 +19,7 @@ from typing import NoReturn
 
 from snapfs.restore.errors import RestoreError, StalledError
 from snapfs.restore.linux import deadlines, processes, syscalls
-from snapfs.restore.linux.namespaces import Namespaces
+from snapfs.restore.linux.namespaces import Namespaces, raise_loopback
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +29,6 @@ _SKIP_PIDS, _WATCH = range(2)
 _COMMAND = struct.Struct("=ii")
 _MAX_REPLY = 4096
 _FDS_PER_MESSAGE = 253  # The kernel passes at most this many descriptors in one message.
-
-_INTERFACE_FLAGS = struct.Struct("=16sh22x")
-_SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP = 0x8913, 0x8914, 1
 
 
 class Guard:
@@ -260,7 +256,4 @@ def _join_network(path: str) -> None:
         ) from error
     os.close(fd)
     # CRIU fails while the loopback interface is down, as it is in a new namespace.
-    with socket.socket(type=socket.SOCK_DGRAM) as any_socket:
-        current = fcntl.ioctl(any_socket, _SIOCGIFFLAGS, _INTERFACE_FLAGS.pack(b"lo", 0))
-        flags = _INTERFACE_FLAGS.unpack(current)[1] | _IFF_UP
-        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, _INTERFACE_FLAGS.pack(b"lo", flags))
+    raise_loopback()

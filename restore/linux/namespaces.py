@@ -6,7 +6,10 @@ of the process stays outside.
 """
 
 import errno
+import fcntl
 import os
+import socket
+import struct
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +22,9 @@ from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import deadlines, processes, syscalls
 
 T = TypeVar("T")
+
+_INTERFACE_FLAGS = struct.Struct("=16sh22x")
+_SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP = 0x8913, 0x8914, 1
 
 
 class Namespaces:
@@ -120,6 +126,8 @@ class NetworkOnly(Namespaces):
 
     def call(self, function: Callable[[], T]) -> T:
         with entered("net", self._path):
+            if self._path is None:
+                raise_loopback()
             return function()
 
     def spawn(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
@@ -140,6 +148,14 @@ def entered(kind: Literal["ipc", "net", "uts"], path: str | None) -> Iterator[No
             yield
         finally:
             syscalls.setns(previous.fileno(), flag)
+
+
+def raise_loopback() -> None:
+    """Bring up the loopback interface of this thread's network namespace."""
+    with socket.socket(type=socket.SOCK_DGRAM) as any_socket:
+        current = fcntl.ioctl(any_socket, _SIOCGIFFLAGS, _INTERFACE_FLAGS.pack(b"lo", 0))
+        flags = _INTERFACE_FLAGS.unpack(current)[1] | _IFF_UP
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, _INTERFACE_FLAGS.pack(b"lo", flags))
 
 
 @contextmanager

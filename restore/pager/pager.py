@@ -136,6 +136,10 @@ class Pager:
         restored = self._restored.values()
         return self.lazy_bytes - sum(space.missing_bytes + space.lent_bytes for space in restored)
 
+    def restored_pids(self) -> list[int]:
+        """Return the host pids of the processes that CRIU has restored so far, and that live."""
+        return [pid for pid, _ in filter(processes.still_runs, self._roots[1:])]
+
     def listen(self, work: str) -> None:
         """Start the pager's threads, which wait for a CRIU whose work folder is `work`."""
         listener = sockets.listen(work, _SOCKET)

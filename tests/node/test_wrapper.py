@@ -46,8 +46,9 @@ def pods(cluster):
 
 def test_a_restored_pod_has_logs_exec_limits_stats_and_exit_codes(pods):
     restores = pods.counted("restored")
-    first = pods.first(memory=300 << 20)
-    second = pods.restored(memory=200 << 20)
+    security = {"seccomp": {"profile_type": "RuntimeDefault"}, "no_new_privs": True}
+    first = pods.first(memory=300 << 20, security=security)
+    second = pods.restored(memory=200 << 20, security=security)
     assert ask(second, "BORN") == ask(first, "BORN")
     assert ask(second, "socket.gethostname()") == second.pod.name != first.pod.name
     assert second.exec("cat", "/proc/sys/kernel/hostname").stdout == f"{second.pod.name}\n"
@@ -68,7 +69,7 @@ def test_a_restored_pod_has_logs_exec_limits_stats_and_exit_codes(pods):
     assert second.stats().memory.working_set_bytes.value > before + (30 << 20)
     assert second.stop() == 42 == first.stop()
 
-    third = pods.restored(memory=200 << 20)
+    third = pods.restored(memory=200 << 20, security=security)
     with pytest.raises(OSError):
         ask(third, "len(b'x' * (400 << 20))")
     assert third.wait() == 137

@@ -7,6 +7,7 @@ out by name, and one that this release doesn't know is part of the key.
 
 import os
 import re
+import stat
 
 from msgspec import Struct
 
@@ -58,6 +59,7 @@ def of(container: Container, options: Options) -> Fit:
         "the namespace": container.namespace,
         "the image": root.image,
         "the command": [process["args"], process["cwd"]],
+        "the standard input": stat.S_IFMT(os.fstat(0).st_mode),
         "the ready check": options.ready,
         "the security context": _security(container),
         "the mounts": sorted(map(_mount, config.get("mounts") or ())),

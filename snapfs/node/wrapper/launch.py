@@ -103,16 +103,26 @@ def _undo(job: Assignment, group: int | None) -> None:
     """Remove what a restore has done, whether its supervisor has failed, stalled or died."""
     asked = job.container
     if group is not None:
-        # The supervisor cleans up on this signal. runc and CRIU, in its group, end by themselves.
-        with suppress(ProcessLookupError):
-            os.killpg(group, supervisor.GIVE_UP)
-        deadline = time.monotonic() + END_SECONDS
-        while processes.group(group) and time.monotonic() < deadline:
-            time.sleep(0.005)
-        with suppress(ProcessLookupError):
-            os.killpg(group, signal.SIGKILL)
+        _end_group(group)
     if os.path.exists(asked.state):
         syscalls.libc.umount2(os.fsencode(f"{asked.state}/criu-root"), syscalls.MNT_DETACH)
         deadlines.run([*asked.runc, "delete", "--force", asked.id])
     asked.write(asked.config)
     job.fit.overlay.revert()
+
+
+def _end_group(group: int) -> None:
+    """End the supervisor's process group, which has runc and CRIU too, and what they restore."""
+    with suppress(ProcessLookupError):
+        os.killpg(group, supervisor.GIVE_UP)
+    deadline = time.monotonic() + END_SECONDS
+    while (members := processes.group(group)) and time.monotonic() < deadline:
+        # Once the restored processes are dead, runc and CRIU clean up and exit by themselves.
+        for process in (process for member in members for process in processes.tree(member)):
+            if processes.pids(process.host)[1:]:
+                with suppress(ProcessLookupError):
+                    os.kill(process.host, signal.SIGKILL)
+        time.sleep(0.005)
+    if members:
+        with suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)

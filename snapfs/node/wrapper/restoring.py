@@ -133,6 +133,7 @@ class Restoring:
             filters.allow_speculation(replica.images)
             self._holder = DescriptorHolder(replica.inside)
             self._entry.notes.holder = processes.identify(self._holder.sleeper.pid)
+            replica.save()
             stages.start_pager(replica, memories, self._recorder, self._holder)
         for step in self._steps:
             step.staged(replica)
@@ -252,11 +253,10 @@ class Restoring:
         assert self._snapshot
         replica, began = self._replica, time.monotonic()
         if is_recording and self._job.options.ready:
+            replica.plan = msgspec.structs.replace(
+                replica.plan, ready=self._job.options.ready, ready_timeout=RECORDING_SECONDS
+            )
             with suppress(SnapfsError, RestoreError):
-                check = msgspec.structs.replace(
-                    replica.plan, ready=self._job.options.ready, ready_timeout=RECORDING_SECONDS
-                )
-                replica.plan = check
                 readiness.await_check(replica, self._runtime, self._has_exited)
         if not self._has_exited(began + RECORDING_SECONDS - time.monotonic()):
             from snapfs.node.wrapper import imageset
@@ -294,6 +294,10 @@ class Restoring:
         if self._pidfd is not None and self._is_guarded:
             with suppress(ProcessLookupError):
                 syscalls.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+        elif self._pidfd is None and self._replica.pager:  # CRIU may be waiting for a page.
+            for pid in self._replica.pager.restored_pids():
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
         if self._opening:
             self._opening.cancel()
 

@@ -22,7 +22,7 @@ from snapfs.restore.description import ImageSettings
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import processes
-from snapfs.restore.linux.namespaces import NetworkOnly, entered
+from snapfs.restore.linux.namespaces import NetworkOnly, entered, raise_loopback
 from snapfs.restore.plan import Plan
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
@@ -89,6 +89,9 @@ class EngineRuntime(Runtime):
             if stat.S_ISFIFO(os.fstat(fd).st_mode):  # Its user must be able to open /dev/stdout.
                 os.fchown(fd, process.get("user", {}).get("uid", 0), -1)
         log.release(output.stdin, output.stdout)
+        if self._container.joins("network") is None:
+            replica.inside = NetworkOnly(f"/proc/{replica.entry.pid}/ns/net")
+            replica.inside.call(raise_loopback)
         if (score := process.get("oomScoreAdj")) is not None:
             for one in replica.processes():
                 with open(f"/proc/{one.host}/oom_score_adj", "wb", 0) as file:
