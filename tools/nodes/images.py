@@ -74,6 +74,11 @@ def python(folder: Path, *layers: Layer, **settings) -> Path:
     return shell(folder, _python_layer(), *layers, **{"Cmd": ["python3"]} | settings)
 
 
+def chain_id(diff_ids: list[str]) -> str:
+    """Return the id by which containerd knows a stack of layers."""
+    return functools.reduce(lambda below, top: _digest(f"{below} {top}".encode()), diff_ids)
+
+
 def programs(*names: str) -> dict[str, Path]:
     """Return a layer with some of this machine's programs in /bin, and their libraries."""
     found = {f"bin/{name}": Path(shutil.which(name)) for name in names}

@@ -1,5 +1,6 @@
 """Pods and containers, made with the calls, names, files and defaults that kubelet uses."""
 
+import json
 import shutil
 import uuid
 from typing import NamedTuple
@@ -85,6 +86,11 @@ class Pod:
         self.cri.call("RemovePodSandbox", pod_sandbox_id=self.id)
         for folder in (self.folder, self.config["log_directory"]):
             shutil.rmtree(self.node.path(folder), ignore_errors=True)
+
+    def network(self):
+        """Return a context manager that puts this thread in the pod's network."""
+        status = self.cri.call("PodSandboxStatus", pod_sandbox_id=self.id, verbose=True)
+        return self.node.network(json.loads(status.info["info"])["pid"])
 
     def volume(self, name: str, files: dict[str, str] | None = None, kind="empty-dir") -> str:
         """Make a volume, and return its path on the node. Other kinds are "secret" and "configmap".
