@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, TypedDict
 
 from snapfs import text
@@ -55,6 +56,8 @@ class TreeVerbs(Verbs):
         Symbolic links are stored as links, and a warning names those that lead out of `path` or
         `memory`. With `dereference`, each link in those two is stored as a copy of its target. The
         ref is updated last, so after a failure it still names the previous snapshot.
+
+        `rootfs` may name an image in a registry, as docker://HOST/NAME[:TAG|@DIGEST].
         """
         from snapfs.format.ref import Ref
 
@@ -68,9 +71,11 @@ class TreeVerbs(Verbs):
             )
         from snapfs import oci
         from snapfs.format import description
+        from snapfs.oci.unchanged import republish
         from snapfs.publish import tree
         from snapfs.publish.exposure import warn_if_exposed
         from snapfs.publish.writer import Writer
+        from snapfs.repository import Repository
         from snapfs.restore.description import Description
 
         own = self._settings.store, self._settings.cache
@@ -82,7 +87,13 @@ class TreeVerbs(Verbs):
 
         files = None if path is None else scan(path)
         dump = None if memory is None else scan(_dump_folder(memory))
-        with Writer(self._settings, progress) as writer:
+        root = None if rootfs is None else oci.RootfsSource(os.fspath(rootfs), self._settings, own)
+        with ExitStack() as stack:
+            if root and stack.enter_context(root).remote and not dump:
+                with Repository.open(self._settings, writable=True) as repository:
+                    if same := republish(repository, name, oci.content_of(root.origin())):
+                        return same
+            writer = stack.enter_context(Writer(self._settings, progress))
             if files:
                 writer.total = files.bytes
                 return tree.publish_tree(writer, name, files)
@@ -90,8 +101,8 @@ class TreeVerbs(Verbs):
             described = Description()
             if dump:
                 parts[b"memory"], described.runtime = tree.private(dump), "criu"
-            if rootfs is not None:
-                parts[b"rootfs"], described.image = oci.load_rootfs(os.fspath(rootfs), writer, own)
+            if root:
+                parts[b"rootfs"], described.image = root.load(writer)
             whole = tree.merge(parts)
             done = tree.publish_tree(writer, name, whole, description.to_json(described))
             if memory is not None:

@@ -17,7 +17,10 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("ref", metavar="REF", help="name or name:tag")
     parser.add_argument("path", metavar="PATH", nargs="?", help="a directory or one file")
-    parser.add_argument("--rootfs", help="DIR, TAR, oci:DIR[:TAG] or docker-archive:FILE")
+    parser.add_argument(
+        "--rootfs",
+        help="docker://HOST/NAME[:TAG|@DIGEST], DIR, TAR, oci:DIR[:TAG] or docker-archive:FILE",
+    )
     parser.add_argument("--memory", metavar="DIR", help="a folder that `criu dump` wrote")
     parser.add_argument(
         "--dereference",

@@ -82,7 +82,9 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
         "`unconfined` lets a cold start use io_uring and MPTCP, which prevent a snapshot",
     )
     parser.add_argument(
-        "--rootfs", help="a container's files: DIR, TAR, oci:DIR[:TAG] or docker-archive:FILE"
+        "--rootfs",
+        help="a container's files: docker://HOST/NAME[:TAG|@DIGEST], DIR, TAR, oci:DIR[:TAG] or "
+        "docker-archive:FILE",
     )
     parser.add_argument(
         "--volume",

@@ -1,4 +1,4 @@
-"""Reading a root filesystem from a directory, a tar, an OCI layout or `docker save`.
+"""Reading a root filesystem from a directory, a tar, an OCI layout, `docker save` or a registry.
 
 Nothing is unpacked to disk. The layers' entries are flattened in memory, and only then are the
 lower layers read again for the files that survived: so what a layer deletes, such as a build's
@@ -6,86 +6,170 @@ secrets, never reaches the store. The top layer is read only once, so a plain ta
 """
 
 import hashlib
+import logging
 import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from snapfs.errors import NotFoundError, SnapfsError, UnsupportedError, UsageError
 from snapfs.oci.blobs import open_blobs, read_file
 from snapfs.oci.flatten import Flattener, LayerError, Member, check_count
 from snapfs.oci.layer import Layer, entries
-from snapfs.oci.manifest import Image, find_image
+from snapfs.oci.manifest import Image, find_image, this_platform
+from snapfs.oci.registry import reference
+from snapfs.oci.registry.errors import RegistryDownError, RegistryError
 from snapfs.restore.description import ImageSettings
+from snapfs.settings import Settings
 from snapfs.text import printable
 
-if TYPE_CHECKING:  # `identify` is on the path of a restore, and must not load the publisher.
+if TYPE_CHECKING:  # `origin` is on the path of a restore, and must not load the publisher.
+    from snapfs.oci.registry.pull import Pull
     from snapfs.publish.content import Content
     from snapfs.publish.tree import Tree
     from snapfs.publish.writer import Writer
+
+log = logging.getLogger(__name__)
+
+# How long to wait for a registry if it is known which image it gave last time.
+SHORT_DEADLINE = 3.0
 
 _PREFIXES = ("oci", "oci-archive", "docker-archive")
 
 _EntryIndex = tuple[int, int]  # Which layer, and which of its entries.
 
 
-def load_rootfs(
-    spec: str, writer: "Writer", leave_out: Iterable[str] = ()
-) -> "tuple[Tree, ImageSettings]":
-    """Return the tree of DIR, TAR, oci:DIR[:TAG] or docker-archive:FILE[:TAG], and its settings.
+class RootfsSource:
+    """The value of --rootfs. An image is looked up once, so `origin` and `load` see the same one.
 
-    The writer's store and the folders in `leave_out` are left out of a DIR.
+    It is DIR, TAR, oci:DIR[:TAG], docker-archive:FILE[:TAG] or docker://HOST/NAME[:TAG|@DIGEST].
+    The folders in `leave_out` are left out of a DIR.
     """
-    from snapfs.publish.tree import Scan  # Here, so that `identify` doesn't load the publisher.
 
-    with _naming(spec):
-        if image := _image(spec):
-            return _flatten(image.layers, writer, True), ImageSettings(
-                id=image.id, **image.settings
-            )
-        if os.path.isdir(spec):
-            if os.path.exists(os.path.join(spec, "oci-layout")):
-                raise UsageError(f"it is an OCI layout. Give it as oci:{printable(spec)}")
-            return Scan(spec, [writer.repository.url, *leave_out]), ImageSettings()
-        size = os.path.getsize(spec) if os.path.isfile(spec) else None
-        return _flatten([Layer("", partial(read_file, spec), size)], writer, False), ImageSettings()
+    def __init__(self, spec: str, settings: Settings, leave_out: Iterable[str] = ()) -> None:
+        self._spec, self._settings, self._leave_out = spec, settings, list(leave_out)
+        self.remote = reference.parse(spec) if spec.startswith(reference.PREFIX) else None
+        self._pull: Pull | None = None
+        self._local: Image | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pull:
+            self._pull.close()
+
+    def origin(self) -> str:
+        """Return, without reading any layer, a value that changes whenever the files do.
+
+        For an image it starts with the image's id, and so is the same on every machine. For one in
+        a registry, its name and the platform follow. For a directory or a tar it is from `stat`.
+        """
+        with self._naming():
+            if self.remote:
+                return f"{self._pulling().id()} {self._remote_name()}"
+            if image := self._image():
+                return image.id
+            return _stat_origin(self._spec, self._leave_out)
+
+    def is_down(self) -> bool:
+        """Ask the registry for the image, wait only briefly, and warn if it is unavailable."""
+        with self._naming():
+            try:
+                self._pulling().id(SHORT_DEADLINE)
+            except RegistryDownError as error:
+                log.warning(
+                    "using the image that %s named last time: %s.", self.remote, error.cause
+                )
+                return True
+        return False
+
+    def gave(self, origin: str) -> bool:
+        """Return whether an earlier `origin` is of an image with this name in this registry."""
+        return bool(self.remote) and origin.partition(" ")[2] == self._remote_name()
+
+    def load(self, writer: "Writer") -> "tuple[Tree, ImageSettings]":
+        """Return the tree and its settings. The writer's store is left out of a DIR."""
+        from snapfs.publish.tree import Scan  # Here, so that `origin` doesn't load the publisher.
+
+        spec = self._spec
+        with self._naming():
+            if image := self._image():
+                settings = ImageSettings(id=image.id, **image.settings)
+                return _flatten(image.layers, writer, True), settings
+            if os.path.isdir(spec):
+                if os.path.exists(os.path.join(spec, "oci-layout")):
+                    raise UsageError(f"it is an OCI layout. Give it as oci:{printable(spec)}")
+                return Scan(spec, [writer.repository.url, *self._leave_out]), ImageSettings()
+            size = os.path.getsize(spec) if os.path.isfile(spec) else None
+            layer = Layer("", partial(read_file, spec), size)
+            return _flatten([layer], writer, False), ImageSettings()
+
+    def _image(self) -> Image | None:
+        if self.remote:
+            return self._pulling().image()
+        self._local = self._local or _local_image(self._spec)
+        return self._local
+
+    def _remote_name(self) -> str:
+        return f"{self.remote} {this_platform()}"
+
+    def _pulling(self) -> "Pull":
+        from snapfs.oci.registry.pull import Pull  # It loads urllib3 and ssl, which is slow.
+
+        assert self.remote
+        self._pull = self._pull or Pull(self.remote, self._settings)
+        return self._pull
+
+    @contextmanager
+    def _naming(self) -> Iterator[None]:
+        start = f"can't use {self.remote or printable(self._spec)} as a root filesystem"
+        try:
+            yield
+        except LayerError as error:
+            advice = "Try again, or push it again" if self.remote else "Build or save it again"
+            raise LayerError(f"{start}: {error}. {advice}.") from error
+        except (NotFoundError, RegistryError, UnsupportedError, UsageError) as error:
+            raise type(error)(f"{start}: {error}") from error
+        except OSError as error:
+            is_other = error.filename not in (None, self._spec)
+            where = f"{printable(error.filename)}: " if is_other else ""
+            raise SnapfsError(f"{start}: {where}{error.strerror}") from error
 
 
-def identify(spec: str, leave_out: Iterable[str] = ()) -> str:
-    """Return, without reading any layer, a value that changes whenever the root filesystem does.
-
-    For an image it is the same on every machine. For a directory or a tar it comes from `stat`,
-    and includes the ctime, which no program can set back.
-    """
-    with _naming(spec):
-        if image := _image(spec):
-            return image.id
-        if not (os.path.isdir(spec) or os.path.isfile(spec)):
-            raise UsageError("it can be read only once. Give it to `snapfs publish` first.")
-        hasher = hashlib.sha256()
-        own = set(map(os.path.realpath, leave_out))
-        waiting = [(os.path.realpath(spec), "")]
-        while waiting:
-            path, name = waiting.pop()
-            if path in own:
-                continue
-            found = os.lstat(path)
-            facts = (name, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-            hasher.update(ascii(facts).encode())
-            if stat.S_ISDIR(found.st_mode):
-                waiting += [(f"{path}/{child}", child) for child in sorted(os.listdir(path))]
-        return f"stat:{hasher.hexdigest()}"
+def content_of(origin: str) -> str:
+    """Return the part of an origin that identifies the files, wherever they came from."""
+    return origin.partition(" ")[0]
 
 
-def _image(spec: str) -> Image | None:
+def _stat_origin(spec: str, leave_out: Iterable[str]) -> str:
+    """Hash the status of every file. That includes the ctime, which no program can set back."""
+    if not (os.path.isdir(spec) or os.path.isfile(spec)):
+        raise UsageError("it can be read only once. Give it to `snapfs publish` first.")
+    hasher = hashlib.sha256()
+    own = set(map(os.path.realpath, leave_out))
+    waiting = [(os.path.realpath(spec), "")]
+    while waiting:
+        path, name = waiting.pop()
+        if path in own:
+            continue
+        found = os.lstat(path)
+        facts = (name, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+        hasher.update(ascii(facts).encode())
+        if stat.S_ISDIR(found.st_mode):
+            waiting += [(f"{path}/{child}", child) for child in sorted(os.listdir(path))]
+    return f"stat:{hasher.hexdigest()}"
+
+
+def _local_image(spec: str) -> Image | None:
     prefix, _, rest = spec.partition(":")
     if prefix not in _PREFIXES or not rest:
         if not os.path.exists(spec):
             raise NotFoundError(
                 "there is no such file or directory. Give a directory, a tar file, oci:DIR[:TAG] "
-                "or docker-archive:FILE. For an image in a registry, `docker save` it first."
+                "or docker-archive:FILE. For an image in a registry, give docker://HOST/NAME:TAG."
             )
         return None
     # Paths and tags may both hold colons: the path is the longest prefix that exists.
@@ -154,17 +238,3 @@ def _within(layer: Layer) -> Iterator[None]:
         yield
     except LayerError as error:
         raise LayerError(f"{layer.name}: {error}" if layer.name else str(error)) from error
-
-
-@contextmanager
-def _naming(spec: str) -> Iterator[None]:
-    start = f"can't use {printable(spec)} as a root filesystem"
-    try:
-        yield
-    except LayerError as error:
-        raise LayerError(f"{start}: {error}. Build or save it again.") from error
-    except (NotFoundError, UnsupportedError, UsageError) as error:
-        raise type(error)(f"{start}: {error}") from error
-    except OSError as error:
-        where = f"{printable(error.filename)}: " if error.filename not in (None, spec) else ""
-        raise SnapfsError(f"{start}: {where}{error.strerror}") from error

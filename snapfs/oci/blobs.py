@@ -18,6 +18,10 @@ MAX_JSON_BYTES = 16 << 20
 KEPT_JSON_BYTES = 16 << 20
 
 
+class MissingBlobError(LayerError):
+    """An image lists a file that it doesn't have."""
+
+
 class Blobs(Protocol):
     def size(self, name: str) -> int | None:
         """Return a file's size, or None if there is no such regular file."""
@@ -39,9 +43,9 @@ def read_file(path: str) -> Iterator[bytes]:
 
 def read_json(blobs: Blobs, name: str, digest: str | None = None) -> Any:
     size = blobs.size(name)
+    if size is None:
+        raise MissingBlobError(f"{text.printable(name)}: it is missing")
     try:
-        if size is None:
-            raise LayerError("it is missing")
         if size > MAX_JSON_BYTES:
             raise LayerError(f"it is over the limit of {text.size(MAX_JSON_BYTES)}")
         return json.loads(b"".join(checked(blobs.read(name), digest, "digest")))

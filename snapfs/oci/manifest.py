@@ -1,14 +1,14 @@
-"""Finding one image, its settings and its layers, in an OCI layout or a `docker save` archive."""
+"""Finding one image, its settings and its layers, in a layout, a saved archive or a registry."""
 
 import os
 import posixpath
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from snapfs.errors import NotFoundError, UnsupportedError
-from snapfs.oci.blobs import Blobs, read_json
+from snapfs.oci.blobs import Blobs, MissingBlobError, read_json
 from snapfs.oci.flatten import LayerError
 from snapfs.oci.layer import Layer
 from snapfs.oci.stream import is_digest
@@ -19,8 +19,8 @@ MAX_LAYERS = 1000
 MAX_MANIFESTS = 1000
 
 _OCI, _DOCKER = "application/vnd.oci.image.", "application/vnd.docker."
-_INDEXES = (_OCI + "index.v1+json", _DOCKER + "distribution.manifest.list.v2+json")
-_MANIFESTS = (_OCI + "manifest.v1+json", _DOCKER + "distribution.manifest.v2+json")
+INDEXES = (_OCI + "index.v1+json", _DOCKER + "distribution.manifest.list.v2+json")
+MANIFESTS = (_OCI + "manifest.v1+json", _DOCKER + "distribution.manifest.v2+json")
 _CONFIGS = (_OCI + "config.v1+json", _DOCKER + "container.image.v1+json")
 _LAYERS = (
     *(
@@ -36,8 +36,12 @@ _LAYERS = (
 )
 _NAMES = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "i686": "386", "armv7l": "arm"}
+# For 32-bit ARM, the variants that armv7l can run, the best first. Of any other architecture the
+# lowest variant is taken, which all of its processors can run.
+_ARM_VARIANTS = ("v7", "", "v6", "v5")
 
 Json = dict[str, Any]
+ReadDocument = Callable[[Json], Any]  # Returns the checked JSON that a descriptor points at.
 
 
 class Image(NamedTuple):
@@ -57,21 +61,65 @@ def this_platform() -> str:
 
 def find_image(blobs: Blobs, tag: str | None) -> Image:
     others: list[str] = []  # The platforms of the images that were skipped.
-    try:
+    has_index = blobs.size("index.json") is not None
+    with checking_fields():
         # A new `docker save` has both. Only manifest.json is there for an image saved by its id.
         if blobs.size("manifest.json") is not None:
-            return _only(_saved_images(blobs, tag, others), others)
-        if blobs.size("index.json") is not None:
-            return _only(_layout_images(blobs, tag, others), others)
+            image = _only(_saved_images(blobs, tag, others))
+            if not image and has_index:
+                # Of several platforms, manifest.json lists one. The index lists them all, even
+                # those that were never pulled, and so were not saved.
+                with suppress(MissingBlobError):
+                    image = _only(_layout_images(blobs, tag, []))
+        elif has_index:
+            image = _only(_layout_images(blobs, tag, others))
+        else:
+            raise UnsupportedError(
+                "it has no index.json or manifest.json, so it is neither an OCI layout nor the "
+                "output of `docker save`. Give a plain directory or tar file without a prefix."
+            )
+    if image is None:
+        raise _wrong_platform(others)
+    return image
+
+
+def choose(top: Json, read: ReadDocument) -> Json:
+    """Return this platform's manifest, of those that the descriptor `top` is or leads to.
+
+    A configuration is read only for an entry of an index that doesn't state its platform.
+    """
+    others = []
+    for _, item in _manifests(read, [top]):
+        if "platform" in item and (platform := _platform(item["platform"])) != this_platform():
+            others.append(platform)
+            continue
+        manifest: Json = _read(read, item, MANIFESTS)
+        _blob(manifest["config"], _CONFIGS)
+        if item is top or "platform" in item:
+            return manifest
+        if (platform := _platform(read(manifest["config"]))) == this_platform():
+            return manifest
+        others.append(platform)
+    raise _wrong_platform(others)
+
+
+def image_of(manifest: Json, read: ReadDocument, blobs: Blobs) -> Image:
+    config = _read(read, manifest["config"], _CONFIGS)
+    if (platform := _platform(config)) != this_platform():
+        raise _wrong_platform([platform])
+    layers = [(_blob(layer, _LAYERS), layer["size"]) for layer in manifest["layers"] or []]
+    return _image(blobs, manifest["config"]["digest"], config, layers)
+
+
+@contextmanager
+def checking_fields() -> Iterator[None]:
+    try:
+        yield
     except (AttributeError, KeyError, TypeError) as error:
         raise LayerError(f"its manifest lacks a field or has a wrong one ({error})") from error
-    raise UnsupportedError(
-        "it has no index.json or manifest.json, so it is neither an OCI layout nor the output of "
-        "`docker save`. Give a plain directory or tar file without a prefix."
-    )
 
 
-def _only(candidates: _Candidates, others: list[str]) -> Image:
+def _only(candidates: _Candidates) -> Image | None:
     """Return the first image. Fail if a different one has the same platform and variant."""
     for first, variant in candidates:
         # The rest may be signatures, or lack their blobs.
@@ -82,29 +130,37 @@ def _only(candidates: _Candidates, others: list[str]) -> Image:
                     "Save only the one you want, or give each its own tag."
                 )
         return first
-    raise _wrong_platform(others)
+    return None
 
 
 def _layout_images(blobs: Blobs, tag: str | None, others: list[str]) -> _Candidates:
+    @cache
+    def read_once(digest: str) -> Any:
+        return read_json(blobs, _name_of(digest), digest)
+
+    def read(item: Json) -> Any:
+        return read_once(item["digest"])
+
     listed = read_json(blobs, "index.json")["manifests"] or []
     names = [
         [item["annotations"][key] for key in _NAMES if key in (item.get("annotations") or ())]
         for item in listed
     ]
+    if tag is None and len({item["digest"] for item in listed}) == 1:
+        names = [[]] * len(listed)  # It is one image, however many tags it has.
     matched = None
-    for top, item in _manifests(blobs, _tagged(listed, names, tag)):
+    for top, item in _manifests(read, _tagged(listed, names, tag)):
         if top is matched:  # Within one image's own index, the first match wins.
             continue
         if "platform" in item and (platform := _platform(item["platform"])) != this_platform():
             others.append(platform)  # Its blobs may well be missing.
             continue
-        manifest = _read(blobs, item, _MANIFESTS)
-        config = _read(blobs, manifest["config"], _CONFIGS)
+        manifest = _read(read, item, MANIFESTS)
+        config = _read(read, manifest["config"], _CONFIGS)
         if (platform := _platform(config)) != this_platform():
             others.append(platform)
             continue
-        layers = [(_blob(layer, _LAYERS), layer["size"]) for layer in manifest["layers"] or []]
-        image, matched = _image(blobs, manifest["config"]["digest"], config, layers), top
+        image, matched = image_of(manifest, read, blobs), top
         yield image, item.get("platform", config).get("variant")
 
 
@@ -141,18 +197,27 @@ def _tagged(listed: list[Json], names: list[list[str]], tag: str | None) -> list
     raise NotFoundError(f"{problem}. {advice}")
 
 
-def _manifests(blobs: Blobs, items: list[Json]) -> Iterator[tuple[Json, Json]]:
+def _manifests(read: ReadDocument, items: list[Json]) -> Iterator[tuple[Json, Json]]:
     """Yield (item, manifest) for each manifest that one of `items` is or leads to."""
     waiting = [(item, item) for item in reversed(items)]
     for _ in range(MAX_MANIFESTS):
         if not waiting:
             return
         top, item = waiting.pop()
-        if item.get("mediaType") in _INDEXES:
-            waiting += [(top, inner) for inner in _read(blobs, item, _INDEXES)["manifests"][::-1]]
+        if item.get("mediaType") in INDEXES:
+            listed = sorted(_read(read, item, INDEXES)["manifests"], key=_preference)
+            waiting += [(top, inner) for inner in reversed(listed)]
         else:
             yield top, item
     raise LayerError(f"it lists more than {MAX_MANIFESTS:,} manifests, which is the limit")
+
+
+def _preference(item: Json) -> tuple[int, str]:
+    """Order the entries of an index by how well their variants suit this machine."""
+    variant = str((item.get("platform") or {}).get("variant") or "")
+    if this_platform() != "linux/arm":
+        return 0, "" if variant in ("v1", "v8") else variant  # Those are the defaults.
+    return (*_ARM_VARIANTS, variant).index(variant), variant
 
 
 def _image(blobs: Blobs, digest: str, config: Json, stored: list[tuple[str, int | None]]) -> Image:
@@ -165,7 +230,7 @@ def _image(blobs: Blobs, digest: str, config: Json, stored: list[tuple[str, int 
     for number, ((blob, promised), diff_id) in enumerate(zip(stored, diff_ids, strict=True), 1):
         name, size = f"layer {number} ({printable(blob[:33])}...)", blobs.size(blob)
         if size is None:
-            raise LayerError(f"{name} is missing")
+            raise MissingBlobError(f"{name} is missing")
         if promised is not None and size != promised:
             state = "truncated" if size < promised else "too long"
             raise LayerError(f"{name} is {state}: it has {size:,} bytes, not {promised:,}")
@@ -199,11 +264,16 @@ def _blob(item: Json, media_types: tuple[str, ...]) -> str:
         )
     if not is_digest(item["digest"]):
         raise LayerError(f"{printable(item['digest'][:80])} is not a sha256 or sha512 digest")
-    return "blobs/" + str(item["digest"]).replace(":", "/")
+    return _name_of(item["digest"])
 
 
-def _read(blobs: Blobs, item: Json, media_types: tuple[str, ...]) -> Any:
-    return read_json(blobs, _blob(item, media_types), item["digest"])
+def _name_of(digest: str) -> str:
+    return "blobs/" + digest.replace(":", "/")
+
+
+def _read(read: ReadDocument, item: Json, media_types: tuple[str, ...]) -> Any:
+    _blob(item, media_types)
+    return read(item)
 
 
 def _digest_in(name: str) -> str | None:

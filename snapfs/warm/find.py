@@ -3,9 +3,10 @@
 import json
 import os
 import time
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple
 
 from snapfs.errors import (
     CorruptError,
@@ -25,6 +26,9 @@ from snapfs.warm import failures, fit, names
 from snapfs.warm.fingerprint.code import identify
 from snapfs.warm.recipe import Recipe
 
+if TYPE_CHECKING:
+    from snapfs.oci import RootfsSource
+
 _OR_ON_THE_HOST = ", or to run a program on the host, only its command after --."
 
 
@@ -32,7 +36,7 @@ class Found(NamedTuple):
     key: str  # From `Recipe.key`: a hash of the kind of worker, the command and its settings.
     store: str  # The store that holds `snapshot` and `rootfs`.
     rootfs: str | None  # The id of the snapshot from which a container starts cold.
-    origin: str | None  # A value that changes whenever --rootfs does, from `oci.identify`.
+    origin: str | None  # A value that changes whenever --rootfs does, from `RootfsSource.origin`.
     snapshot: str | None = None  # The id of the snapshot to restore.
     reason: str | None = None  # Why there is nothing to restore.
     is_surprise: bool = True  # Whether to warn. It is False if no snapshot was ever made.
@@ -70,13 +74,16 @@ class Found(NamedTuple):
 
 
 def find(settings: Settings, recipe: Recipe) -> Found:
-    origin = None
-    if recipe.rootfs:
-        from snapfs import oci
+    with ExitStack() as stack:
+        source = None
+        if recipe.rootfs:
+            from snapfs.oci import RootfsSource
 
-        origin = oci.identify(recipe.rootfs, own_folders(settings))
-    with Reader(settings) as reader:
-        finder = _Finder(reader, recipe, origin)
+            source = stack.enter_context(
+                RootfsSource(recipe.rootfs, settings, own_folders(settings))
+            )
+        reader = stack.enter_context(Reader(settings))
+        finder = _Finder(reader, recipe, source)
         try:
             with warning_of_plain_http(reader.repository, recipe.ref):
                 newest = finder.open(recipe.ref)
@@ -106,9 +113,11 @@ def own_folders(settings: Settings) -> list[str]:
 
 
 class _Finder:
-    def __init__(self, reader: Reader, recipe: Recipe, origin: str | None) -> None:
+    def __init__(self, reader: Reader, recipe: Recipe, source: "RootfsSource | None") -> None:
         self._reader, self._settings = reader, reader.settings
-        self._recipe, self._ref, self._origin = recipe, recipe.ref, origin
+        self._recipe, self._ref, self._source = recipe, recipe.ref, source
+        # A registry is asked later, since how long to wait for it depends on what the ref holds.
+        self._origin = source.origin() if source and not source.remote else None
         # This file remembers which rootfs the ref had when this worker last saw it. That avoids
         # publishing an unchanged --rootfs again. It also keeps a container's command from running
         # on the host when the store can't be reached to say that the ref is a container.
@@ -139,8 +148,10 @@ class _Finder:
             reason, rootfs = str(error), known
             if not isinstance(error, CorruptError | UnsupportedError):
                 self._unstorable = self._unstorable or f"{self._ref} could not be looked up."
-        if self._origin:
-            return self._cold(self._publish(), reason, is_new)
+        if self._source:
+            last = self._from_same_name([self._known[1]]) if rootfs else None
+            if not (last and self._source.is_down()):
+                return self._cold(self._publish(), reason, is_new)
         if not (rootfs or is_new) and self._needs_rootfs():
             raise error
         found = self._settle_rootfs(rootfs)
@@ -156,7 +167,7 @@ class _Finder:
     def _has_vanished(self) -> bool:
         """Return whether a directory store is gone altogether, as when its disk isn't mounted."""
         repository = self._reader.repository
-        if not repository.is_local or self._origin:
+        if not repository.is_local or self._source:
             return False
         return not os.path.isdir(f"{repository.url}/{keys.REFS}")
 
@@ -167,7 +178,7 @@ class _Finder:
                 "ref, or to run a container from them, publish them with --rootfs."
             )
         rootfs = names.rootfs_of(newest.head)
-        is_current = self._origin is None or self._origin in self._origins(newest, rootfs)
+        is_current = self._is_current(newest, rootfs)
         if is_current:
             found = self._settle_rootfs(rootfs)
         else:
@@ -262,12 +273,45 @@ class _Finder:
         recipe = self._recipe
         return bool(not recipe.command or recipe.runtime or recipe.volumes or recipe.gpus)
 
-    def _origins(self, newest: Snapshot, rootfs: str | None) -> list[str | None]:
-        described = description.of(newest.head)
-        stored = described.fingerprint.origin if described.fingerprint else None
-        if newest.head.kind == "image" and described.image:
-            stored = described.image.id
-        return [stored, self._known[1] if rootfs and rootfs == self._known[0] else None]
+    def _is_current(self, newest: Snapshot, rootfs: str | None) -> bool:
+        """Return whether --rootfs is absent, or is known to have the files of the ref's rootfs."""
+        if not self._source:
+            return True
+        from snapfs.oci import content_of
+        from snapfs.oci.registry.errors import RegistryDownError
+
+        made = names.fingerprint(newest.head)
+        noted = self._known[1] if rootfs and rootfs == self._known[0] else None
+        earlier = [made.origin if made else None, noted]
+        if remote := self._source.remote:
+            # A digest always names the same image. A tag is taken to while its registry is down.
+            if (last := self._from_same_name(earlier)) and (
+                remote.digest or self._source.is_down()
+            ):
+                self._origin = last
+                return True
+            try:
+                self._origin = self._source.origin()
+            except RegistryDownError as error:
+                if not rootfs:
+                    raise
+                advice = f"To start the image that {self._ref} has now, leave out --rootfs."
+                raise RegistryDownError(f"{error} {advice}") from error
+        assert self._origin
+        known = chain(earlier, self._image_id(newest, rootfs))
+        return content_of(self._origin) in map(content_of, filter(None, known))
+
+    def _image_id(self, newest: Snapshot, rootfs: str | None) -> Iterator[str | None]:
+        """Yield the id of the image that the rootfs is. It may take a request, so it comes last."""
+        with suppress(SnapfsError):
+            if rootfs and rootfs != newest.id:
+                newest = self.open(self._ref._replace(id=rootfs))
+            if newest.head.kind == "image" and (image := description.of(newest.head).image):
+                yield image.id
+
+    def _from_same_name(self, earlier: list[str | None]) -> str | None:
+        assert self._source
+        return next(filter(self._source.gave, filter(None, earlier)), None)
 
     def _publish(self) -> Found:
         """Publish --rootfs to the store, or if that fails to a spare one in the state folder."""
@@ -296,14 +340,14 @@ class _Finder:
         return Found(self._recipe.key(rootfs), self._settings.store, rootfs, None)
 
     def _publish_to(self, settings: Settings) -> str:
-        from snapfs import oci
         from snapfs.publish import tree
         from snapfs.publish.writer import Writer
 
-        assert self._recipe.rootfs
+        assert self._source
+        if self._source.remote:  # Its origin may be unknown so far, or only the one from last time.
+            self._origin = self._source.origin()
         with Writer(settings) as writer:
-            own = own_folders(self._settings)
-            files, image = oci.load_rootfs(self._recipe.rootfs, writer, own)
+            files, image = self._source.load(writer)
             name = self._ref._replace(id=None)
             whole = tree.merge({b"rootfs": files})
             described = description.to_json(Description(image=image))

@@ -1,6 +1,7 @@
 """`publish --rootfs`, from each kind of input to an extracted tree."""
 
 import gzip
+import json
 import os
 import random
 import stat
@@ -12,7 +13,8 @@ import zstandard
 
 import snapfs
 from snapfs.errors import SnapfsError
-from snapfs.oci import blobs, identify
+from snapfs.oci import RootfsSource, blobs
+from snapfs.settings import load
 from tests.mount.test_semantics import acl
 from tests.oci.archives import (
     ARCHITECTURE,
@@ -78,6 +80,11 @@ def listing(root):
 
 def publish(spec, ref="image"):
     return snapfs.Client().publish(ref, rootfs=str(spec))
+
+
+def identify(spec):
+    with RootfsSource(spec, load()) as rootfs:
+        return rootfs.origin()
 
 
 def extracted(spec, where):
@@ -259,6 +266,32 @@ def test_an_index_gives_this_machines_platform(layout, tmp_path):
     assert set(extracted(spec, tmp_path / "out")) == {".", ARCHITECTURE}
 
 
+def saved_for_platforms(layout, *architectures, without=None):
+    """Return what `docker save` writes for several platforms: manifest.json has only the first."""
+    index_of(layout, *architectures).tag(layout.tagged[0], "v1")
+    layout.tagged[0]["annotations"] = {"io.containerd.image.name": "docker.io/library/app:v2"}
+    layout.tag(layout.tagged.pop(), "v1")
+    layer = tar(file(architectures[0]))
+    config = json.dumps(configuration([layer], architectures[0])).encode()
+    config, layer = (
+        str(layout.file_of(data).relative_to(layout.path))
+        for data in (config, gzip.compress(layer, 1, mtime=0))
+    )
+    listed = [{"Config": config, "RepoTags": ["app:v1", "app:v2"], "Layers": [layer]}]
+    (layout.path / "manifest.json").write_text(json.dumps(listed))
+    if without:
+        layout.file_of(gzip.compress(tar(file(without)), 1, mtime=0)).unlink()
+    paths = sorted(path for path in layout.path.rglob("*") if path.is_file())
+    members = (file(str(path.relative_to(layout.path)), path.read_bytes()) for path in paths)
+    return f"docker-archive:{plain(layout, tar(*members))}"
+
+
+@pytest.mark.parametrize("tag", ["", ":v1", ":app:v2"])
+def test_a_saved_archive_gives_a_platform_that_only_its_index_lists(tag, layout, tmp_path):
+    spec = saved_for_platforms(layout, "s390x", ARCHITECTURE) + tag
+    assert set(extracted(spec, tmp_path / "out")) == {".", ARCHITECTURE}
+
+
 @pytest.mark.parametrize("second", ["in its index", "a variant", "the same", "a signature"])
 def test_the_first_image_wins_where_the_second_is_no_rival(second, layout, tmp_path):
     one, two = (layout.manifest([tar(file(name))]) for name in ("one", "two"))
@@ -305,6 +338,9 @@ BAD = {
     "media type .*encrypted": lambda at: at.add(BASE, kind="layer.v1.tar+encrypted"),
     "is for linux/s390x, and": lambda at: at.add(BASE, architecture="s390x"),
     "is for linux/riscv64, linux/s390x": lambda at: index_of(at, "s390x", "riscv64"),
+    "it is for linux/s390x": lambda at: saved_for_platforms(
+        at, "s390x", ARCHITECTURE, without=ARCHITECTURE
+    ),
     "several images.*: a, b": lambda at: at.add(BASE, tag="a").add(TOP, tag="b"),
     "no tag tells them apart": lambda at: at.add(BASE, tag=None).add(TOP, tag=None),
     "no single image tagged v2.*latest": lambda at: f"{at.add(BASE)}:v2",
@@ -332,7 +368,7 @@ BAD = {
     "a saved image": lambda at: plain(at, tar(file("manifest.json"), file("0/layer.tar"))),
     "neither an OCI layout": lambda at: f"docker-archive:{plain(at, TOP)}",
     "Give it as oci:": lambda at: at.add(BASE).path,
-    "`docker save` it first": lambda at: "debian:12",
+    "give docker://HOST": lambda at: "debian:12",
 }  # fmt: skip
 
 
