@@ -17,6 +17,7 @@ ADDRESS, API_ADDRESS, SERVICES = "10.99.0.1", "10.96.0.1", "10.96.0.0/24"
 FOLDER = "/etc/kubernetes"
 KUBECONFIG, KEY, CERTIFICATE = (f"{FOLDER}/{name}" for name in ("admin.conf", "key", "crt"))
 _HERE = Path(__file__).resolve().parent
+_PID_FILE = "/run/node-containerd.pid"  # The stand-in for systemctl reads it.
 _ETCD = "http://127.0.0.1:2379"
 _CONTROLLER = f"--kubeconfig={KUBECONFIG}", "--leader-elect=false", "--secure-port=0"
 _KUBELET = {
@@ -41,7 +42,11 @@ _KUBELET = {
 class ContainerdService(Containerd):
     """containerd as under systemd: it comes back whenever it ends."""
 
-    command = "sh", "-c", "while :; do containerd; sleep 0.1; done"
+    command = "sh", "-c", f"while :; do containerd & echo $! >{_PID_FILE}; wait; sleep 0.1; done"
+
+    def __enter__(self) -> "ContainerdService":
+        self.node.link(_HERE / "systemctl")
+        return super().__enter__()
 
     def restart(self) -> None:
         self.node.run("systemctl", "restart", "containerd")
@@ -59,7 +64,6 @@ class Cluster:
             node = stack.enter_context(self.node)
             for program in ("kubernetes/bin/kubectl", "node/bin/helm"):
                 node.link(tool(program, "cluster"))
-            node.link(_HERE / "systemctl")
             stack.enter_context(self.containerd)
             node.env |= {"KUBECONFIG": KUBECONFIG, "HOME": "/var/lib/admin"}
             node.run("ip", "link", "add", "node0", "type", "bridge")
@@ -94,16 +98,8 @@ class Cluster:
         token = secrets.token_hex(16)
         self.node.write(f"{FOLDER}/tokens", f"{token},admin,1,system:masters\n", 0o600)
         self.node.run(
-            *(
-                "openssl",
-                "req",
-                "-x509",
-                "-newkey",
-                "rsa:2048",
-                "-nodes",
-                "-subj",
-                "/CN=kubernetes",
-            ),
+            *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes"),
+            *("-subj", "/CN=kubernetes"),
             *("-addext", f"subjectAltName=IP:{API_ADDRESS},IP:{ADDRESS},IP:127.0.0.1"),
             *("-keyout", KEY, "-out", CERTIFICATE),
         )

@@ -1,0 +1,210 @@
+"""The life of the DaemonSet's pod, once it runs from the node's own copy of snapfs.
+
+A pod that ends removes nothing, since it can't know whether another will follow. Only a pod that
+was started with the value `remove` does.
+"""
+
+import logging
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from snapfs.errors import SnapfsError
+from snapfs.node.install import daemon, handler, launchers, records, releases
+from snapfs.node.install.configure import Configuration, RestartError
+from snapfs.node.install.folders import Installation
+from snapfs.node.install.values import InstallValues
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 2.0
+START_SECONDS = 120
+STOP_SECONDS = 20
+# A launcher that has just been started may not have reached its release's Python yet.
+PRUNE_SECONDS = 10.0
+
+
+class InstallerPod:
+    def __init__(self, values: InstallValues, release: Path, pod_root: Path, ready: Path) -> None:
+        self._values, self._release, self._ready = values, release, ready
+        self._installation = Installation(values.root)
+        self._containerd = daemon.find(values.containerd.socket)
+        self._snapfs = Path(values.root, "bin/snapfs")
+        self._secret = pod_root / values.secret.lstrip("/") if values.secret else None
+        # The wrapper inherits containerd's environment, and the service must reach the same store.
+        inherited = self._containerd.environ.items()
+        self._env = {name: value for name, value in inherited if name.lower().endswith("_proxy")}
+        self._env["PATH"] = self._containerd.path
+        self._last_warning = ""
+
+    def install(self) -> None:
+        values = self._values
+        self._write_files()
+        with self._service() as service:
+            try:
+                self._add_handler()
+            except RestartError as error:
+                # A pod that exited would be started again, and restart containerd every time.
+                log.error("%s Delete this pod to try again.", error)
+            else:
+                self._until(self._lacks_handler, service)
+                self._ready.touch()
+                log.info("snapfs %s is installed in %s", self._release.name, values.root)
+            self._keep_current(service)
+
+    def remove(self) -> None:
+        values, installation = self._values, self._installation
+        address = values.containerd.socket
+        if self._snapfs.exists() and handler.NAME in records.handlers(address):
+            # Pods can be deleted, and layers removed, only while the snapshotter answers.
+            with self._service() as service:
+                self._until(self._pods_left, service)
+                for name in records.release_images(address):
+                    log.info("removed the image %s, which has no layers on this node", name)
+        if installation.record.edited:
+            try:
+                self._configuration(installation.record.edited).remove_handler()
+            except RestartError as error:
+                log.error("%s Delete this pod to try again.", error)
+                signal.pause()
+        self._until(self._has_handler)
+        if self._snapfs.exists():
+            subprocess.run([self._snapfs, "node", "--stop-mount"], env=self._env, check=False)
+        self._until(self._still_used)
+        Path(values.socket).unlink(missing_ok=True)
+        installation.remove()
+        self._ready.touch()
+        log.info("snapfs is removed from this node")
+        signal.pause()
+
+    def _write_files(self) -> None:
+        values, installation = self._values, self._installation
+        if installation.record.state not in ("", values.state):
+            raise SnapfsError(
+                f"this node's layers are in {installation.record.state}. Set the value paths.state "
+                "back to that, and remove snapfs before you change it."
+            )
+        installation.record.state = values.state
+        for folder in (values.state, values.cache):
+            installation.claim(Path(folder))
+        installation.create(Path(values.socket).parent, 0o700)
+        base = handler.base(self._containerd.dump(), values.containerd.inherit)
+        runc = base.get("options", {}).get("BinaryName", "")
+        launchers.write(values, self._release, self._secret, runc)
+
+    def _add_handler(self) -> None:
+        values, installation = self._values, self._installation
+        if not values.containerd.configure:
+            return
+        file = values.containerd.file or str(self._containerd.config)
+        earlier = installation.record.edited
+        if earlier not in ("", file) and not self._lacks_handler():
+            raise SnapfsError(
+                f"the handler is in {earlier}. Set the value containerd.file back to that, and "
+                "remove snapfs before you change it."
+            )
+        installation.record.edited = file
+        installation.create(Path(file).parent)
+        paths = f"{values.root}/bin/snapfs-runc", values.socket, f"{values.state}/node/layers"
+        self._configuration(file).add_handler(handler.HandlerPaths(*paths))
+
+    def _configuration(self, file: str) -> Configuration:
+        return Configuration(self._containerd, self._values.containerd, Path(file))
+
+    def _keep_current(self, service: "subprocess.Popen[bytes]") -> None:
+        """Copy the Secret when it changes, and remove old releases, until the service ends."""
+        next_prune = time.monotonic() + PRUNE_SECONDS
+        while True:
+            self._pause(service)
+            try:
+                launchers.copy_secret(self._secret, Path(self._values.root, "etc"))
+            except (OSError, SnapfsError) as error:
+                self._warn(f"keeping the old credentials: {error}")
+            if time.monotonic() > next_prune:
+                next_prune = time.monotonic() + PRUNE_SECONDS
+                for name in releases.prune(self._installation.releases, self._release.name):
+                    log.info("removed the release %s, which nothing runs from", name)
+
+    @contextmanager
+    def _service(self) -> Iterator["subprocess.Popen[bytes]"]:
+        values = self._values
+        command = [str(self._snapfs), "node", "--socket", values.socket]
+        command += ["--containerd", values.containerd.socket]
+        command += ["--metrics", values.metrics] if values.metrics else []
+        with subprocess.Popen(command, env=self._env, stdin=subprocess.DEVNULL) as service:
+            try:
+                deadline = time.monotonic() + START_SECONDS
+                while not _listens(values.socket):
+                    if time.monotonic() > deadline:
+                        raise SnapfsError(f"`snapfs node` didn't start in {START_SECONDS} s.")
+                    self._pause(service, 0.05)
+                yield service
+            finally:
+                service.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    service.wait(STOP_SECONDS)
+                service.kill()
+
+    def _until(
+        self, obstacle: Callable[[], str], service: "subprocess.Popen[bytes] | None" = None
+    ) -> None:
+        """Wait until there is no obstacle, and log each new one."""
+        while True:
+            try:
+                if not (found := obstacle()):
+                    return
+            except SnapfsError as error:
+                found = str(error)
+            self._warn(f"waiting: {found}")
+            self._pause(service)
+
+    def _lacks_handler(self) -> str:
+        if handler.NAME in records.handlers(self._values.containerd.socket):
+            return ""
+        return (
+            "containerd has not loaded the handler snapfs. See that its configuration has it, as "
+            "docs/kubernetes-install.md shows, and restart containerd."
+        )
+
+    def _has_handler(self) -> str:
+        if handler.NAME not in records.handlers(self._values.containerd.socket):
+            return ""
+        return "containerd has the handler snapfs. Take it out by hand, and restart containerd."
+
+    def _pods_left(self) -> str:
+        if not (pods := records.pods(self._values.containerd.socket)):
+            return ""
+        return (
+            f"snapfs can't be removed while these pods use it: {', '.join(pods)}. Delete them, or "
+            "take runtimeClassName out of their templates."
+        )
+
+    def _still_used(self) -> str:
+        if others := releases.users(self._installation.releases).keys() - {os.getpid()}:
+            return f"these processes still run from {self._values.root}: {sorted(others)}."
+        if mounts := self._installation.mounts():
+            return f"{mounts[0]} is still mounted. Unmount it."
+        return ""
+
+    def _warn(self, text: str) -> None:
+        if text != self._last_warning:
+            log.warning("%s", text)
+        self._last_warning = text
+
+    @staticmethod
+    def _pause(service: "subprocess.Popen[bytes] | None", seconds: float = POLL_SECONDS) -> None:
+        time.sleep(seconds)
+        if service and service.poll() is not None:
+            raise SnapfsError(f"`snapfs node` has ended with status {service.returncode}.")
+
+
+def _listens(address: str) -> bool:
+    try:
+        daemon.listener(address)
+    except OSError:
+        return False
+    return True
