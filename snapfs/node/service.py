@@ -24,6 +24,7 @@ from snapfs.node.snapshotter.lookups import Lookups
 from snapfs.node.snapshotter.metrics import Metrics
 from snapfs.node.snapshotter.mount import Mount
 from snapfs.node.snapshotter.publishing import Publishing
+from snapfs.node.snapshotter.repulls import Repulls
 from snapfs.node.starts import StartsCollector
 from snapfs.repository import Repository
 from snapfs.restore.linux.mounttable import mounts
@@ -73,9 +74,9 @@ def running(settings: Settings, address: str, containerd: str) -> Iterator[Runni
         publishing.start()
         stack.callback(publishing.close)
         threading.Thread(target=layers.sweep, name="sweep", daemon=True).start()
-        stack.enter_context(
-            _served(Snapshotter(layers, mount, lookups, publishing, metrics), address)
-        )
+        repulls = stack.enter_context(closing(Repulls(containerd, layers, metrics)))
+        snapshotter = Snapshotter(layers, mount, lookups, publishing, repulls, metrics)
+        stack.enter_context(_served(snapshotter, address))
         yield Running(layers.root, mount.path)
 
 

@@ -6,5 +6,5 @@ a snapshot of that layer and all below it, flattened, which the node's mount sho
 
 `rpc` takes containerd's calls to `calls`, which decides. `layers` keeps the records and folders.
 `lookups` asks the `mount` what the store has, and `publishing` stores what it lacked, in a
-`publisher` process. `metrics` counts the outcomes.
+`publisher` process. `repulls` gives up a lazy image that can't serve a pod, and `metrics` counts.
 """

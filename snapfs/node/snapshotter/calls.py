@@ -26,6 +26,7 @@ from snapfs.node.snapshotter.lookups import Lookups
 from snapfs.node.snapshotter.metrics import Metrics
 from snapfs.node.snapshotter.mount import Mount
 from snapfs.node.snapshotter.publishing import Publishing, boot_id
+from snapfs.node.snapshotter.repulls import Repulls
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +58,12 @@ class Snapshotter:
         mount: Mount,
         lookups: Lookups,
         publishing: Publishing,
+        repulls: Repulls,
         metrics: Metrics,
     ) -> None:
         self.layers = layers
         self._mount, self._lookups = mount, lookups
-        self._publishing, self._metrics = publishing, metrics
+        self._publishing, self._repulls, self._metrics = publishing, repulls, metrics
 
     def prepare(self, new: Layer) -> MountSpec:
         """Make an active layer or a view. For a layer that the store has, raise `ExistsError`."""
@@ -173,14 +175,14 @@ class Snapshotter:
         """Switch a layer whose snapshot was collected to the one that its ref names now."""
         try:
             self.layers.change(lost.name, lazy=self._lookups.find(lost.chain))
-        except SnapfsError as error:
+        except NotFoundError as error:
             self._metrics.count("lost")
-            image = lost.labels.get(IMAGE_LABEL, "IMAGE")
             problem = (
                 f"the store no longer has layer {lost.chain}, which this node never downloaded. "
-                f"Run `crictl rmi {image}` on the node, so that the image is pulled again."
+                "The image is pulled again once no pod on this node has a container of it."
             )
             log.error("%s", problem)
+            self._repulls.ask_for(lost.chain)
             raise StateError(problem) from error
 
     def _fill(self, layer: Layer) -> None:
