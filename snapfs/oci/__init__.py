@@ -1,8 +1,7 @@
 """Reading a root filesystem from a directory, a tar, an OCI layout, `docker save` or a registry.
 
-Nothing is unpacked to disk. The layers' entries are flattened in memory, and only then are the
-lower layers read again for the files that survived: so what a layer deletes, such as a build's
-secrets, never reaches the store. The top layer is read only once, so a plain tar may be a pipe.
+`RootfsSource` is the entry point. `saved` and `registry` find an image, `manifest` reads its
+documents, and `stack` turns its layers into a tree.
 """
 
 import hashlib
@@ -15,10 +14,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from snapfs.errors import NotFoundError, SnapfsError, UnsupportedError, UsageError
-from snapfs.oci.blobs import open_blobs, read_file
-from snapfs.oci.flatten import Flattener, LayerError, Member, check_count
-from snapfs.oci.layer import Layer, entries
-from snapfs.oci.manifest import Image, find_image, this_platform
+from snapfs.oci import saved, stack
+from snapfs.oci.blobs import read_file
+from snapfs.oci.flatten import LayerError
+from snapfs.oci.layer import Layer
+from snapfs.oci.manifest import Image, this_platform
 from snapfs.oci.registry import reference
 from snapfs.oci.registry.errors import RegistryDownError, RegistryError
 from snapfs.restore.description import ImageSettings
@@ -27,7 +27,6 @@ from snapfs.text import printable
 
 if TYPE_CHECKING:  # `origin` is on the path of a restore, and must not load the publisher.
     from snapfs.oci.registry.pull import Pull
-    from snapfs.publish.content import Content
     from snapfs.publish.tree import Tree
     from snapfs.publish.writer import Writer
 
@@ -35,10 +34,6 @@ log = logging.getLogger(__name__)
 
 # How long to wait for a registry if it is known which image it gave last time.
 SHORT_DEADLINE = 3.0
-
-_PREFIXES = ("oci", "oci-archive", "docker-archive")
-
-_EntryIndex = tuple[int, int]  # Which layer, and which of its entries.
 
 
 class RootfsSource:
@@ -98,19 +93,19 @@ class RootfsSource:
         with self._naming():
             if image := self._image():
                 settings = ImageSettings(id=image.id, **image.settings)
-                return _flatten(image.layers, writer, True), settings
+                return stack.tree_of(image.layers, writer, True), settings
             if os.path.isdir(spec):
                 if os.path.exists(os.path.join(spec, "oci-layout")):
                     raise UsageError(f"it is an OCI layout. Give it as oci:{printable(spec)}")
                 return Scan(spec, [writer.repository.url, *self._leave_out]), ImageSettings()
             size = os.path.getsize(spec) if os.path.isfile(spec) else None
             layer = Layer("", partial(read_file, spec), size)
-            return _flatten([layer], writer, False), ImageSettings()
+            return stack.tree_of([layer], writer, False), ImageSettings()
 
     def _image(self) -> Image | None:
         if self.remote:
             return self._pulling().image()
-        self._local = self._local or _local_image(self._spec)
+        self._local = self._local or saved.image_at(self._spec)
         return self._local
 
     def _remote_name(self) -> str:
@@ -161,80 +156,3 @@ def _stat_origin(spec: str, leave_out: Iterable[str]) -> str:
         if stat.S_ISDIR(found.st_mode):
             waiting += [(f"{path}/{child}", child) for child in sorted(os.listdir(path))]
     return f"stat:{hasher.hexdigest()}"
-
-
-def _local_image(spec: str) -> Image | None:
-    prefix, _, rest = spec.partition(":")
-    if prefix not in _PREFIXES or not rest:
-        if not os.path.exists(spec):
-            raise NotFoundError(
-                "there is no such file or directory. Give a directory, a tar file, oci:DIR[:TAG] "
-                "or docker-archive:FILE. For an image in a registry, give docker://HOST/NAME:TAG."
-            )
-        return None
-    # Paths and tags may both hold colons: the path is the longest prefix that exists.
-    path = rest
-    while not os.path.exists(path):
-        path, colon, _ = path.rpartition(":")
-        if not colon:
-            raise NotFoundError("there is no such file or directory. Check the path.")
-    return find_image(open_blobs(path), rest[len(path) + 1 :] or None)
-
-
-def _flatten(layers: list[Layer], writer: "Writer", whiteouts: bool) -> "Tree":
-    # Each layer is read once, however often it occurs, and in the order of its archive: a
-    # compressed one can't be read from the middle.
-    firsts: dict[tuple[str | None, str | None], int] = {}
-    stack = [firsts.setdefault((layer.digest, layer.diff_id), n) for n, layer in enumerate(layers)]
-    members: dict[int, list[Member[_EntryIndex]]] = {
-        number: [] for number in sorted(firsts.values(), key=lambda number: layers[number].offset)
-    }
-    contents: dict[_EntryIndex, Content] = {}
-    count = 0
-    for number in members:
-        with _within(layers[number]):
-            for position, (entry, data) in enumerate(entries(layers[number])):
-                check_count(count := count + 1)
-                members[number].append(Member(entry, (number, position)))
-                if number == stack[-1] and stat.S_ISREG(entry.mode) and not entry.link:
-                    contents[number, position] = writer.write(data)
-
-    flat: Flattener[_EntryIndex] = Flattener()
-    for number in stack:
-        with _within(layers[number]):
-            flat.apply(members[number], whiteouts)
-        if not whiteouts:
-            _refuse_saved_image({member.entry.path for member in members[number]})
-
-    wanted = {place for entry, place in flat if place and stat.S_ISREG(entry.mode)} - set(contents)
-    needed = {number for number, _ in wanted}
-    for number in filter(needed.__contains__, members):
-        layer = layers[number]
-        # The digest of the stored bytes is enough to show that they are the same as before.
-        again = layer._replace(diff_id=None) if layer.digest else layer
-        with _within(layer):
-            for position, (_, data) in enumerate(entries(again, warn=False)):
-                if (number, position) in wanted:
-                    contents[number, position] = writer.write(data)
-
-    def load(place: _EntryIndex, _: "Writer") -> "Content":
-        return contents[place]
-
-    return (
-        (entry, partial(load, place) if place and stat.S_ISREG(entry.mode) else None)
-        for entry, place in flat
-    )
-
-
-def _refuse_saved_image(paths: set[bytes]) -> None:
-    has_layer = any(path.endswith(b"/layer.tar") for path in paths)
-    if b"oci-layout" in paths or (b"manifest.json" in paths and has_layer):
-        raise UsageError("it is a saved image. Put docker-archive: before its path.")
-
-
-@contextmanager
-def _within(layer: Layer) -> Iterator[None]:
-    try:
-        yield
-    except LayerError as error:
-        raise LayerError(f"{layer.name}: {error}" if layer.name else str(error)) from error

@@ -1,11 +1,9 @@
 """Finding the snapshot that fits a recipe on this worker, or the reason why there is none."""
 
-import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 from snapfs.errors import (
@@ -20,11 +18,12 @@ from snapfs.format import description, keys
 from snapfs.format.ref import Ref
 from snapfs.reader import Reader, Snapshot
 from snapfs.replicas.trust import warning_of_plain_http
-from snapfs.restore.description import Description, Fingerprint
+from snapfs.restore.description import Fingerprint
 from snapfs.settings import Settings
 from snapfs.warm import failures, fit, names
 from snapfs.warm.fingerprint.code import identify
 from snapfs.warm.recipe import Recipe
+from snapfs.warm.rootfs import RefRootfs
 
 if TYPE_CHECKING:
     from snapfs.oci import RootfsSource
@@ -116,17 +115,7 @@ class _Finder:
     def __init__(self, reader: Reader, recipe: Recipe, source: "RootfsSource | None") -> None:
         self._reader, self._settings = reader, reader.settings
         self._recipe, self._ref, self._source = recipe, recipe.ref, source
-        # A registry is asked later, since how long to wait for it depends on what the ref holds.
-        self._origin = source.origin() if source and not source.remote else None
-        # This file remembers which rootfs the ref had when this worker last saw it. That avoids
-        # publishing an unchanged --rootfs again. It also keeps a container's command from running
-        # on the host when the store can't be reached to say that the ref is a container.
-        name = identify([self._settings.store, str(self._ref)])
-        self._note = os.path.join(self._settings.state, "fingerprints", f"{name}.rootfs")
-        self._known: tuple[str | None, str | None] = None, None  # A snapshot's id, and its origin.
-        with suppress(OSError, ValueError, TypeError), open(self._note, "rb") as file:
-            rootfs, known_origin = json.load(file)
-            self._known = rootfs, known_origin
+        self._rootfs = RefRootfs(reader, recipe.ref, source)
         self._unstorable = None
         self._is_writable = reader.repository.is_writable
         if not self._is_writable:
@@ -140,7 +129,7 @@ class _Finder:
         return snapshot
 
     def without_ref(self, error: SnapfsError) -> Found:
-        known = self._known[0]
+        known = self._rootfs.last_id
         is_new = isinstance(error, NotFoundError) and not (known and self._has_vanished())
         if is_new:
             reason, rootfs = f"there is no snapshot of {self._ref} yet.", None
@@ -148,10 +137,8 @@ class _Finder:
             reason, rootfs = str(error), known
             if not isinstance(error, CorruptError | UnsupportedError):
                 self._unstorable = self._unstorable or f"{self._ref} could not be looked up."
-        if self._source:
-            last = self._from_same_name([self._known[1]]) if rootfs else None
-            if not (last and self._source.is_down()):
-                return self._cold(self._publish(), reason, is_new)
+        if self._source and not (rootfs and self._rootfs.must_use_last()):
+            return self._cold(self._publish(), reason, is_new)
         if not (rootfs or is_new) and self._needs_rootfs():
             raise error
         found = self._settle_rootfs(rootfs)
@@ -178,7 +165,7 @@ class _Finder:
                 "ref, or to run a container from them, publish them with --rootfs."
             )
         rootfs = names.rootfs_of(newest.head)
-        is_current = self._is_current(newest, rootfs)
+        is_current = self._rootfs.is_current(newest)
         if is_current:
             found = self._settle_rootfs(rootfs)
         else:
@@ -206,7 +193,7 @@ class _Finder:
             found = found._replace(snapshot=snapshot.id if snapshot else None).failed(error, reason)
         if not self._recipe.may_start_cold(found.rootfs):
             raise self._recipe.refusal(reason, NotFoundError)
-        if self._origin and is_current and not self._exists(rootfs):
+        if self._source and is_current and not self._exists(rootfs):
             # The rootfs is published again, because `snapfs copy` transfers a snapshot without the
             # rootfs that it was started from.
             found = self._publish()
@@ -260,98 +247,30 @@ class _Finder:
                 f"{self._ref} has no root filesystem to start a container from. Give --rootfs"
                 + ("." if self._recipe.served else _OR_ON_THE_HOST)
             )
-        origin = self._origin or (self._known[1] if rootfs == self._known[0] else None)
-        if (rootfs, origin) != self._known:
-            with suppress(OSError):
-                os.makedirs(os.path.dirname(self._note), 0o700, exist_ok=True)
-                with open(self._note, "w", encoding="ascii") as file:
-                    file.write(json.dumps([rootfs, origin]))
-        key = self._recipe.key(rootfs)
+        key, origin = self._recipe.key(rootfs), self._rootfs.remember(rootfs)
         return Found(key, self._settings.store, rootfs, origin, unstorable=self._unstorable)
 
     def _needs_rootfs(self) -> bool:
         recipe = self._recipe
         return bool(not recipe.command or recipe.runtime or recipe.volumes or recipe.gpus)
 
-    def _is_current(self, newest: Snapshot, rootfs: str | None) -> bool:
-        """Return whether --rootfs is absent, or is known to have the files of the ref's rootfs."""
-        if not self._source:
-            return True
-        from snapfs.oci import content_of
-        from snapfs.oci.registry.errors import RegistryDownError
-
-        made = names.fingerprint(newest.head)
-        noted = self._known[1] if rootfs and rootfs == self._known[0] else None
-        earlier = [made.origin if made else None, noted]
-        if remote := self._source.remote:
-            # A digest always names the same image. A tag is taken to while its registry is down.
-            if (last := self._from_same_name(earlier)) and (
-                remote.digest or self._source.is_down()
-            ):
-                self._origin = last
-                return True
-            try:
-                self._origin = self._source.origin()
-            except RegistryDownError as error:
-                if not rootfs:
-                    raise
-                advice = f"To start the image that {self._ref} has now, leave out --rootfs."
-                raise RegistryDownError(f"{error} {advice}") from error
-        assert self._origin
-        known = chain(earlier, self._image_id(newest, rootfs))
-        return content_of(self._origin) in map(content_of, filter(None, known))
-
-    def _image_id(self, newest: Snapshot, rootfs: str | None) -> Iterator[str | None]:
-        """Yield the id of the image that the rootfs is. It may take a request, so it comes last."""
-        with suppress(SnapfsError):
-            if rootfs and rootfs != newest.id:
-                newest = self.open(self._ref._replace(id=rootfs))
-            if newest.head.kind == "image" and (image := description.of(newest.head).image):
-                yield image.id
-
-    def _from_same_name(self, earlier: list[str | None]) -> str | None:
-        assert self._source
-        return next(filter(self._source.gave, filter(None, earlier)), None)
-
     def _publish(self) -> Found:
         """Publish --rootfs to the store, or if that fails to a spare one in the state folder."""
         if not self._unstorable:
             try:
-                return self._settle_rootfs(self._publish_to(self._settings))
+                return self._settle_rootfs(self._rootfs.publish(self._settings))
             except StoreError as error:
                 self._unstorable = str(error)
         spare = os.path.join(self._settings.state, "spare-store")
-        rootfs = self._publish_to(self._settings._replace(store=spare))
+        rootfs = self._rootfs.publish(self._settings._replace(store=spare))
         return Found(self._recipe.key(rootfs), spare, rootfs, None, unstorable=self._unstorable)
 
     def _compare(self, stored: str | None) -> Found:
-        """Compute the id of --rootfs without writing to the store.
-
-        A fresh copy of the same files has another origin, but still gets the same id.
-        """
-        from tempfile import TemporaryDirectory
-
-        os.makedirs(self._settings.state, 0o700, exist_ok=True)
-        with TemporaryDirectory(prefix="rootfs-", dir=self._settings.state) as scratch:
-            apart = self._settings._replace(store=f"{scratch}/store", cache=f"{scratch}/cache")
-            rootfs = self._publish_to(apart)
+        """Return what --rootfs leads to, without writing to the store."""
+        rootfs = self._rootfs.compute_id()
         if rootfs == stored:
             return self._settle_rootfs(rootfs)
         return Found(self._recipe.key(rootfs), self._settings.store, rootfs, None)
-
-    def _publish_to(self, settings: Settings) -> str:
-        from snapfs.publish import tree
-        from snapfs.publish.writer import Writer
-
-        assert self._source
-        if self._source.remote:  # Its origin may be unknown so far, or only the one from last time.
-            self._origin = self._source.origin()
-        with Writer(settings) as writer:
-            files, image = self._source.load(writer)
-            name = self._ref._replace(id=None)
-            whole = tree.merge({b"rootfs": files})
-            described = description.to_json(Description(image=image))
-            return tree.publish_tree(writer, name, whole, described)["id"]
 
     def _candidate(self, newest: Snapshot, key: str) -> Snapshot | None:
         if names.has_key(newest.head, key):

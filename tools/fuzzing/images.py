@@ -10,7 +10,7 @@ import tarfile
 import zstandard
 
 from snapfs.errors import SnapfsError
-from snapfs.oci import flatten, layer, manifest
+from snapfs.oci import flatten, layer, manifest, saved
 from snapfs.restore.criu import images, pagemaps, ports
 from snapfs.restore.criu.fields import (
     MAP_ANONYMOUS,
@@ -101,7 +101,7 @@ class Documents:
 
 def documents(first, *seed):
     return Target(
-        lambda data: manifest.find_image(Documents(first, data), None),
+        lambda data: saved.find_image(Documents(first, data), None),
         (SnapfsError,),
         [CUT.join(json.dumps(part).encode() for part in seed)],
     )

@@ -17,7 +17,8 @@ from snapfs.oci.registry import credentials
 from snapfs.oci.registry.credentials import HelperError, Login
 from snapfs.oci.registry.errors import RegistryError
 from snapfs.oci.registry.reference import ImageReference
-from snapfs.oci.registry.transport import Transport, raise_if_transient
+from snapfs.oci.registry.transport import Transport
+from snapfs.oci.registry.tries import raise_if_transient
 from snapfs.text import printable
 
 log = logging.getLogger(__name__)

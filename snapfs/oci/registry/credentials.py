@@ -51,7 +51,7 @@ def find_login(image: ImageReference) -> Login | None:
     for path in files():
         config = _read(path)
         helper = _entry(config, "credHelpers", image, path)
-        if helper := config.get("credsStore") if helper is None else helper:
+        if helper := config.get("credsstore") if helper is None else helper:
             try:
                 if login := _ask_helper(helper, image.host, path):
                     return login
@@ -70,7 +70,7 @@ def _read(path: str) -> dict[str, Any]:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise _unusable(path, f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
-        config = json.loads(data) if data.strip() else {}
+        config = _decode(data) if data.strip() else {}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
@@ -85,9 +85,14 @@ def _read(path: str) -> dict[str, Any]:
     return config
 
 
+def _decode(data: bytes) -> Any:
+    """Parse JSON and put its keys in lower case, since Docker and podman ignore their case."""
+    return json.loads(data, object_pairs_hook=lambda pairs: {k.lower(): v for k, v in pairs})
+
+
 def _entry(config: dict[str, Any], section: str, image: ImageReference, path: str) -> Any:
     """Return a section's entry for an image. Podman's keys may name a part of a registry."""
-    entries = config.get(section) or {}
+    entries = config.get(section.lower()) or {}
     if not isinstance(entries, dict):
         raise _unusable(path, f'"{section}" is not an object')
     best, found = "", None
@@ -140,8 +145,8 @@ def _ask_helper(helper: object, host: str, path: str) -> Login | None:
             return None
         raise HelperError(f"{named} failed with status {done.returncode}. {advice}")
     try:
-        answer = json.loads(done.stdout)
-        user, secret = answer.get("Username") or "", answer.get("Secret") or ""
+        answer = _decode(done.stdout)
+        user, secret = answer.get("username") or "", answer.get("secret") or ""
     except (AttributeError, ValueError, RecursionError):
         user = secret = None
     if not (isinstance(user, str) and isinstance(secret, str)):

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
 from snapfs import text
+from snapfs.oci.manifest import blob_name
 from snapfs.oci.registry.errors import RegistryError
 from snapfs.oci.registry.session import RegistrySession
 from snapfs.oci.registry.transport import CONNECTIONS
@@ -40,7 +41,7 @@ class Downloads:
         self._blobs: dict[str, _Download] = {}
         self._total = 0
         for digest, size in sizes.items():
-            self._blobs[f"blobs/{digest.replace(':', '/')}"] = _Download(digest, self._total, size)
+            self._blobs[blob_name(digest)] = _Download(digest, self._total, size)
             self._total += size
         self._waiting = deque(self._blobs.values())
         self._changed = threading.Condition()

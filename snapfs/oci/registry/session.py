@@ -1,18 +1,18 @@
-"""Requests to one repository of a registry, under the same retry policy as those to a store."""
+"""Requests to one repository of a registry, and what its refusals mean."""
 
 import re
-import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 
-from snapfs.errors import NotFoundError, UnavailableError
+from snapfs.errors import NotFoundError
 from snapfs.oci.flatten import LayerError
 from snapfs.oci.registry.auth import Authenticator
-from snapfs.oci.registry.errors import RegistryDownError, RegistryError
+from snapfs.oci.registry.errors import RegistryError
 from snapfs.oci.registry.reference import ImageReference
-from snapfs.oci.registry.transport import HttpReply, Transport, raise_if_transient
+from snapfs.oci.registry.transport import HttpReply, Transport
+from snapfs.oci.registry.tries import RegistryTries, raise_if_transient
 from snapfs.store.connection import split
-from snapfs.store.retry import DEADLINE, Policy, Transient, Tries
+from snapfs.store.retry import Policy, Transient
 from snapfs.text import printable
 
 # Registries themselves refuse larger manifests.
@@ -41,7 +41,7 @@ class RegistrySession:
 
         `deadline` shortens the retry deadline.
         """
-        tries = _RegistryTries(self._policy, deadline)
+        tries = RegistryTries(self._policy, deadline)
         accept = {"Accept": ", ".join(media_types)}
         while True:
             with tries.attempt(), closing(self._get("manifests", version, accept, tries)) as reply:
@@ -54,7 +54,7 @@ class RegistrySession:
 
     def blob(self, digest: str, size: int, deadline: float | None = None) -> Iterator[bytes]:
         """Yield exactly `size` bytes, resuming after failures. The caller checks their digest."""
-        tries, done = _RegistryTries(self._policy, deadline), 0
+        tries, done = RegistryTries(self._policy, deadline), 0
         while done < size:
             wanted = {"Range": f"bytes={done}-"} if done else {}
             with tries.attempt(), closing(self._get("blobs", digest, wanted, tries)) as reply:
@@ -70,7 +70,7 @@ class RegistrySession:
                     raise Transient(f"{reply.origin} sent only a part of {digest[:19]}")
 
     def _get(
-        self, kind: str, version: str, headers: dict[str, str], tries: "_RegistryTries"
+        self, kind: str, version: str, headers: dict[str, str], tries: RegistryTries
     ) -> HttpReply:
         path = f"/v2/{self._image.name}/{kind}/{version}"
         is_last = False
@@ -136,47 +136,6 @@ class RegistrySession:
             f"{host} has no {what} {version} of {name}{detail}. "
             f"Check the name and the {what}, or push the image first."
         )
-
-
-class _RegistryTries:
-    """The retries of one call. Its deadline counts from when it last made progress."""
-
-    def __init__(self, policy: Policy, deadline: float | None) -> None:
-        self._policy = policy
-        usual = DEADLINE if policy.chosen_deadline is None else policy.chosen_deadline
-        self._deadline = usual if deadline is None else min(usual, deadline)
-        self.progressed()
-
-    def progressed(self) -> None:
-        self._tries, self._start = Tries(self._policy, self._deadline), time.monotonic()
-
-    def timeout(self) -> float:
-        # A registry that mirrors another may fetch a whole layer before it sends the first byte.
-        return max(self._tries.timeout(), self._deadline / 3 if self._policy.answered else 0)
-
-    @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """After a transient failure, wait for the next try, or raise if there is no time left."""
-        try:
-            yield
-        except Transient as failure:
-            spent = time.monotonic() - self._start
-            with suppress(UnavailableError):
-                if not failure.pause or spent + failure.pause <= self._deadline:
-                    self._tries.failed(failure)
-                    return
-            advice = (
-                "Try again later, or wait longer with SNAPFS_RETRY_DEADLINE."
-                if self._policy.answered
-                else "Check its address, the network and https_proxy."
-            )
-            if "HTTP 429" in str(failure):
-                advice += " A login may raise the limit."
-            error = RegistryDownError(
-                f"the registry is unavailable: {failure} (tried for {spent:.0f} s). {advice}"
-            )
-            error.cause = str(failure)
-            raise error from None
 
 
 def _start_of(reply: HttpReply, digest: str, wanted: int, size: int) -> int:

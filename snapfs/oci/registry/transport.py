@@ -10,10 +10,8 @@ import json
 import os
 import ssl
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import urljoin
 
@@ -163,23 +161,6 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def raise_if_transient(reply: HttpReply) -> None:
-    if is_transient(reply.status):
-        what = "limits the rate of requests" if reply.status == 429 else "fails"
-        pause = _seconds(reply.headers.get("Retry-After", "").strip())
-        wait = f" and asks for a wait of {pause:.0f} s" if pause else ""
-        raise Transient(f"{reply.origin} {what} (HTTP {reply.status}){wait}", pause=pause)
-
-
-def _seconds(retry_after: str) -> float:
-    if retry_after.isdecimal():
-        return float(retry_after)
-    with suppress(ValueError, OverflowError):
-        if date := parsedate_tz(retry_after):
-            return max(0, mktime_tz(date) - time.time())
-    return 0
 
 
 def _tls_context(host: str) -> ssl.SSLContext:

@@ -86,6 +86,12 @@ def test_a_file_from_windows_or_from_echo_is_read(encoding, docker_config):
     assert login().password == "hünter2"
 
 
+def test_keys_may_be_in_any_case_as_for_docker(configure, helper):
+    helper("own", """echo '{"username": "helped", "secret": "s"}'""")
+    configure(Auths={"ghcr.io": {"Username": "Me", "Password": "P"}}, credhelpers={"a.io": "own"})
+    assert (login().user, login().password, login("a.io/a").user) == ("Me", "P", "helped")
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     {
