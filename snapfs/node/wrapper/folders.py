@@ -15,7 +15,7 @@ from typing import BinaryIO, NamedTuple
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-class Item(NamedTuple):
+class FolderEntry(NamedTuple):
     """An entry of a folder. `parent` is open only until the walk goes on."""
 
     path: str  # Below the root of the walk.
@@ -27,7 +27,7 @@ class Item(NamedTuple):
         return os.path.basename(self.path)
 
 
-def walk(root: str) -> Iterator[Item]:
+def walk(root: str) -> Iterator[FolderEntry]:
     """Yield all that lies below a folder, parents first. A root that is no folder is yielded."""
     root = os.path.realpath(root)
     if os.path.isdir(root):
@@ -35,11 +35,11 @@ def walk(root: str) -> Iterator[Item]:
             yield from _below(folder, "")
     else:
         with _descriptor(os.path.dirname(root), _FOLDER) as folder:
-            yield Item(os.path.basename(root), folder, os.lstat(root))
+            yield FolderEntry(os.path.basename(root), folder, os.lstat(root))
 
 
 @contextmanager
-def reading(item: Item) -> Iterator[BinaryIO]:
+def reading(item: FolderEntry) -> Iterator[BinaryIO]:
     with _pinned(item.parent, item.name, item.status) as path, open(path, "rb", 0) as file:
         yield file
 
@@ -70,17 +70,17 @@ def copy(source: str, target: str, wanted: Callable[[str], bool], undo: ExitStac
                 undo.callback(_remove, target, item.path, stat.S_ISDIR(mode))
 
 
-def _below(folder: int, prefix: str) -> Iterator[Item]:
+def _below(folder: int, prefix: str) -> Iterator[FolderEntry]:
     for name in sorted(os.listdir(folder)):
         with suppress(FileNotFoundError):
-            item = Item(prefix + name, folder, os.lstat(name, dir_fd=folder))
+            item = FolderEntry(prefix + name, folder, os.lstat(name, dir_fd=folder))
             yield item
             if stat.S_ISDIR(item.status.st_mode):
                 with _descriptor(name, _FOLDER, folder) as inner:
                     yield from _below(inner, f"{item.path}/")
 
 
-def _create(item: Item, folder: int) -> None:
+def _create(item: FolderEntry, folder: int) -> None:
     status, name = item.status, item.name
     if stat.S_ISLNK(status.st_mode):
         os.symlink(os.readlink(name, dir_fd=item.parent), name, dir_fd=folder)

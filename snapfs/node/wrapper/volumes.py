@@ -146,7 +146,7 @@ def _contents(volume: PodVolume) -> dict[str, object]:
     }
 
 
-def _describe(volume: PodVolume, item: folders.Item, count: int) -> object:
+def _describe(volume: PodVolume, item: folders.FolderEntry, count: int) -> object:
     status = item.status
     facts: list[object] = [status.st_mode, status.st_uid, status.st_gid]
     if stat.S_ISLNK(status.st_mode):
