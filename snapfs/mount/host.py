@@ -26,8 +26,8 @@ SCOPE_SECONDS = 5.0
 def join() -> None:
     """Move this process, which has no threads. Where that fails, say so and carry on."""
     try:
-        if not _shares("mnt"):
-            raise RestoreError("the service isn't in the mount namespace of process 1")
+        if not (_shares("mnt") and _shares("pid")):
+            raise RestoreError("the service isn't in the mount and PID namespaces of process 1")
         for name in NAMESPACES:
             if not _shares(name):
                 with open(f"/proc/1/ns/{name}", "rb") as namespace:

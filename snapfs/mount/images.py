@@ -120,7 +120,8 @@ class ImagesFilesystem(Filesystem):
         return snapshot.id
 
     def _find(self, ref: Ref) -> str:
-        return _image(self._reader.head(self._reader.repository.refs.resolve(ref))).id
+        refs = self._reader.repository.refs  # The cache would hide that the store is down.
+        return _image(refs.head(refs.resolve(ref))).id
 
     def _stream(self, ref: Ref) -> tuple[Snapshot, Node]:
         snapshot = self._reader.open(ref, at_once=lambda _: False)

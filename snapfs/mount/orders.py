@@ -5,6 +5,8 @@ an order needs no socket, proves that the mount works, and is repeated if the se
 """
 
 import os
+import threading
+from concurrent.futures import Future
 from typing import Literal
 
 from snapfs import protocol
@@ -30,3 +32,17 @@ def give(mountpoint: str, verb: Verb, ref: Ref) -> str:
     answer: Answer = protocol.decode(value, Answer)
     answer.check()
     return answer.id
+
+
+def give_soon(mountpoint: str, verb: Verb, ref: Ref) -> Future[str]:
+    """Give an order on a thread that nobody has to wait for, since a server may hang."""
+    answer: Future[str] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(give(mountpoint, verb, ref))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, name=verb, daemon=True).start()
+    return answer

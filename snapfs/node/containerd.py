@@ -5,7 +5,7 @@ is left out is skipped when it arrives. Loading this module takes about 0.1 s.
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ CONTAINERS = "containerd.services.containers.v1.Containers"
 CONTENT = "containerd.services.content.v1.Content"
 EVENTS = "containerd.services.events.v1.Events"
 CRI_IMAGES = "runtime.v1.ImageService"
+CRI_RUNTIME = "runtime.v1.RuntimeService"
 CRI_NAMESPACE = "k8s.io"
 # containerd answers from its own database in a few milliseconds, unless the node is overloaded.
 DEADLINE = 5.0
@@ -78,7 +79,13 @@ _MESSAGES: Mapping[str, Mapping[str, tuple[int, str]]] = {
     "Envelope": {"namespace": (2, "string"), "event": (4, "Any")},
     "Any": {"value": (2, "bytes")},
     "RemoveEvent": {"key": (1, "string"), "snapshotter": (5, "string")},
-    "Image": {"id": (1, "string"), "repo_tags": (2, "*string"), "pinned": (8, "bool")},
+    "Image": {
+        "id": (1, "string"),
+        "repo_tags": (2, "*string"),
+        "repo_digests": (3, "*string"),
+        "pinned": (8, "bool"),
+    },
+    "VersionReply": {"runtime_version": (3, "string")},
     "ImagesReply": {"images": (1, "*Image")},
     "ImageSpec": {"image": (1, "string")},
     "ImageRequest": {"image": (1, "ImageSpec")},
@@ -134,23 +141,50 @@ def chains_of_manifest(address: str, namespace: str, manifest: str) -> list[str]
         return _chains(channel, namespace, configuration)
 
 
-def remove_images(address: str, chain: str) -> list[str]:
-    """Remove each of kubelet's images that has this layer, and return their names.
+def remove_images(address: str, chain: str, tops: Container[str]) -> list[str]:
+    """Remove kubelet's images that have this layer and end in one of `tops`. Return their names.
 
-    Containers that were made from them keep running. An image that is pinned stays.
+    Containers that were made from them keep running. An image that is pinned stays, and so does
+    one that was imported, since it can't be pulled again.
     """
     removed = []
     with connected(address, f"the images with layer {chain}") as channel:
         call = partial(_call, channel, CRI_NAMESPACE)
         listing = call(f"{CRI_IMAGES}/ListImages", MESSAGES["Empty"](), "ImagesReply")
-        for image in listing.images:
+        for image in (one for one in listing.images if one.repo_digests and not one.pinned):
             with suppress(NotFoundError):
                 # An image's id is the digest of its configuration.
-                if not image.pinned and chain in _chains(channel, CRI_NAMESPACE, image.id):
+                chains = _chains(channel, CRI_NAMESPACE, image.id)
+                if chain in chains and chains[-1] in tops:
                     request = MESSAGES["ImageRequest"](image={"image": image.id})
                     call(f"{CRI_IMAGES}/RemoveImage", request, "Empty")
-                    removed.append([*image.repo_tags, image.id][0])
+                    removed.append([*image.repo_tags, *image.repo_digests][0])
     return removed
+
+
+def cri_version(address: str) -> str:
+    """Return containerd's version, or "" if it doesn't serve the CRI."""
+    with connected(address, "its version") as channel:
+        try:
+            request = MESSAGES["Empty"]()
+            reply = _call(channel, CRI_NAMESPACE, f"{CRI_RUNTIME}/Version", request, "VersionReply")
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+                raise
+            return ""
+    return str(reply.runtime_version) or "0"
+
+
+def snapshotter_failure(address: str, snapshotter: str) -> str:
+    """Return why a snapshotter doesn't answer, or "". The socket is its own, or containerd's."""
+    request = MESSAGES["KeyRequest"](snapshotter=snapshotter, key="no such layer")
+    try:
+        with open_channel(address) as channel:
+            _call(channel, CRI_NAMESPACE, f"{SNAPSHOTS}/Stat", request, "InfoReply")
+    except grpc.RpcError as error:
+        if error.code() != grpc.StatusCode.NOT_FOUND:
+            return str(error.details()).rpartition(": ")[2]
+    return ""
 
 
 def removals(channel: grpc.Channel) -> Iterator[Message]:

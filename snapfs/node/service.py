@@ -39,7 +39,7 @@ THREADS = 32
 GRACE_SECONDS = 5.0
 
 
-class Running(NamedTuple):
+class RunningService(NamedTuple):
     root: str
     mountpoint: str
 
@@ -49,7 +49,7 @@ class Running(NamedTuple):
 
 
 @contextmanager
-def running(settings: Settings, address: str, containerd: str) -> Iterator[Running]:
+def running(settings: Settings, address: str, containerd: str) -> Iterator[RunningService]:
     """Serve at the socket `address` while the block runs. The mount stays afterwards."""
     with ExitStack() as stack:
         repository = stack.enter_context(Repository.open(settings))
@@ -77,7 +77,7 @@ def running(settings: Settings, address: str, containerd: str) -> Iterator[Runni
         repulls = stack.enter_context(closing(Repulls(containerd, layers, metrics)))
         snapshotter = Snapshotter(layers, mount, lookups, publishing, repulls, metrics)
         stack.enter_context(_served(snapshotter, address))
-        yield Running(layers.root, mount.path)
+        yield RunningService(layers.root, mount.path)
 
 
 def stop_mount(settings: Settings) -> tuple[str, bool]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import sys
 import uuid
 from contextlib import contextmanager, suppress
@@ -21,6 +22,14 @@ IDLE = ["sleep", "infinity"]
 METRICS = "127.0.0.1:9477"
 _EXPORTS = f'proxy_plugins.snapfs.exports.root = "{LAYERS}"\n'
 _PLAIN_RUNC = f'{CRI}.containerd.runtimes.snapfs.options.BinaryName = "runc"\n'
+# The `snapfs` command, without the pauses that would only make a test wait.
+_HURRIED = """
+import runpy
+from snapfs.node.snapshotter import lookups, publishing
+from snapfs.repository import pins
+publishing.QUIET_SECONDS, lookups.PAUSE_SECONDS, pins.FIRST_RENEWAL = 0.1, 2, 0
+runpy.run_module("snapfs", run_name="__main__")
+"""
 
 
 class Images:
@@ -82,13 +91,14 @@ class LazyNode:
         config = _EXPORTS + ("" if wrapper else _PLAIN_RUNC) + config
         self.containerd = start(snapshotter=SOCKET, config=config, env=self.env, **options)
         self.node, self.cri = self.containerd.node, self.containerd.cri
-        self.containerd.registry(registry.server.port)
+        if registry:
+            self.containerd.registry(registry.server.port)
         self.node.reach(*ports)
         self.start()
 
     def start(self, *prefix, **env):
         """Start the service, and wait until containerd has connected to it."""
-        command = [*prefix, sys.executable, "-m", "snapfs", "node", "--metrics", METRICS]
+        command = [*prefix, sys.executable, "-c", _HURRIED, "node", "--metrics", METRICS]
         self.service = self.node.start("snapfs-node", *command, env=self.env | env)
         self.service.wait_for(self.node.path(SOCKET).exists)
         self.service.wait_for(lambda: not self.snapshots("ls", check=False).returncode)
@@ -97,8 +107,29 @@ class LazyNode:
         assert self.service.stop() == 0
         self.start(**env)
 
-    def snapfs(self, *arguments, **options):
-        return self.node.run(sys.executable, "-m", "snapfs", *arguments, env=self.env, **options)
+    def kill(self, *pids):
+        self.node.run("sh", "-c", 'kill -KILL "$@"', "sh", *pids, check=False)
+        until(lambda: all(map(self._has_ended, pids)), "the end of processes")
+
+    def _has_ended(self, pid):
+        """A dying process loses its command line before it gives up its locks."""
+        with suppress(OSError):
+            return ") Z " in self.node.path(f"/proc/{pid}/stat").read_text()
+        return True
+
+    def reboot(self):
+        """Lose every process, every mount and /run, and start containerd alone."""
+        self.kill(*self.node.processes().keys() - {1})
+        for path in reversed(self.node.mounts()):
+            if path.startswith(("/run/", "/var/lib/")):
+                self.node.run("umount", "--lazy", "--no-canonicalize", path, check=False)
+        for path in self.node.path("/run").iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        self.containerd.restart()
+
+    def snapfs(self, *arguments, env=None, **options):
+        command = sys.executable, "-m", "snapfs", *arguments
+        return self.node.run(*command, env=self.env | (env or {}), **options)
 
     def snapshots(self, *arguments, **options):
         return self.containerd.ctr("snapshots", "--snapshotter=snapfs", *arguments, **options)
@@ -123,7 +154,10 @@ class LazyNode:
         """Remove images, and wait until containerd has removed their layers."""
         for image in removed:
             self.cri.remove_image(image)
-        chains = [chain for image in removed for chain in image.chains]
+        self.await_collection(*removed)
+
+    def await_collection(self, *removed):
+        chains = [chain for image in removed for chain in image.chains[1:]]  # All share the first.
         until(
             lambda: not any(map(self.snapshots("ls").stdout.__contains__, chains)), "a collection"
         )

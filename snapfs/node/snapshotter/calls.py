@@ -10,15 +10,15 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
 from snapfs.node.images import CHAIN_FILE
 from snapfs.node.snapshotter.layers import (
     ExistsError,
-    Kind,
-    Layer,
+    LayerKind,
     Layers,
+    NodeLayer,
     StateError,
     disk_usage,
 )
@@ -65,22 +65,24 @@ class Snapshotter:
         self._mount, self._lookups = mount, lookups
         self._publishing, self._repulls, self._metrics = publishing, repulls, metrics
 
-    def prepare(self, new: Layer) -> MountSpec:
+    def prepare(self, new: NodeLayer) -> MountSpec:
         """Make an active layer or a view. For a layer that the store has, raise `ExistsError`."""
-        if unpacking := _UNPACKING.fullmatch(new.name):
-            if id := self._find(new, unpacking["namespace"], unpacking["chain"]):
-                # containerd now lists the layers, and takes the committed one with this label.
-                self.layers.add(new.changed(kind=Kind.COMMITTED, chain=unpacking["chain"], lazy=id))
-                raise ExistsError(f"the store has layer {unpacking['chain']}.")
-        elif (lazy := self._lazy_below(new)) is None:
-            self._lookups.warm()  # A sandbox is made just before its pod's images are pulled.
-        else:
+        unpacking = _UNPACKING.fullmatch(new.name)
+        if unpacking and (id := self._find(new, unpacking["namespace"], unpacking["chain"])):
+            # containerd now lists the layers, and takes the committed one with this label.
+            self.layers.add(
+                new.changed(kind=LayerKind.COMMITTED, chain=unpacking["chain"], lazy=id)
+            )
+            raise ExistsError(f"the store has layer {unpacking['chain']}.")
+        if lazy := self._lazy_below(new):
             self._stream(lazy)
+        elif not unpacking:
+            self._lookups.warm()  # A sandbox is made just before its pod's images are pulled.
         return self.mounts(self.layers.add(new, self._fill).name)
 
     def mounts(self, name: str) -> MountSpec:
         layer = self.layers[name]
-        if layer.kind == Kind.COMMITTED:
+        if layer.kind == LayerKind.COMMITTED:
             raise StateError(f"the layer {name!r} is committed, so it can't be mounted.")
         if self._lazy_below(layer):
             self._mount.ensure()
@@ -90,7 +92,7 @@ class Snapshotter:
         ]
         upper = self.layers.files(layer)
         options = [f"lowerdir={':'.join(lowers)}", *OVERLAY_OPTIONS]
-        if layer.kind == Kind.VIEW:
+        if layer.kind == LayerKind.VIEW:
             if len(lowers) < 2:  # An overlay without an upper folder needs two lower ones.
                 return MountSpec("bind", [*lowers, upper][0], ["ro", "rbind"])
             return MountSpec("overlay", "overlay", options)
@@ -101,7 +103,7 @@ class Snapshotter:
 
     def commit(self, key: str, name: str, labels: dict[str, str]) -> None:
         layer = self.layers[key]
-        if layer.kind != Kind.ACTIVE:
+        if layer.kind != LayerKind.ACTIVE:
             raise StateError(f"the layer {key!r} is not active, so it can't be committed.")
         unpacking, chain = _UNPACKING.fullmatch(key), name.split("/", 2)[-1]
         is_verified = unpacking and unpacking["chain"] == chain
@@ -111,7 +113,7 @@ class Snapshotter:
         self.layers.change(
             key,
             name=name,
-            kind=Kind.COMMITTED,
+            kind=LayerKind.COMMITTED,
             labels=labels,
             created=now,
             updated=now,
@@ -121,7 +123,7 @@ class Snapshotter:
         )
         self._publishing.wake()
 
-    def update(self, name: str, labels: dict[str, str], paths: Sequence[str]) -> Layer:
+    def update(self, name: str, labels: dict[str, str], paths: Sequence[str]) -> NodeLayer:
         """Replace the labels that `paths` names, or else all of them."""
         new = dict(self.layers[name].labels)
         for path in paths or ["labels"]:
@@ -138,11 +140,11 @@ class Snapshotter:
         if layer.lazy:
             return 0, 0
         usage = layer.usage or disk_usage(self.layers.files(layer))
-        if layer.kind == Kind.COMMITTED and not layer.usage:
+        if layer.kind == LayerKind.COMMITTED and not layer.usage:
             self.layers.change(name, usage=usage)
         return usage
 
-    def _find(self, new: Layer, namespace: str, chain: str) -> str:
+    def _find(self, new: NodeLayer, namespace: str, chain: str) -> str:
         """Return the id of the layer's snapshot, or "" if containerd is to unpack the layer."""
         if new.labels.get(TARGET_LABEL) != chain or _is_pause(new):
             return ""
@@ -161,31 +163,36 @@ class Snapshotter:
         self._metrics.count("lazy")
         return id
 
-    def _lazy_below(self, layer: Layer) -> Layer | None:
+    def _lazy_below(self, layer: NodeLayer) -> NodeLayer | None:
         return next((lower for lower in self.layers.below(layer.parent) if lower.lazy), None)
 
-    def _stream(self, lazy: Layer) -> None:
-        self._mount.ensure()
+    def _stream(self, lazy: NodeLayer) -> None:
+        """Get a lazy layer ready for one on top of it, or have it pulled if the store fails."""
+        idle = self.layers.lowest_idle(lazy.name)
         try:
-            self._lookups.stream(lazy.lazy)
+            try:
+                self._lookups.stream(lazy.lazy, is_in_use=idle is None)
+            except NotFoundError:  # Its snapshot was collected, but its ref may name another.
+                self.layers.change(lazy.name, lazy=self._lookups.find(lazy.chain))
         except NotFoundError:
-            self._replace(lazy)
+            self._give_up(lazy, "the store no longer has it.")
+        except SnapfsError as error:
+            if idle:
+                self._give_up(idle, str(error))
+            # containerd won't replace a layer that is in use, and the cache may hold all of it.
+            log.warning("going on with what the cache has of layer %s: %s", lazy.chain, error)
 
-    def _replace(self, lost: Layer) -> None:
-        """Switch a layer whose snapshot was collected to the one that its ref names now."""
-        try:
-            self.layers.change(lost.name, lazy=self._lookups.find(lost.chain))
-        except NotFoundError as error:
-            self._metrics.count("lost")
-            problem = (
-                f"the store no longer has layer {lost.chain}, which this node never downloaded. "
-                "The image is pulled again once no pod on this node has a container of it."
-            )
-            log.error("%s", problem)
-            self._repulls.ask_for(lost.chain)
-            raise StateError(problem) from error
+    def _give_up(self, lazy: NodeLayer, cause: str) -> NoReturn:
+        problem = (
+            f"snapfs can't read layer {lazy.chain}, which this node never downloaded: {cause} "
+            "kubelet pulls it from the registry once no container on this node uses it."
+        )
+        log.error("%s", problem)
+        self._metrics.count("lost")
+        self._repulls.ask_for(lazy.chain)
+        raise StateError(problem)
 
-    def _fill(self, layer: Layer) -> None:
+    def _fill(self, layer: NodeLayer) -> None:
         folder, files = self.layers.folder(layer), self.layers.files(layer)
         os.mkdir(files)
         os.chmod(files, 0o755)  # This becomes the mode of the container's root, whatever our umask.
@@ -201,6 +208,6 @@ class Snapshotter:
                 file.write(parent.chain)
 
 
-def _is_pause(layer: Layer) -> bool:
+def _is_pause(layer: NodeLayer) -> bool:
     """Say whether this is the sandbox image, which stays local so that every sandbox can start."""
     return bool(_PAUSE.fullmatch(layer.labels.get(IMAGE_LABEL, "")))

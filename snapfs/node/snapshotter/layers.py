@@ -33,7 +33,7 @@ class StateError(SnapfsError):
     """The layer is not in a state that allows this call."""
 
 
-class Kind(IntEnum):
+class LayerKind(IntEnum):
     """These are containerd's numbers."""
 
     VIEW = 1
@@ -41,10 +41,10 @@ class Kind(IntEnum):
     COMMITTED = 3
 
 
-class Layer(msgspec.Struct, frozen=True, kw_only=True):
+class NodeLayer(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     parent: str
-    kind: Kind
+    kind: LayerKind
     labels: dict[str, str]
     number: int = 0  # The name of its folder.
     created: int = 0  # In nanoseconds since 1970, like `updated`.
@@ -55,7 +55,7 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True):
     unpublished: bool = False
     usage: tuple[int, int] | None = None  # Bytes and inodes, once they can't change.
 
-    def changed(self, **fields: Any) -> "Layer":
+    def changed(self, **fields: Any) -> "NodeLayer":
         return msgspec.structs.replace(self, **fields)
 
 
@@ -75,7 +75,7 @@ class Layers:
                 "CREATE TABLE IF NOT EXISTS layers (number INTEGER PRIMARY KEY, record BLOB)"
             )
             rows = self._db.execute("SELECT record FROM layers ORDER BY number")
-            found = [msgspec.json.decode(record, type=Layer) for (record,) in rows]
+            found = [msgspec.json.decode(record, type=NodeLayer) for (record,) in rows]
         self._layers = {layer.name: layer for layer in found}
         self._last = max([0, *self._folders(), *(layer.number for layer in found)])
 
@@ -83,35 +83,46 @@ class Layers:
         with self._lock:
             self._db.close()
 
-    def __iter__(self) -> Iterator[Layer]:
+    def __iter__(self) -> Iterator[NodeLayer]:
         """Yield each layer after its parent."""
         with self._lock:
             return iter(sorted(self._layers.values(), key=lambda layer: layer.number))
 
-    def __getitem__(self, name: str) -> Layer:
+    def __getitem__(self, name: str) -> NodeLayer:
         if (layer := self._layers.get(name)) is None:
             raise NotFoundError(f"snapfs has no layer {name!r}.")
         return layer
 
-    def folder(self, layer: Layer) -> str:
+    def folder(self, layer: NodeLayer) -> str:
         return os.path.join(self.root, str(layer.number))
 
-    def files(self, layer: Layer) -> str:
+    def files(self, layer: NodeLayer) -> str:
         return os.path.join(self.folder(layer), "fs")
 
-    def below(self, name: str) -> list[Layer]:
+    def below(self, name: str) -> list[NodeLayer]:
         """Return a layer and its ancestors from the top down, as far as the first lazy one."""
-        found: list[Layer] = []
-        while name:
-            found.append(layer := self[name])
-            name = "" if layer.lazy else layer.parent
+        found: list[NodeLayer] = []
+        for layer in self._lineage(name):
+            found.append(layer)
+            if layer.lazy:
+                break
         return found
 
-    def add(self, layer: Layer, fill: Callable[[Layer], None] | None = None) -> Layer:
+    def lowest_idle(self, name: str) -> NodeLayer | None:
+        """Return the lowest lazy layer, of this one and its ancestors, that no container uses."""
+        with self._lock:
+            mounted = (
+                layer for layer in self._layers.values() if layer.kind != LayerKind.COMMITTED
+            )
+            used = {lower.name for layer in mounted for lower in self._lineage(layer.parent)}
+            idle = [one for one in self._lineage(name) if one.lazy and one.name not in used]
+        return idle[-1] if idle else None
+
+    def add(self, layer: NodeLayer, fill: Callable[[NodeLayer], None] | None = None) -> NodeLayer:
         """Record a new layer. If it is to have a folder, `fill` makes that folder's content."""
         with self._lock:
             self._require_free(layer.name)
-            if layer.parent and self[layer.parent].kind != Kind.COMMITTED:
+            if layer.parent and self[layer.parent].kind != LayerKind.COMMITTED:
                 raise StateError(f"the parent {layer.parent!r} is not committed.")
             self._last += 1
             now = time.time_ns()
@@ -121,7 +132,7 @@ class Layers:
                 fill(layer)
             return self._write(layer)
 
-    def change(self, key: str, **fields: Any) -> Layer:
+    def change(self, key: str, **fields: Any) -> NodeLayer:
         with self._lock:
             layer = self[key].changed(**fields)
             if layer.name != key:
@@ -154,6 +165,11 @@ class Layers:
                 if name.endswith(".removed"):
                     _remove_tree(os.path.join(self.root, name))
 
+    def _lineage(self, name: str) -> Iterator[NodeLayer]:
+        while name:
+            yield (layer := self[name])
+            name = layer.parent
+
     def _folders(self) -> set[int]:
         return {int(name) for name in os.listdir(self.root) if name.isdecimal()}
 
@@ -161,7 +177,7 @@ class Layers:
         if name in self._layers:
             raise ExistsError(f"snapfs has a layer {name!r} already.")
 
-    def _write(self, layer: Layer) -> Layer:
+    def _write(self, layer: NodeLayer) -> NodeLayer:
         with self._explained():
             row = layer.number, msgspec.json.encode(layer)
             self._db.execute("INSERT OR REPLACE INTO layers VALUES (?, ?)", row)

@@ -6,14 +6,15 @@ layer is the one that containers will use, so its metadata and working set start
 """
 
 import logging
+import math
 import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
 
-from snapfs.errors import NotFoundError, SnapfsError, UnavailableError
+from snapfs.errors import SnapfsError, UnavailableError
 from snapfs.format.ref import Ref
-from snapfs.mount.orders import Verb
+from snapfs.mount import orders
 from snapfs.node import containerd
 from snapfs.node.images import NAME, ref_of
 from snapfs.node.snapshotter.mount import Mount
@@ -27,13 +28,16 @@ WAIT_SECONDS = 3.0
 PAUSE_SECONDS = 10.0
 # An answer that was fetched ahead is used for this long.
 ANSWER_SECONDS = 30.0
-# A snapshot that was there this recently can't have been collected, so nobody waits for a check.
-SEEN_SECONDS = 600.0
+# How long the sight of a snapshot in the store saves a container from waiting for another. No
+# collection is as quick as the first figure. The second spans the time from a pull to a container.
+SEEN_SECONDS, JUST_SEEN_SECONDS = 600.0, 5.0
 # The most layers that are looked up together. An overlay takes few more.
 MAX_AHEAD = 128
 # How many connections `warm` opens, and how long it trusts them. The store's client drops one that
 # has been idle for 15 s.
 WARM_CONNECTIONS, WARM_SECONDS = 8, 5.0
+# No store has this ref, so looking it up only shows that the store answers.
+NO_IMAGE = Ref(NAME, "none")
 
 
 class Lookups:
@@ -41,13 +45,12 @@ class Lookups:
         self._mount, self._containerd = mount, containerd_socket
         self._lock = threading.Lock()
         self._ahead: dict[str, tuple[float, Future[str]]] = {}  # By chain id, with its expiry.
-        self._seen: dict[str, float] = {}  # Until when each snapshot needs no check.
+        self._seen: dict[str, float] = {}  # When the store last had each snapshot.
         self._paused_until = self._warm_until = 0.0
 
     def find(self, chain: str, namespace: str = "", manifest: str = "") -> str:
         """Return the id of a layer's snapshot. Raise `NotFoundError` if the store has none."""
-        if time.monotonic() < self._paused_until:
-            raise UnavailableError("the store has just failed to answer in time.")
+        self._refuse_if_paused()
         self._mount.ensure()
         if not (answer := self._take(chain)):
             chains = self._chains_from(chain, namespace, manifest)
@@ -59,26 +62,28 @@ class Lookups:
                 self._ahead |= {other: (expiry, early) for other, early in answers.items()}
         return self._wait(answer)
 
-    def stream(self, id: str) -> None:
-        """Start to fetch what a container will need. Raise `NotFoundError` if the snapshot is gone.
+    def stream(self, id: str, *, is_in_use: bool) -> None:
+        """Start to fetch what a container will need, and check that the store can supply the rest.
 
-        Any other failure is left to the reads, because the cache may hold all that they need.
+        Raise `NotFoundError` if the snapshot is gone, and another error if the store is down.
         """
-        answer = self._order("stream", Ref(NAME, id=id))
-        if max(self._seen.get(id, 0.0), self._paused_until) < time.monotonic():
-            try:
-                self._wait(answer)
-            except NotFoundError:
-                raise
-            except SnapfsError as error:
-                log.warning("a container starts on what the cache has of its image: %s", error)
+        self._mount.ensure()
+        self._order("stream", ref := Ref(NAME, id=id))
+        age = time.monotonic() - self._seen.get(id, -math.inf)
+        if age > (SEEN_SECONDS if is_in_use else JUST_SEEN_SECONDS):
+            self._refuse_if_paused()
+            self._wait(self._order("find", ref))
 
     def warm(self) -> None:
         """Have the mount open connections and fetch credentials, because a pull may follow."""
         if (now := time.monotonic()) > max(self._warm_until, self._paused_until):
             self._warm_until = now + WARM_SECONDS
             for _ in range(WARM_CONNECTIONS):
-                self._order("find", Ref(NAME, "none"))
+                self._order("find", NO_IMAGE)
+
+    def _refuse_if_paused(self) -> None:
+        if time.monotonic() < self._paused_until:
+            raise UnavailableError("the store has just failed to answer in time.")
 
     def _take(self, chain: str) -> Future[str] | None:
         with self._lock:
@@ -101,26 +106,18 @@ class Lookups:
             return []
         return chains[chains.index(chain) :][:MAX_AHEAD] if chain in chains else []
 
-    def _order(self, verb: Verb, ref: Ref) -> Future[str]:
-        """Give the order on a thread that nobody has to wait for, even at exit."""
-        answer: Future[str] = Future()
+    def _order(self, verb: orders.Verb, ref: Ref) -> Future[str]:
+        answer = orders.give_soon(self._mount.path, verb, ref)
+        if verb == "find" or not ref.id:  # The cache alone can open a snapshot by its id.
+            answer.add_done_callback(self._note_sight)
+        return answer
 
-        def run() -> None:
-            try:
-                id = self._mount.order(verb, ref)
-            except Exception as error:
-                if isinstance(error, NotFoundError) and ref.id:
-                    self._seen.pop(ref.id, None)
-                answer.set_exception(error)
-                return
+    def _note_sight(self, answer: Future[str]) -> None:
+        if not answer.exception():
             with self._lock:
                 now = time.monotonic()
-                self._seen = {other: until for other, until in self._seen.items() if now < until}
-                self._seen[id] = now + SEEN_SECONDS
-            answer.set_result(id)
-
-        threading.Thread(target=run, name=verb, daemon=True).start()
-        return answer
+                recent = {id: at for id, at in self._seen.items() if now < at + SEEN_SECONDS}
+                self._seen = recent | {answer.result(): now}
 
     def _wait(self, answer: Future[str]) -> str:
         with suppress(TimeoutError):

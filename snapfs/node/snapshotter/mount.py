@@ -15,8 +15,7 @@ from contextlib import suppress
 
 import snapfs.version
 from snapfs.errors import NotFoundError, SnapfsError
-from snapfs.format.ref import Ref
-from snapfs.mount import control, mountinfo, orders
+from snapfs.mount import control, mountinfo
 from snapfs.mount.plan import MountPlan
 from snapfs.settings import Settings
 
@@ -53,9 +52,6 @@ class Mount:
                 failure = SnapfsError(f"can't mount the images: {error}")
                 self._failure = time.monotonic() + RETRY_SECONDS, failure
                 raise failure from error
-
-    def order(self, verb: orders.Verb, ref: Ref) -> str:
-        return orders.give(self.path, verb, ref)
 
     def stop(self) -> bool:
         """Take the mount off its path, and say whether there was one."""

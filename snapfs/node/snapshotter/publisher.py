@@ -16,7 +16,7 @@ from snapfs.format import description
 from snapfs.format.ref import Ref
 from snapfs.node.images import NAME, ref_of
 from snapfs.node.snapshotter.layers import holding
-from snapfs.node.snapshotter.publishing import Done, Job
+from snapfs.node.snapshotter.publishing import Done, LayerJob
 from snapfs.oci.layer import HOST_XATTRS
 from snapfs.oci.upper import overlaid
 from snapfs.publish import tree
@@ -26,7 +26,7 @@ from snapfs.restore.description import Description, ImageSettings
 from snapfs.telemetry import logs
 
 
-def publish(job: Job) -> Done:
+def publish(job: LayerJob) -> Done:
     """Store the layer, flattened with all below it, unless the store has it in good order."""
     ref = ref_of(job.chain)
     with holding(job.folder), Reader(job.settings) as reader:
@@ -68,7 +68,7 @@ def main() -> None:
     threading.Thread(target=end_with, args=[os.getppid()], daemon=True).start()
     tuning.for_any_process()
     for line in sys.stdin.buffer:
-        job = protocol.decode(line, Job)
+        job = protocol.decode(line, LayerJob)
         logs.configure(job.settings)
         try:
             done = publish(job)

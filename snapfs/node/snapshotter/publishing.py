@@ -18,7 +18,7 @@ import msgspec
 
 from snapfs import protocol, text
 from snapfs.errors import NotFoundError, ReadOnlyError, SnapfsError
-from snapfs.node.snapshotter.layers import Layer, Layers
+from snapfs.node.snapshotter.layers import Layers, NodeLayer
 from snapfs.node.snapshotter.metrics import Metrics
 from snapfs.settings import Settings
 
@@ -32,7 +32,7 @@ NICENESS = 10
 FIRST_PAUSE, LONGEST_PAUSE = 5.0, 3600.0
 
 
-class Job(msgspec.Struct, kw_only=True):
+class LayerJob(msgspec.Struct, kw_only=True):
     settings: Settings
     chain: str
     folder: str
@@ -74,7 +74,7 @@ class Publishing:
             publisher.kill()
         self._thread.join(1.0)
 
-    def waiting(self) -> list[Layer]:
+    def waiting(self) -> list[NodeLayer]:
         layers = self._layers if self._on else ()
         return [layer for layer in layers if layer.unpublished and layer.boot == boot_id()]
 
@@ -111,7 +111,7 @@ class Publishing:
                     failed.add(layer.name)
         return not failed
 
-    def _publish(self, layer: Layer) -> None:
+    def _publish(self, layer: NodeLayer) -> None:
         try:
             done = self._ask(layer)
         except NotFoundError:
@@ -127,14 +127,14 @@ class Publishing:
             log.info("published layer %s: %s", layer.chain, text.size(done.uploaded_bytes))
             self._metrics.count("published")
 
-    def _report(self, layer: Layer, error: SnapfsError) -> None:
+    def _report(self, layer: NodeLayer, error: SnapfsError) -> None:
         self._metrics.count("publish_failed")
         advice = " Or set publish_images = false." if isinstance(error, ReadOnlyError) else ""
         log.warning("can't publish layer %s, and will try again: %s%s", layer.chain, error, advice)
 
-    def _ask(self, layer: Layer) -> Done:
+    def _ask(self, layer: NodeLayer) -> Done:
         parent = self._layers[layer.parent] if layer.parent else None
-        job = Job(
+        job = LayerJob(
             settings=self._settings,
             chain=layer.chain,
             folder=self._layers.folder(layer),

@@ -3,7 +3,7 @@
 containerd keeps one record of an image for all snapshotters. So for a pod of another runtime,
 kubelet finds a lazy image present, and containerd then fails to unpack layers that it never
 downloaded. Only kubelet has the credentials to download them, and it does so at its next try if the
-image's record is gone. The same cures an image that the store has lost.
+image's record is gone. The same cures an image that the store has lost, or can't supply for now.
 """
 
 import logging
@@ -52,8 +52,10 @@ class Repulls:
             self._closed.wait(PAUSE_SECONDS)
 
     def _remove(self, chain: str) -> None:
+        # An image that only another snapshotter has unpacked doesn't depend on a lazy layer.
+        ours = {layer.chain for layer in self._layers}
         try:
-            for name in containerd.remove_images(self._containerd, chain):
+            for name in containerd.remove_images(self._containerd, chain, ours):
                 log.warning("removed the lazy image %s, so that kubelet pulls it again", name)
                 self._metrics.count("repulled")
         except SnapfsError as error:

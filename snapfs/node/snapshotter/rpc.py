@@ -11,7 +11,7 @@ import grpc
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
 from snapfs.node.containerd import MESSAGES, SNAPSHOTS, Message
 from snapfs.node.snapshotter.calls import TARGET_LABEL, MountSpec, Snapshotter
-from snapfs.node.snapshotter.layers import ExistsError, Kind, Layer, StateError
+from snapfs.node.snapshotter.layers import ExistsError, LayerKind, NodeLayer, StateError
 from snapfs.telemetry.logs import redact
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ Fields = dict[str, Any]  # Those of a reply.
 def handler(snapshotter: Snapshotter) -> grpc.GenericRpcHandler:
     layers = snapshotter.layers
 
-    def prepare(request: Message, kind: Kind = Kind.ACTIVE) -> Fields:
-        new = Layer(name=request.key, parent=request.parent, kind=kind, labels=_labels(request))
+    def prepare(request: Message, kind: LayerKind = LayerKind.ACTIVE) -> Fields:
+        new = NodeLayer(name=request.key, parent=request.parent, kind=kind, labels=_labels(request))
         return _mounts(snapshotter.prepare(new))
 
     def commit(request: Message) -> None:
@@ -58,7 +58,7 @@ def handler(snapshotter: Snapshotter) -> grpc.GenericRpcHandler:
 
     methods = {
         "Prepare": _unary("PrepareRequest", "MountsReply", prepare),
-        "View": _unary("PrepareRequest", "MountsReply", lambda r: prepare(r, Kind.VIEW)),
+        "View": _unary("PrepareRequest", "MountsReply", lambda r: prepare(r, LayerKind.VIEW)),
         "Mounts": _unary("KeyRequest", "MountsReply", lambda r: _mounts(snapshotter.mounts(r.key))),
         "Commit": _unary("CommitRequest", "Empty", commit),
         "Remove": _unary("KeyRequest", "Empty", lambda r: layers.remove(r.key)),
@@ -104,7 +104,7 @@ def _mounts(mount: MountSpec) -> Fields:
     return {"mounts": [mount._asdict()]}
 
 
-def _info(layer: Layer) -> Fields:
+def _info(layer: NodeLayer) -> Fields:
     def time(nanoseconds: int) -> Fields:
         return {"seconds": nanoseconds // 10**9, "nanos": nanoseconds % 10**9}
 
