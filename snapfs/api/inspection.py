@@ -1,9 +1,11 @@
 """Operations that examine a snapshot or a worker: inspect, diff and doctor."""
 
+import os
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from snapfs.api.base import Verbs
+from snapfs.api.base import StrPath, Verbs
+from snapfs.api.node import CONTAINERD
 from snapfs.errors import CorruptError, NotFoundError
 
 if TYPE_CHECKING:
@@ -35,10 +37,13 @@ class InspectionVerbs(Verbs):
         with Reader(self._settings) as reader:
             return diff(*(reader.open(Ref.parse(ref), hot=False) for ref in (old, new)))
 
-    def doctor(self, *, pid: int | None = None, ref: str | None = None) -> "list[Finding]":
+    def doctor(
+        self, *, pid: int | None = None, ref: str | None = None, containerd: StrPath | None = None
+    ) -> "list[Finding]":
         """Check this worker and its store, or with `pid` whether a process can be checkpointed.
 
-        The store's throughput is measured on `ref`, or else on whatever the store holds.
+        The store's throughput is measured on `ref`, or else on whatever the store holds. A
+        Kubernetes node is checked too. `containerd` is the path of its socket, or "off".
         """
         from snapfs.doctor import process, store, worker
         from snapfs.format.ref import Ref
@@ -46,4 +51,10 @@ class InspectionVerbs(Verbs):
         if pid is not None:
             return process.check(self._settings, pid)
         sample = Ref.parse(ref) if ref else None
-        return [*worker.check(self._settings), *store.check(self._settings, sample)]
+        findings = [*worker.check(self._settings), *store.check(self._settings, sample)]
+        address = os.fsdecode(containerd or CONTAINERD).removeprefix("unix://")
+        if address.lower() != "off" and (containerd or os.path.exists(address)):
+            from snapfs.doctor import node  # gRPC is slow to load.
+
+            findings += node.check(os.path.abspath(address), is_required=bool(containerd))
+        return findings

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from snapfs.api.node import CONTAINERD
 from snapfs.cli import output
 from snapfs.cli.command import Commands, client
 from snapfs.text import size
@@ -40,6 +41,11 @@ def register(commands: Commands) -> None:
     subject = parser.add_mutually_exclusive_group()
     subject.add_argument("--pid", type=int, help="say what would stop this process's checkpoint")
     subject.add_argument("--ref", metavar="REF", help="measure throughput on this snapshot")
+    parser.add_argument(
+        "--containerd",
+        metavar="PATH",
+        help=f"the socket of this Kubernetes node, or off (default: {CONTAINERD}, if it exists)",
+    )
 
 
 def inspect(args: argparse.Namespace) -> None:
@@ -64,7 +70,7 @@ def diff(args: argparse.Namespace) -> None:
 
 
 def doctor(args: argparse.Namespace) -> int:
-    findings = client(args).doctor(pid=args.pid, ref=args.ref)
+    findings = client(args).doctor(pid=args.pid, ref=args.ref, containerd=args.containerd)
     rows: list[tuple[str, ...]] = []
     for found in findings:
         rows.append((found["status"], found["check"], found["detail"]))

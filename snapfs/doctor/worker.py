@@ -137,9 +137,9 @@ def _runtime(name: str, purpose: str, fix: str) -> Finding:
         return _failed(name, error)
     if not path:
         return finding(name, "absent", f"only {purpose} need it", fix)
-    done = _run(path, "--version")
+    done = run(path, "--version")
     if done.returncode:
-        return finding(name, "problem", f"{path} doesn't run: {_last_line(done)}", fix)
+        return finding(name, "problem", f"{path} doesn't run: {last_line(done)}", fix)
     version = done.stdout.partition("\n")[0].rpartition(" ")[2]
     return finding(name, "ok", f"{version} at {path}")
 
@@ -196,22 +196,25 @@ def _failed(check: str, error: Exception) -> Finding:
 
 
 def _failure_of(*command: str) -> str | None:
-    done = _run(*command)
-    return _last_line(done) if done.returncode else None
+    done = run(*command)
+    return last_line(done) if done.returncode else None
 
 
-def _run(*command: str) -> "subprocess.CompletedProcess[str]":
+def run(
+    *command: str, env: dict[str, str] | None = None, timeout: float = TIMEOUT
+) -> "subprocess.CompletedProcess[str]":
     try:
         return subprocess.run(
             command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=TIMEOUT,
+            env=env,
+            timeout=timeout,
             errors="replace",
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(command, 1, "", str(error))
 
 
-def _last_line(done: "subprocess.CompletedProcess[str]") -> str:
+def last_line(done: "subprocess.CompletedProcess[str]") -> str:
     return done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
