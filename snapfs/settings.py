@@ -49,6 +49,7 @@ class Settings(NamedTuple):
     exclude: tuple[str, ...] = ()  # Files and folders that a process's snapshot doesn't carry.
     file: str = ""  # The settings file that was read, if any.
     publish_images: bool = True  # `snapfs node` stores the layers that it had to pull.
+    kms_key: str = ""  # The KMS key that uploads to S3 name. Without one, the bucket's applies.
 
 
 def load(
@@ -144,6 +145,12 @@ def _profile(text: str) -> str:
     return text.strip()
 
 
+def _kms_key(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text.strip()):  # It is sent in a header.
+        raise UsageError("give the id, the alias or the ARN of a KMS key, as one word.")
+    return text.strip()
+
+
 def _metrics(text: str) -> str:
     if text.strip().lower() == "off":
         return ""
@@ -171,6 +178,7 @@ KEYS: dict[str, Callable[[str], object]] = {
     "memory_check": _switch,
     "publish_images": _switch,
     "aws_profile": _profile,
+    "kms_key": _kms_key,
     "exclude": lambda text: _paths(filter(None, text.split(":"))),
 }
 
