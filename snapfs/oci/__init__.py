@@ -45,7 +45,7 @@ class RootfsSource:
 
     def __init__(self, spec: str, settings: Settings, leave_out: Iterable[str] = ()) -> None:
         self._spec, self._settings, self._leave_out = spec, settings, list(leave_out)
-        self.remote = reference.parse(spec) if spec.startswith(reference.PREFIX) else None
+        self.remote = reference.parse(spec) if spec.lower().startswith(reference.PREFIX) else None
         self._pull: Pull | None = None
         self._local: Image | None = None
 

@@ -49,7 +49,7 @@ def _is_host(host: str) -> bool:
 
 def parse(spec: str) -> ImageReference:
     """Parse docker://[HOST/]NAME[:TAG][@DIGEST]. A digest overrides a tag."""
-    rest, at, digest = spec.removeprefix(PREFIX).partition("@")
+    rest, at, digest = spec[len(PREFIX) :].partition("@")
     if at and not re.fullmatch(r"(sha\d+:)?[0-9A-Fa-f]*", digest):
         # What comes before the @ may be a password, so the message doesn't repeat it.
         raise UsageError(

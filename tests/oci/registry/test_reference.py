@@ -3,8 +3,10 @@
 import pytest
 
 from snapfs.errors import UsageError
+from snapfs.oci import RootfsSource
 from snapfs.oci.registry.auth import parse_challenges
 from snapfs.oci.registry.reference import parse
+from snapfs.settings import load
 
 DIGEST = "sha256:" + "ab" * 32
 
@@ -26,6 +28,10 @@ DIGEST = "sha256:" + "ab" * 32
 )
 def test_a_name_is_completed_as_docker_does(given, full):
     assert str(parse(f"docker://{given}")) == f"docker://{full}"
+
+
+def test_the_scheme_may_be_in_any_case():
+    assert RootfsSource("Docker://redis", load()).remote == parse("docker://redis")
 
 
 def test_docker_hub_has_another_host_for_requests():
