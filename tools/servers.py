@@ -80,7 +80,7 @@ def free_ports(count: int) -> list[int]:
         return [listener.getsockname()[1] for listener in sockets]
 
 
-def minio(folder: Path):
+def minio(folder: Path, **settings: str):
     port, console = free_ports(2)
     return _running(
         [
@@ -101,6 +101,7 @@ def minio(folder: Path):
         MINIO_ROOT_PASSWORD=SECRET,
         MINIO_UPDATE="off",
         MINIO_BROWSER="off",
+        **settings,
     )
 
 

@@ -40,7 +40,8 @@ class Repository:
         if url is not None:
             settings = settings._replace(store=url)
         opener = open_writable if writable else open_store
-        return cls(settings, opener(settings.store, settings.retry_deadline, settings.aws_profile))
+        options = settings.retry_deadline, settings.aws_profile, settings.kms_key
+        return cls(settings, opener(settings.store, *options))
 
     def __enter__(self) -> Self:
         return self

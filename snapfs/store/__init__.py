@@ -9,7 +9,9 @@ from snapfs.errors import ReadOnlyError, UsageError
 from snapfs.store.base import ReadableStore, Store
 
 
-def open_store(url: str, retry_deadline: float | None = None, profile: str = "") -> ReadableStore:
+def open_store(
+    url: str, retry_deadline: float | None = None, profile: str = "", kms_key: str = ""
+) -> ReadableStore:
     """Open a store for reading. The result is a `Store` wherever the kind allows writes."""
     scheme, separator, rest = url.partition("://")
     if "\0" in url:
@@ -24,7 +26,7 @@ def open_store(url: str, retry_deadline: float | None = None, profile: str = "")
         case "s3":
             from snapfs.store.s3 import S3Store
 
-            return S3Store(url, retry_deadline, profile)
+            return S3Store(url, retry_deadline, profile, kms_key)
         case "http" | "https":
             from snapfs.store.web import WebStore
 
@@ -35,8 +37,10 @@ def open_store(url: str, retry_deadline: float | None = None, profile: str = "")
     )
 
 
-def open_writable(url: str, retry_deadline: float | None = None, profile: str = "") -> Store:
-    return require_writable(open_store(url, retry_deadline, profile))
+def open_writable(
+    url: str, retry_deadline: float | None = None, profile: str = "", kms_key: str = ""
+) -> Store:
+    return require_writable(open_store(url, retry_deadline, profile, kms_key))
 
 
 def require_writable(store: ReadableStore) -> Store:

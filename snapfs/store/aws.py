@@ -179,7 +179,9 @@ def _plain_url(bucket: str, region: str | None, endpoint: str | None) -> str | N
     if any(map(_setting, _OTHER_ADDRESS)) or "--" in bucket:
         return None
     if endpoint:
-        return None if "amazonaws" in endpoint else f"{endpoint.rstrip('/')}/{bucket}"
+        endpoint = endpoint.rstrip("/")
+        is_plain = "amazonaws" not in endpoint or endpoint.endswith(".vpce.amazonaws.com")
+        return f"{endpoint}/{bucket}" if is_plain else None
     if not re.fullmatch(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]", bucket):
         return None
     if region in (None, "us-east-1"):

@@ -251,7 +251,8 @@ def _translated(ca_bundle: str | None) -> Iterator[None]:
         region = headers.get("x-amz-bucket-region") or details.get("Region")
         pause = number(headers.get("retry-after", "")) or 0
         status, code = meta.get("HTTPStatusCode", 0), details.get("Code") or ""
-        raise Refusal(status, code, region and str(region), pause) from None  # type: ignore[arg-type]
+        message = str(details.get("Message"))
+        raise Refusal(status, code, str(region) if region else None, pause, message) from None
     except (exceptions.ConnectTimeoutError, exceptions.ReadTimeoutError):
         raise Transient("no answer", stalled=True) from None
     except exceptions.SSLError as error:

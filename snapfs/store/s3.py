@@ -30,7 +30,9 @@ _UNKNOWN_CHECKSUM = {"InvalidArgument", "InvalidRequest", "NotImplemented", "Bad
 
 
 class S3Store(RemoteStore, Store):
-    def __init__(self, url: str, retry_deadline: float | None = None, profile: str = "") -> None:
+    def __init__(
+        self, url: str, retry_deadline: float | None = None, profile: str = "", kms_key: str = ""
+    ) -> None:
         bucket, _, prefix = url.partition("://")[2].partition("/")
         folders = [folder for folder in prefix.split("/") if folder]
         if not re.fullmatch(r"[A-Za-z0-9._-]{3,255}", bucket):
@@ -50,6 +52,9 @@ class S3Store(RemoteStore, Store):
         super().__init__("/".join([f"s3://{bucket}", *folders]), retry_deadline)
         self._bucket, self._prefix = bucket, "".join(f"{folder}/" for folder in folders)
         self._profile = profile
+        self._encryption = (
+            {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
+        )
         self._access: Access | LentAccess = Access(
             bucket, None, profile, retry_deadline, self._pool
         )
@@ -85,6 +90,7 @@ class S3Store(RemoteStore, Store):
                     Key=self._prefix + key,
                     Body=body,
                     CacheControl=caching,
+                    **self._encryption,
                     **checksum,
                 )
             except Transient:

@@ -11,6 +11,7 @@ from urllib.parse import SplitResult, quote, urljoin
 from snapfs.errors import NotFoundError, StoreError, UsageError
 from snapfs.store import tls
 from snapfs.store.connection import HttpOrigin, basic_authorization, split
+from snapfs.store.refusal import KMS_NEEDS
 from snapfs.store.remote import FOUND, MAX_ERROR_BODY, RemoteStore, retry_after
 from snapfs.store.response import Response
 from snapfs.store.retry import Transient, is_transient
@@ -41,9 +42,9 @@ class WebStore(RemoteStore):
                 if response.status in FOUND:
                     yield response
                     return
-                response.skip(MAX_ERROR_BODY)
+                body = response.read_up_to(MAX_ERROR_BODY)
             if response.status // 100 != 3 or "location" not in response.headers:
-                raise self._failure(key, response)
+                raise self._failure(key, response, body)
             origin, target = self._follow(origin, target, response.headers["location"])
         raise StoreError(f"the store {self.url} redirects {key} in a loop. Check its server.")
 
@@ -59,7 +60,7 @@ class WebStore(RemoteStore):
             )
         return following, (_escaped(parts.path) or "/") + _query(parts)
 
-    def _failure(self, key: str, response: Response) -> Exception:
+    def _failure(self, key: str, response: Response, body: bytes) -> Exception:
         status = response.status
         if status in (404, 410):
             return NotFoundError(f"the store {self.url} has no {key}.")
@@ -69,6 +70,11 @@ class WebStore(RemoteStore):
             401: "Put a user name and password in the URL.",
             403: "Check that it exists, and that the server may read and serve it.",
         }.get(status, "Check the URL.")
+        if KMS_NEEDS.encode() in body:
+            advice = (
+                "It has a KMS key, so S3 gives it only to signed requests over TLS. "
+                "Use the s3:// URL, or a cache that signs."
+            )
         return StoreError(f"the store {self.url} refused {key} (HTTP {status}). {advice}")
 
 

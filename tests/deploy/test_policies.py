@@ -1,5 +1,6 @@
 """The shipped bucket policies, on MinIO: each lets its role work, and nothing more."""
 
+import json
 import os
 import random
 from contextlib import closing, contextmanager
@@ -11,10 +12,15 @@ import pytest
 import snapfs
 from snapfs import settings
 from snapfs.format.ref import Ref
+from snapfs.node import images
 from snapfs.repository import Repository
 from tests.mount.waiting import until
 
 POLICIES = Path(__file__).parents[2] / "tools" / "deploy" / "policies"
+
+
+def statements(which):
+    return json.loads((POLICIES / f"{which}.json").read_text())["Statement"]
 
 
 @pytest.fixture
@@ -23,7 +29,9 @@ def role(bucket, monkeypatch):
 
     @contextmanager
     def role(which):
-        policy = (POLICIES / f"{which}.json").read_text()
+        # MinIO has no VPC endpoints. Their policy limits a request as that of a session does.
+        own = [{k: v for k, v in item.items() if k != "Principal"} for item in statements(which)]
+        policy = json.dumps({"Version": "2012-10-17", "Statement": own})
         with closing(boto3.Session().client("sts")) as sts:
             granted = sts.assume_role(
                 RoleArn="arn:minio:iam:::role/unused",
@@ -79,3 +87,48 @@ def test_each_role_can_do_its_job_and_not_the_others(role, bucket, tmp_path):
         assert os.path.getsize(tmp_path / "copy" / "file") == 300_000
         with denied():
             client.tag("model", "other")
+
+
+@pytest.mark.minio
+def test_a_node_writes_only_the_refs_of_pods_and_of_their_images(role, tmp_path):
+    (source := tmp_path / "file").write_bytes(b"first")
+    snapfs.Client().publish("model", source)
+    (point := tmp_path / "point").mkdir()
+    with role("node") as client:
+        for ref in (str(images.ref_of("sha256:" + "ab" * 32)), "pods.default:key") * 2:
+            source.write_bytes(os.urandom(100))
+            client.publish(ref, source)
+        client.mount("pods.default:key", point, record=True)
+        try:
+            assert (point / "file").read_bytes() == source.read_bytes()
+        finally:
+            assert client.unmount(point)["recorded"]
+        assert client.prefetch("model")["bytes"] == 5
+        with pytest.raises(snapfs.NotFoundError):
+            client.prefetch("pods.other:key")
+        for ref in ("model", "pods", "podsx", f"{images.NAME}2"):
+            with denied():
+                client.tag("pods.default:key", ref)
+        with denied():
+            client.rm("pods.default:key")
+
+
+@pytest.mark.minio
+def test_an_endpoint_lets_every_request_to_the_store_pass_and_no_other(role, bucket, tmp_path):
+    (source := tmp_path / "file").write_bytes(b"data")
+    with role("endpoint") as client:
+        client.publish("model", source)
+        assert client.prefetch("model")["bytes"] == 4
+        client.rm("model")
+        assert client.ls() == []
+        with denied():
+            snapfs.Client(f"{bucket}-beside").publish("model", source)
+
+
+def test_a_cache_gets_the_same_rights_through_an_endpoint():
+    """MinIO knows no endpoints, so only cache.json is tried on it, by the tests of the cache."""
+    for plain, through in zip(statements("cache"), statements("cache-vpc"), strict=True):
+        del plain["Condition"]
+        keys = {key for tests in through.pop("Condition").values() for key in tests}
+        # A request through an endpoint has no aws:SourceIp, and any VPC may use a private address.
+        assert (through, keys) == (plain, {"aws:SourceVpce", "aws:VpcSourceIp"})

@@ -87,6 +87,13 @@ def test_the_signature_is_botocores(host, token):
         ("with.dots", {"AWS_REGION": "eu-west-1"}),
         ("models", {"AWS_REGION": "cn-north-1"}),
         ("models", {"AWS_REGION": "us-west-2", "AWS_USE_FIPS_ENDPOINT": "true"}),
+        (
+            "models",
+            {
+                "AWS_REGION": "eu-west-1",
+                "AWS_ENDPOINT_URL_S3": "https://bucket.vpce-1a-2b.s3.eu-west-1.vpce.amazonaws.com",
+            },
+        ),
         ("models", {"AWS_ENDPOINT_URL": "https://store.example:8443/below/"}),
         (
             "models",
