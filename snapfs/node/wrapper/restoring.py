@@ -212,7 +212,8 @@ class Restoring:
         self._entry.state = "running"
         seconds = time.monotonic() - self._job.began
         log.events.info("restored %s in %.2f s", self._job.fit.ref, seconds)
-        logger.info("its phases: %s", {k: round(v, 3) for k, v in self._replica.phases.items()})
+        phases = (f"{name} {spent:.3f} s" for name, spent in self._replica.phases.items())
+        logger.info("the restore's phases took: %s", ", ".join(phases))
 
     # After `create`.
 
