@@ -101,7 +101,9 @@ class LazyNode:
         command = [*prefix, sys.executable, "-c", _HURRIED, "node", "--metrics", METRICS]
         self.service = self.node.start("snapfs-node", *command, env=self.env | env)
         self.service.wait_for(self.node.path(SOCKET).exists)
-        self.service.wait_for(lambda: not self.snapshots("ls", check=False).returncode)
+        # After a failure to connect, containerd refuses calls for up to 3 s.
+        self.service.wait_for(lambda: not self.snapshots("view", "probe", check=False).returncode)
+        self.snapshots("rm", "probe")
 
     def restart(self, **env):
         assert self.service.stop() == 0

@@ -110,7 +110,7 @@ def test_a_mount_that_cannot_serve_is_a_problem(new_containerd, minio):
         assert "no pod is restored" in found["wrapper"]
         lazy.service.stop()
         lazy.snapfs("node", "--stop-mount")
-        lazy.start("unshare", "--mount")
+        lazy.start("unshare", "--mount")  # containerd can't see the mount that this one makes.
         assert "problem: nothing is mounted" in check(lazy.containerd)["images"]
 
 

@@ -8,6 +8,7 @@ import stat
 import struct
 import tarfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -18,7 +19,7 @@ from tools.link import Link
 from tools.nodes.containerd import PAUSE
 from tools.nodes.cri import CriError
 from tools.nodes.images import build
-from tools.nodes.node import until
+from tools.nodes.node import tool, until
 
 FILE, FOLDER = tarfile.REGTYPE, tarfile.DIRTYPE
 CGROUPS = "/sys/fs/cgroup"
@@ -278,6 +279,22 @@ def test_a_running_pod_survives_restarts_and_an_upgrade(second, stored):
     assert keeper not in second.mount_processes()
 
 
+def test_pods_that_start_together_survive_an_upgrade_of_containerd(
+    new_containerd, images, store, minio, stored
+):
+    env = store | minio.environment()
+    lazy = LazyNode(new_containerd, images, env, ports=[minio.port], version="1.7")
+    with images.downloads(stored) as downloaded, ThreadPoolExecutor() as pool:
+        containers = list(pool.map(lambda _: lazy.pod().run(stored, IDLE), range(3)))
+        for program in tool("containerd-2").iterdir():
+            lazy.node.link(program)
+        lazy.containerd.restart()
+        assert lazy.cri.call("Version").runtime_version.startswith("2")
+        containers.append(lazy.pod().run(stored, IDLE))
+        assert all(reads(container, number) for number, container in enumerate(containers))
+    assert downloaded == []
+
+
 def test_a_mount_that_is_killed_is_replaced(second, stored):
     with second.pod() as pod:
         running, created = pod.run(stored, IDLE), pod.create(stored, IDLE, name="created")
@@ -304,9 +321,13 @@ def test_a_reboot_keeps_the_images(images, second, stored):
 
 def test_layers_outlive_their_mount(images, second, stored):
     second.pull(stored)
+    script = "echo started; exec sleep infinity"
+    bystander = second.node.start("bystander", "unshare", "--mount", "sh", "-c", script)
+    bystander.wait_for(bystander.log)  # It has a copy of the mount.
     second.service.stop()
     assert "unmounted" in second.snapfs("node", "--stop-mount").stdout
     until(lambda: not second.mount_processes(), "the end of the mount")
+    bystander.stop()
     second.start()
     with images.downloads(stored) as downloaded, second.pod() as pod:
         assert reads(pod.run(stored, IDLE), 0)

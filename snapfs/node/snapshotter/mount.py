@@ -59,6 +59,10 @@ class Mount:
             control.unmount(self._settings.state, self.path, lazy=True)
         except NotFoundError:
             return False
+        # A pod with a hostPath of / has a private copy of the mount, which would keep the server
+        # running for ever. Removing the mountpoint detaches it in every mount namespace.
+        with suppress(OSError):
+            os.rmdir(self.path)
         return True
 
     def _start(self) -> None:
