@@ -14,11 +14,12 @@ import pytest
 
 from snapfs.node.containerd import chain_of
 from snapfs.node.images import ref_of
-from tests.node.lazy import IDLE, LAYERS, MOUNT, STATE, LazyNode, registry_of_images
+from tests.node import wrapped
+from tests.node.lazy import HANDLER, IDLE, LAYERS, MOUNT, STATE, LazyNode, registry_of_images
 from tools.link import Link
 from tools.nodes.containerd import PAUSE
 from tools.nodes.cri import CriError
-from tools.nodes.images import build
+from tools.nodes.images import build, python
 from tools.nodes.node import tool, until
 
 FILE, FOLDER = tarfile.REGTYPE, tarfile.DIRTYPE
@@ -293,6 +294,26 @@ def test_pods_that_start_together_survive_an_upgrade_of_containerd(
         containers.append(lazy.pod().run(stored, IDLE))
         assert all(reads(container, number) for number, container in enumerate(containers))
     assert downloaded == []
+
+
+def test_a_pod_is_restored_on_an_empty_node_and_outlives_the_service(
+    new_containerd, images, versions, tmp_path
+):
+    env = {"SNAPFS_STORE": str(tmp_path)}
+    one, other = (LazyNode(new_containerd, images, env, wrapper=True, version=v) for v in versions)
+    image = images.push(wrapped.FILES, build=python)
+    one.publish(image)
+    with wrapped.Pods(one.containerd, image) as cold, wrapped.Pods(other.containerd, image) as pods:
+        pods.namespace = cold.namespace
+        cold.first(pod=cold.pod(wrapped.READY | HANDLER))
+        with images.downloads(image) as downloaded:
+            container = pods.restored(pod=pods.pod(wrapped.READY | HANDLER))
+        assert downloaded == []
+        assert other.metric('snapfs_containers_total{event="restored",reason=""}') == 1
+        other.service.stop(signal.SIGKILL)
+        other.containerd.restart()
+        assert wrapped.ask(container, "__import__('fractions').Fraction(4, 2).numerator") == 2
+        other.start()
 
 
 def test_a_mount_that_is_killed_is_replaced(second, stored):
