@@ -31,12 +31,12 @@ def is_unified(found: list[MountEntry]) -> bool:
     return [mount.path for mount in found] == [ROOT]
 
 
-def lineage(hierarchy: MountEntry, pid: int | str = "self") -> list[str]:
+def lineage(hierarchy: MountEntry, pid: int | str = "self", proc: str = "/proc") -> list[str]:
     """Return the folder of a process's cgroup, and then those of its ancestors.
 
     The list is empty if the mount is of a part of the hierarchy that the process is not in.
     """
-    with open(f"/proc/{pid}/cgroup", "rb") as file:
+    with open(f"{proc}/{pid}/cgroup", "rb") as file:
         rows = [os.fsdecode(line[:-1]).split(":", 2) for line in file]
     options = hierarchy.options.split(",") if hierarchy.type == "cgroup" else [""]
     path = next((path for _, names, path in rows if names.split(",")[0] in options), "")

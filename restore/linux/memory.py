@@ -1,10 +1,12 @@
 """The memory that a worker can give a replica, under the limits of cgroup v1 and v2."""
 
 import os
-import re
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
+
+from snapfs.restore.linux import cgroups
+from snapfs.restore.linux.mounttable import mounts
 
 # Version 1 writes "no limit" as a number just under 2^63.
 UNLIMITED = 1 << 62
@@ -28,20 +30,13 @@ class Room(NamedTuple):
 @cache
 def own_cgroup(proc: str = "/proc") -> Cgroup:
     """Find this process's memory cgroup. If both versions are mounted, it is in version 1."""
-    lines = [line.split(":", 2) for line in _text(f"{proc}/self/cgroup").splitlines()]
-    paths = {name: path for _, names, path in lines for name in names.split(",")}
-    version, path = (1, paths["memory"]) if "memory" in paths else (2, paths.get("", "/"))
-    for line in reversed(_text(f"{proc}/self/mountinfo").splitlines()):
-        if " - cgroup" not in line:
-            continue
-        _, _, _, root, mountpoint, *_, kind, _, options = map(_unescape, line.split(" "))
-        if kind == "cgroup2" if version == 2 else "memory" in options.split(","):
-            # In a container, the mount's root may be a cgroup other than the topmost.
-            names = [name for name in path.removeprefix(root).split("/") if name]
-            if f"{path}/".startswith(f"{root.rstrip('/')}/") and ".." not in names:
-                depths = range(len(names), -1, -1)
-                return Cgroup(version, tuple(os.path.join(mountpoint, *names[:n]) for n in depths))
-    return Cgroup(version, ())
+    table = []
+    with suppress(OSError):  # A chroot may have no /proc.
+        table = mounts(proc=proc)[::-1]  # A later mount covers an earlier one.
+    first = [m for m in table if m.type == "cgroup" and "memory" in m.options.split(",")]
+    found = first or [mount for mount in table if mount.type == "cgroup2"]
+    folders = next(filter(None, (cgroups.lineage(mount, proc=proc) for mount in found)), [])
+    return Cgroup(1 if first else 2, tuple(folders))
 
 
 def room(proc: str = "/proc") -> Room:
@@ -91,7 +86,3 @@ def _text(path: str) -> str:
     with suppress(OSError), open(path, "rb") as file:
         return os.fsdecode(file.read())
     return ""
-
-
-def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)
