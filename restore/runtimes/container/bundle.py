@@ -140,11 +140,13 @@ class Bundle:
 
     def _name_files(self, replica: Replica, taken: Collection[str]) -> Iterator[Json]:
         """Yield mounts of `hosts` and `resolv.conf`, except where a volume has `taken` the path."""
+        # gVisor's sandbox has only loopback, so no choice of a name server would help it.
+        viewer = replica.inside.guard if replica.entry.runtime == "runc" else "self"
         for name, content in (("hosts", names.hosts), ("resolv.conf", names.resolver)):
             if f"/etc/{name}" not in taken:
                 with open(path := os.path.join(self.path, name), "wb") as file:
                     os.fchmod(file.fileno(), 0o644)
-                    file.write(content(f"/proc/{replica.inside.guard}/ns/net"))
+                    file.write(content(f"/proc/{viewer}/ns/net"))
                 yield spec.bind(path, f"/etc/{name}")
 
     def _add_gpus(self, kept: ContainerSettings, choice: "GpuChoice") -> None:

@@ -17,13 +17,16 @@ process that waits for that request knows those cgroups, however runc or systemd
 import ctypes
 import os
 import select
-import signal
 import sys
 
 CLONE_NEWCGROUP = 0x02000000
+# Python ignores SIGPIPE and SIGXFSZ, and CRIU would inherit that. Importing `signal` to undo it
+# would add 5 ms to every restore.
+IGNORED_SIGNALS = (13, 25)
 
 
 def main(arguments: list[str]) -> None:
+    libc = ctypes.CDLL(None, use_errno=True)
     select.select([int(arguments[-1])], [], [])
     with open("/proc/self/cgroup", "rb") as file:
         rows = [os.fsdecode(line[:-1]).split(":", 2) for line in file]
@@ -35,10 +38,10 @@ def main(arguments: list[str]) -> None:
             flags.append(f"--external=mnt[{key}]:{folder}/{path.removeprefix(root).lstrip('/')}")
         elif option == "--fixed":
             flags.append(f"--external=mnt[{arguments.pop(0)}]:{arguments.pop(0)}")
-        elif ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWCGROUP):
+        elif libc.unshare(CLONE_NEWCGROUP):
             sys.exit(f"snapfs: can't make a cgroup namespace: {os.strerror(ctypes.get_errno())}")
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and CRIU would too.
-        signal.signal(number, signal.SIG_DFL)
+    for number in IGNORED_SIGNALS:
+        libc.signal(number, None)
     os.execv(arguments[0], [arguments[0], *flags, *arguments[1:]])
 
 

@@ -7,6 +7,7 @@ the one of systemd-resolved does. The container then gets the servers that this 
 import logging
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 
 from snapfs.restore.runtimes.container import spec
@@ -32,9 +33,24 @@ def hosts(network: str) -> bytes:
 
 def resolver(network: str) -> bytes:
     """Return /etc/resolv.conf for the network namespace at the path `network`."""
-    is_ours = os.path.samefile(network, "/proc/self/ns/net")
-    own = _of_network(network, "resolv.conf")
-    return own or (_read("/etc/resolv.conf") if is_ours else _reachable())
+    if own := _of_network(network, "resolv.conf"):
+        return own
+    workers = _read("/etc/resolv.conf")
+    if os.path.samefile(network, "/proc/self/ns/net") or not _LOCAL_SERVER.search(workers):
+        return workers
+    if found := reachable([workers, *map(_read, UPSTREAMS)]):
+        return found
+    log.warning(
+        "the worker's only name servers are on its own loopback interface, which the container "
+        "can't reach. Name another in /etc/netns/NAME/resolv.conf, or with "
+        "`--volume FILE:/etc/resolv.conf`."
+    )
+    return workers
+
+
+def reachable(files: Iterable[bytes]) -> bytes | None:
+    """Return the first resolv.conf that still has a name server once the local ones are removed."""
+    return next(filter(_SERVER.search, (_LOCAL_SERVER.sub(b"", text) for text in files)), None)
 
 
 def _of_network(network: str, file: str) -> bytes:
@@ -45,22 +61,6 @@ def _of_network(network: str, file: str) -> bytes:
                 if os.path.samefile(f"/run/netns/{name}", network):
                     return _read(f"/etc/netns/{name}/{file}")
     return b""
-
-
-def _reachable() -> bytes:
-    """Return the worker's resolv.conf, with name servers that another network can reach."""
-    workers = _read("/etc/resolv.conf")
-    if not _LOCAL_SERVER.search(workers):
-        return workers
-    for text in (workers, *map(_read, UPSTREAMS)):
-        if _SERVER.search(remote := _LOCAL_SERVER.sub(b"", text)):
-            return remote
-    log.warning(
-        "the worker's only name servers are on its own loopback interface, which the container "
-        "can't reach. Name another in /etc/netns/NAME/resolv.conf, or with "
-        "`--volume FILE:/etc/resolv.conf`."
-    )
-    return workers
 
 
 def _read(path: str) -> bytes:

@@ -2,6 +2,7 @@
 
 On a machine with cgroup v1, version 2 is tested in a mount namespace that has only the cgroup2
 hierarchy. That has no controllers, so the limits are tested only in the machine's own version.
+`tools/guest` gives such a machine the other one.
 """
 
 import copy
@@ -58,7 +59,9 @@ class Worker:
         """Set limits on the parent of the caller's cgroup."""
         for name, value in values.items():
             files = (folder / name.replace("_", ".", 1) for folder in self.folders)
-            next(filter(Path.exists, files)).write_text(str(value))
+            file = next(filter(Path.exists, files), None)
+            assert file, f"no controller has {name}"
+            file.write_text(str(value))
 
     def children(self):
         return [
@@ -167,13 +170,21 @@ def test_each_replica_finds_the_limits_of_its_own_caller(cli, rootfs):
     for memory, quota, is_restored in ((1 << 30, 150_000, False), (1 << 29, 170_000, True)):
         with worker(VERSIONS[0], cli) as here:
             if IS_UNIFIED:
-                (here.counted.parent / "cgroup.subtree_control").write_text("+memory +cpu")
                 here.limit(memory_max=memory, cpu_max=quota)
             else:
                 here.limit(memory_limit_in_bytes=memory, cpu_cfs_quota_us=quota)
             replica = here.cli(cli).json("run", "app", *flags, "--", *holding(VERSIONS[0]))
             found = [int(seen_by(replica["pid"], f"{ROOT}/{name}").split()[0]) for name in names]
             assert (found, replica["restored"]) == ([memory, quota], is_restored)
+
+
+def test_a_gvisor_sandbox_stays_in_the_callers_cgroup(cli, rootfs):
+    with worker(2, cli) as here:
+        flags = "--rootfs", rootfs, "--runtime", "runsc", "--ready", "exec:true", "--detach"
+        for is_restored in (False, True):
+            replica = here.cli(cli).json("run", "app", *flags, "--", "sleep", "600")
+            assert replica["restored"] == is_restored
+            assert cgroup_of(replica["pid"], here.counted) == here.counted / "caller"
 
 
 @pytest.mark.parametrize("version", VERSIONS)
