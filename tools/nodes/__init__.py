@@ -7,5 +7,6 @@
             print(container.exec("id").stdout)
 
 `node` and `keeper` make the namespaces, `containerd` runs the daemon, `cri` and `pods` call it as
-kubelet does, and `images` builds what the pods run. `kubernetes` adds a real cluster.
+kubelet does, and `images` builds what the pods run. `kubernetes` adds a real cluster, in which
+`lifecycle` takes the chart (`release`) and a workload (`deployment`) through their whole life.
 """

@@ -64,11 +64,13 @@ def main() -> None:
     failed = False
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="snapfs-cluster-")))
-        with lifecycle.step("start the cluster, an S3 server and a registry"):
+        if args.keep != "bare":
+            image = args.image or lifecycle.build_image(folder / "snapfs.tar")
+        with lifecycle.step("Start the cluster, an S3 server and a registry"):
             site = Site(folder, stack, version=args.containerd, runc=args.runc)
         try:
             if args.keep != "bare":
-                lifecycle.run(site, args.image, only_install=args.keep == "installed")
+                lifecycle.run(site, image, only_install=args.keep == "installed")
         except Exception:
             failed = True
             print(site.diagnosis(), file=sys.stderr)

@@ -23,8 +23,8 @@ class Site:
         self.cluster.node.reach(self.s3.port)
         self.cluster.containerd.registry(self.pulls.port)
 
-    def push(self, layout: Path, name: str) -> str:
-        """Push the one image of an OCI layout as NAME:TAG, and return the name that pods use."""
+    def push(self, layout: Path | str, name: str) -> str:
+        """Push an OCI layout's image, DIR[:TAG], as NAME:TAG, and return the name that pods use."""
         self._registry.push(layout, name)
         return f"{self.registry_host}/{name}"
 
