@@ -52,6 +52,10 @@ def setns(fd: int, kind: int) -> None:
     _checked(libc.setns(fd, kind))
 
 
+def syncfs(fd: int) -> None:
+    _checked(libc.syncfs(fd))
+
+
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     texts = map(os.fsencode, (source, target, kind))
     _checked(libc.mount(*texts, ctypes.c_ulong(flags), os.fsencode(options)), target)

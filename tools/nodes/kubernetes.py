@@ -48,6 +48,10 @@ class ContainerdService(Containerd):
         self.node.link(_HERE / "systemctl")
         return super().__enter__()
 
+    def pid(self) -> int:
+        """Return containerd's process id inside the node."""
+        return int(self.node.path(_PID_FILE).read_text())
+
     def restart(self) -> None:
         self.node.run("systemctl", "restart", "containerd")
         self.daemon.wait_for(self.cri.ready)

@@ -124,7 +124,8 @@ class Node:
         )
         if check and done.returncode:
             words = " ".join(map(str, command))
-            raise RuntimeError(f"{words}: exit status {done.returncode}: {done.stderr[-4000:]}")
+            output = done.stdout[-2000:] + done.stderr[-4000:]
+            raise RuntimeError(f"{words}: exit status {done.returncode}: {output}")
         return done
 
     def start(self, name: str, *command: object, env=None) -> "Daemon":

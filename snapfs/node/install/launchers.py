@@ -7,6 +7,7 @@ names a launcher, whose path stays the same from one release to the next.
 import logging
 import os
 import shlex
+from codecs import BOM_UTF8
 from pathlib import Path
 
 from snapfs import settings
@@ -35,10 +36,13 @@ def write(values: InstallValues, release: Path, secret: Path | None, runc: str) 
     own = os.fspath(release / "lib/ca-certificates.crt")
     env = {
         "SNAPFS_CONFIG": f"{etc}/config.toml",
+        # The image sets these two, and a command that is run through `kubectl exec` inherits them.
+        "SNAPFS_STATE": values.state,
+        "SNAPFS_CACHE": values.cache,
         "SNAPFS_CRIU": f"{release}/bin/criu",
         "SSL_CERT_FILE": next(filter(os.path.exists, _AUTHORITIES), own),
     }
-    chosen = values.settings | {"state": values.state, "cache": values.cache}
+    chosen = values.settings
     if runc:
         env["SNAPFS_RUNC"] = runc
     copied = copy_secret(secret, etc)
@@ -71,11 +75,10 @@ def _read_secret(secret: Path) -> dict[str, bytes]:
         secret /= os.readlink(secret / "..data")
     data = {name: (secret / name).read_bytes() for name in os.listdir(secret)}
     found = {name: data[name] for name in _FILES if name in data}
-    keys = {
-        name: data[name].removeprefix(b"\xef\xbb\xbf").strip() for name in _KEYS if name in data
-    }
+    texts = {name.upper(): value.removeprefix(BOM_UTF8).strip() for name, value in data.items()}
+    keys = {name: texts[name] for name in _KEYS if name in texts}
     if "credentials" in found:
-        found["credentials"] = found["credentials"].removeprefix(b"\xef\xbb\xbf")
+        found["credentials"] = found["credentials"].removeprefix(BOM_UTF8)
     elif keys or not found:
         if not all(map(keys.get, _KEYS[:2])) or any(len(key.split()) > 1 for key in keys.values()):
             raise UsageError(

@@ -21,9 +21,9 @@ from snapfs.node.install.values import InstallValues
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 2.0
-START_SECONDS = 120
-STOP_SECONDS = 20
+POLL_SECONDS = 1.0
+START_SECONDS = 120  # The service may first wait for a store that doesn't answer.
+STOP_SECONDS = 20  # The service gives its calls 5 s, and then stops its publisher.
 # A launcher that has just been started may not have reached its release's Python yet.
 PRUNE_SECONDS = 10.0
 
@@ -54,7 +54,7 @@ class InstallerPod:
                 self._until(self._lacks_handler, service)
                 self._ready.touch()
                 log.info("snapfs %s is installed in %s", self._release.name, values.root)
-            self._keep_current(service)
+            self._keep_pruning(service)
 
     def remove(self) -> None:
         values, installation = self._values, self._installation
@@ -115,15 +115,11 @@ class InstallerPod:
     def _configuration(self, file: str) -> Configuration:
         return Configuration(self._containerd, self._values.containerd, Path(file))
 
-    def _keep_current(self, service: "subprocess.Popen[bytes]") -> None:
-        """Copy the Secret when it changes, and remove old releases, until the service ends."""
+    def _keep_pruning(self, service: "subprocess.Popen[bytes]") -> None:
+        """Remove old releases, until the service ends."""
         next_prune = time.monotonic() + PRUNE_SECONDS
         while True:
             self._pause(service)
-            try:
-                launchers.copy_secret(self._secret, Path(self._values.root, "etc"))
-            except (OSError, SnapfsError) as error:
-                self._warn(f"keeping the old credentials: {error}")
             if time.monotonic() > next_prune:
                 next_prune = time.monotonic() + PRUNE_SECONDS
                 for name in releases.prune(self._installation.releases, self._release.name):
@@ -180,7 +176,8 @@ class InstallerPod:
             return ""
         return (
             f"snapfs can't be removed while these pods use it: {', '.join(pods)}. Delete them, or "
-            "take runtimeClassName out of their templates."
+            "take runtimeClassName out of their templates. "
+            "kubelet keeps a deleted pod for up to a minute."
         )
 
     def _still_used(self) -> str:
@@ -195,11 +192,18 @@ class InstallerPod:
             log.warning("%s", text)
         self._last_warning = text
 
-    @staticmethod
-    def _pause(service: "subprocess.Popen[bytes] | None", seconds: float = POLL_SECONDS) -> None:
+    def _pause(
+        self, service: "subprocess.Popen[bytes] | None", seconds: float = POLL_SECONDS
+    ) -> None:
+        """Wait a moment. Then check the service, and copy the Secret if it has changed."""
         time.sleep(seconds)
         if service and service.poll() is not None:
             raise SnapfsError(f"`snapfs node` has ended with status {service.returncode}.")
+        if self._secret:
+            try:
+                launchers.copy_secret(self._secret, Path(self._values.root, "etc"))
+            except (OSError, SnapfsError) as error:
+                self._warn(f"keeping the old credentials: {error}")
 
 
 def _listens(address: str) -> bool:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from snapfs.errors import SnapfsError
+from snapfs.restore.linux import syscalls
 
 _DRAFT = ".draft"
 _PT_INTERP = 3
@@ -27,7 +28,7 @@ def install(source: Path, built_at: str, releases: Path) -> Path:
         for program in (draft / "bin").iterdir():
             if not program.is_symlink():
                 _relocate(program, os.fsencode(f"{built_at}/"), os.fsencode(f"{target}/"))
-        os.sync()  # After a power cut, the folder must be whole or absent.
+        _sync(draft)  # After a power cut, the folder must be whole or absent.
         draft.rename(target)
     except shutil.Error as error:
         raise SnapfsError(f"can't copy snapfs to {releases}: {error.args[0][0][2]}.") from None
@@ -54,6 +55,15 @@ def prune(releases: Path, current: str) -> list[str]:
         shutil.rmtree(releases / _DRAFT, ignore_errors=True)
         shutil.rmtree((releases / name).rename(releases / _DRAFT))
     return unused
+
+
+def _sync(folder: Path) -> None:
+    """Flush one filesystem. `os.sync` would also wait for every pod's volumes."""
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        syscalls.syncfs(fd)
+    finally:
+        os.close(fd)
 
 
 def _relocate(program: Path, old: bytes, new: bytes) -> None:

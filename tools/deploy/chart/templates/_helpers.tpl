@@ -31,6 +31,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- with .Values.store.region }}{{ $_ := set $env "AWS_REGION" . }}{{ end }}
 {{- with .Values.store.endpoint }}{{ $_ := set $env "AWS_ENDPOINT_URL" . }}{{ end }}
 {{- range $name, $value := .Values.env }}
+{{- if has (upper $name) (list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" "AWS_SESSION_TOKEN") }}
+{{- fail (printf "Move env.%s to the Secret of credentials.secret. Whoever can list pods can read env." $name) }}
+{{- end }}
 {{- $_ := set $env $name (ternary $value (toJson $value) (kindIs "string" $value)) }}
 {{- end }}
 {{- $metrics := printf "%s:%d" .Values.metrics.address (int .Values.metrics.port) }}
@@ -42,7 +45,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   "socket" .Values.paths.socket
   "cache" .Values.cache.folder
   "metrics" (ternary $metrics "" .Values.metrics.enabled)
-  "secret" (ternary "" "/etc/snapfs-secret" (empty .Values.credentials.secret))
+  "secret" (ternary "" "/etc/snapfs-secret" (or .Values.remove (empty .Values.credentials.secret)))
   "containerd" .Values.containerd
   "remove" .Values.remove
 ) }}
