@@ -49,7 +49,12 @@ class Pods(ExitStack):
     def first(self, *arguments, **options):
         """Run a pod that starts cold, and wait for its snapshot."""
         container = self.run(*arguments, **options)
-        log = until(lambda: re.search("snapfs: .*stored", text := container.logs()) and text)
+
+        def is_decided():
+            return re.search("snapfs: .*stored", container.logs()) or container.state() == "exited"
+
+        until(is_decided, container.logs)
+        log = container.logs()
         assert "starting cold" in log and "snapfs: stored snapshot" in log, log
         return container
 

@@ -82,7 +82,7 @@ def chain_id(diff_ids: list[str]) -> str:
 def programs(*names: str) -> dict[str, Path]:
     """Return a layer with some of this machine's programs in /bin, and their libraries."""
     found = {f"bin/{name}": Path(shutil.which(name)) for name in names}
-    return found | _libraries(*found.values())
+    return found | libraries(*found.values())
 
 
 def archive(layer: Path | dict) -> bytes:
@@ -121,7 +121,8 @@ def _compressed(data: bytes) -> bytes:
     return gzip.compress(data, 1, mtime=0)
 
 
-def _libraries(*files: Path) -> dict[str, Path]:
+def libraries(*files: Path) -> dict[str, Path]:
+    """Return a layer with the shared libraries that some files need."""
     needs = subprocess.run(["ldd", *files], capture_output=True, text=True).stdout
     return {os.path.normpath(path): Path(path) for path in re.findall(r"(/\S+) \(0x", needs)}
 
@@ -143,7 +144,7 @@ def _python_layer() -> bytes:
         folders[:] = [name for name in folders if not _UNUSED.fullmatch(name)]
         paths = [Path(folder, name) for name in names if not _UNUSED.fullmatch(name)]
         files |= {str(path): path for path in paths if path.exists()}
-    files |= _libraries(python, *(path for path in files.values() if path.suffix == ".so"))
+    files |= libraries(python, *(path for path in files.values() if path.suffix == ".so"))
     package = Path(snapfs.__file__).parent
     for path in (package / "__init__.py", *package.glob("app/*.py")):
         files[str(library / path.relative_to(package.parent))] = path
