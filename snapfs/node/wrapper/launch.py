@@ -15,10 +15,9 @@ from snapfs import launcher, protocol
 from snapfs.errors import SnapfsError
 from snapfs.node.wrapper import log, supervisor
 from snapfs.node.wrapper.container import ColdStartError, Container
-from snapfs.node.wrapper.messages import Assignment, Verdict
+from snapfs.node.wrapper.messages import GIVE_UP, Assignment, Verdict
 from snapfs.replicas.messages import Hello
 from snapfs.restore.linux import deadlines, processes, seccomp, syscalls
-from snapfs.warm.start import AWAITS_READY
 
 # How long a restore that is given up gets to end its processes.
 END_SECONDS = 10.0
@@ -55,6 +54,7 @@ def create_cold(command: list[str], job: Assignment) -> None:
     This returns only if nothing has been done, so that plain runc can take over.
     """
     from snapfs.restore.runtimes.container import runccriu
+    from snapfs.warm.start import AWAITS_READY
 
     asked = job.container
     config = copy.deepcopy(asked.config)
@@ -114,7 +114,7 @@ def _undo(job: Assignment, group: int | None) -> None:
 def _end_group(group: int) -> None:
     """End the supervisor's process group, which has runc and CRIU too, and what they restore."""
     with suppress(ProcessLookupError):
-        os.killpg(group, supervisor.GIVE_UP)
+        os.killpg(group, GIVE_UP)
     deadline = time.monotonic() + END_SECONDS
     while (members := processes.group(group)) and time.monotonic() < deadline:
         # Once the restored processes are dead, runc and CRIU clean up and exit by themselves.

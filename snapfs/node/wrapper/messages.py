@@ -1,5 +1,6 @@
 """What `create` and a container's supervisor tell each other, under `snapfs.protocol`."""
 
+import signal
 import time
 
 from msgspec import Struct, field
@@ -8,6 +9,10 @@ from snapfs.node.wrapper.annotations import Options
 from snapfs.node.wrapper.container import Container, Reason
 from snapfs.node.wrapper.key import Fit
 from snapfs.settings import Settings
+
+RUNTIME = "snapfs-runc"  # The runtime that a pod's snapshot names.
+# This signal makes a supervisor give a restore up. Other processes ignore it by default.
+GIVE_UP = signal.SIGWINCH
 
 
 class Assignment(Struct, kw_only=True):

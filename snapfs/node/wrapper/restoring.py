@@ -18,10 +18,10 @@ import msgspec
 from snapfs import protocol
 from snapfs.errors import CorruptError, NotFoundError, SnapfsError, StoreError
 from snapfs.node import starts
-from snapfs.node.wrapper import history, log, supervisor, variables
+from snapfs.node.wrapper import history, log, variables
 from snapfs.node.wrapper.changes import ChangesStep
 from snapfs.node.wrapper.container import ColdStartError, Reason
-from snapfs.node.wrapper.messages import Assignment, Verdict
+from snapfs.node.wrapper.messages import GIVE_UP, Assignment, Verdict
 from snapfs.node.wrapper.runtime import EngineRuntime, replica_of
 from snapfs.reader import Snapshot
 from snapfs.replicas import readiness, stages
@@ -80,7 +80,7 @@ class Restoring:
     def run(self, opening: Opening, channel: socket.socket) -> Verdict | None:
         """Return why the restore has failed, or tell `channel` that it has succeeded."""
         self._opening = opening
-        signal.signal(supervisor.GIVE_UP, lambda *_: self.fail("it was given up"))
+        signal.signal(GIVE_UP, lambda *_: self.fail("it was given up"))
         try:
             with explained():
                 self._restore(opening)
@@ -91,7 +91,7 @@ class Restoring:
             self._end()
             self._changes.undo.close()
             return verdict
-        signal.signal(supervisor.GIVE_UP, signal.SIG_IGN)
+        signal.signal(GIVE_UP, signal.SIG_IGN)
         try:
             with explained():
                 self._announce()

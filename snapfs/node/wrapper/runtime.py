@@ -12,9 +12,9 @@ from itertools import count
 
 from msgspec import Struct
 
-from snapfs.node.wrapper import key, log, supervisor
+from snapfs.node.wrapper import key, log
 from snapfs.node.wrapper.container import Container
-from snapfs.node.wrapper.messages import Assignment
+from snapfs.node.wrapper.messages import RUNTIME, Assignment
 from snapfs.restore.criu import images
 from snapfs.restore.criu import program as criu
 from snapfs.restore.criu.fields import UtsnsEntry
@@ -37,7 +37,7 @@ DUMP_TRIES = 5
 
 
 class EngineRuntime(Runtime):
-    name = supervisor.RUNTIME
+    name = RUNTIME
 
     _files: list[images.OpenFile]
 

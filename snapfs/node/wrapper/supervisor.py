@@ -14,17 +14,13 @@ from contextlib import contextmanager, suppress
 
 from snapfs import protocol, tuning
 from snapfs.node.wrapper import history, log
-from snapfs.node.wrapper.messages import Assignment, Verdict
+from snapfs.node.wrapper.messages import RUNTIME, Assignment, Verdict
 from snapfs.replicas.messages import Hello
 from snapfs.restore import registry
 from snapfs.restore.linux import deadlines, processes, syscalls
 from snapfs.restore.linux.containerguard import ContainerGuard
 from snapfs.restore.plan import Plan
 from snapfs.restore.registry import RegistryEntry
-
-RUNTIME = "snapfs-runc"
-# This signal makes a supervisor give a restore up. Other processes ignore it by default.
-GIVE_UP = signal.SIGWINCH
 
 
 def restore(job: Assignment, fds: list[int]) -> None:
