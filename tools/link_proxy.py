@@ -26,6 +26,7 @@ SMALL = 64 << 10
 # the rate.
 CATCH_UP = 0.005
 MAX_LOGGED = 100_000
+TLS_HANDSHAKE = b"\x16"  # Its first byte. A registry's client tries that before plain HTTP.
 ANSWERS = {
     "throttle": (503, "SlowDown"),
     "error": (500, "InternalError"),
@@ -159,6 +160,10 @@ class ProxyConnection:
 
     def exchange(self):
         """Relay one request and its reply. Return whether the connection goes on."""
+        if self.client.recv(1, socket.MSG_PEEK) == TLS_HANDSHAKE:  # Its header would never end.
+            self.client.recv(1 << 16)
+            self.client.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+            return False
         state, request = self.state, MessageHead(self.client)
         method, path, _ = request.start.split(" ")
         fault = state._admit(method, path, request.get("range"), self.generation)

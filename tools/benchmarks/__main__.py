@@ -32,6 +32,13 @@ from tools.benchmarks import (
 from tools.benchmarks.fastlab import open_fast_lab
 from tools.benchmarks.lab import Lab, open_lab, time_limit
 
+
+def pod(lab: Lab):
+    from tools.benchmarks import pods  # It needs grpc, which a bundle may lack.
+
+    return pods.pod(lab)
+
+
 # Each takes a `LinkLab` of its own, and yields `Comparison`s.
 SHAPED = {
     "heap": restores.heap,
@@ -45,6 +52,7 @@ SHAPED = {
     "serve": serving.serve,
     "container": containers.container,
     "rebuild": containers.rebuild,
+    "pod": pod,
     "torch": files.import_torch,
     "read": files.large_file,
     "tree": files.large_tree,

@@ -14,6 +14,7 @@ from tools.benchmarks import peers
 from tools.benchmarks.lab import WORKLOADS, Comparison, LinkLab, Result, Target, Trial, expect
 from tools.benchmarks.restores import RECORDED
 from tools.benchmarks.workload import Workload
+from tools.nodes.images import chain_id
 
 COLD, RESTORED = "download, unpack, cold start", "download, unpack, `runc restore`"
 CHANGE, CHANGED_FOLDERS = "jinja2==3.1.4", "opt/packages/jinja2"
@@ -31,7 +32,8 @@ class BuiltImage:
         (item,) = (item for item in listed if tag in item["annotations"].values())
         manifest = json.loads(self._blob(item).read_text())
         self.layers = [self._blob(layer) for layer in manifest["layers"]]
-        self.settings = json.loads(self._blob(manifest["config"]).read_text())["config"]
+        config = json.loads(self._blob(manifest["config"]).read_text())
+        self.settings, self.chain = config["config"], chain_id(config["rootfs"]["diff_ids"])
 
     def _blob(self, item: dict) -> Path:
         return self._layout / "blobs" / item["digest"].replace(":", "/")

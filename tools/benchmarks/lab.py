@@ -98,16 +98,19 @@ class Trial:
 
     @contextmanager
     def timed(self) -> Iterator[None]:
-        self.lab.link.reset()
+        links = [self.lab.link, *self.lab.other_links]
+        for link in links:
+            link.reset()
         self._meter.start()
         start = time.perf_counter()
         try:
             yield
             self.result.elapsed = time.perf_counter() - start
             self.result.values.append(self.result.elapsed)
-            counters = self.lab.link.counters()
-            self.result.requests.append(counters.requests)
-            self.result.moved_bytes.append(counters.fetched_bytes + counters.uploaded_bytes)
+            counters = [link.counters() for link in links]
+            self.result.requests.append(sum(each.requests for each in counters))
+            moved = (each.fetched_bytes + each.uploaded_bytes for each in counters)
+            self.result.moved_bytes.append(sum(moved))
             for waiter in self._waiters:
                 waiter.join()
         finally:
@@ -188,6 +191,7 @@ class Lab:
         self.folder, self.cleanup = folder, stack
         self._runs, self._only, self.traces = runs, only, traces
         self.measured_env: dict[str, str] = {}  # What a trial's settings have in place of `env`'s.
+        self.other_links: list[Link] = []  # Their requests and bytes count too.
         ignored = "AWS_", "SNAPFS_"
         self.env = {
             name: value for name, value in os.environ.items() if not name.startswith(ignored)
