@@ -158,10 +158,7 @@ class Pods:
             trial.cleanup.callback(
                 lambda: logs.write_text(node.run("sh", "-c", script, check=False).stdout)
             )
-        containerd = self._containerd(trial, node, snapshotter=SNAPSHOTTER)
-        probe = "snapshots", "--snapshotter=snapfs", "view", "probe"
-        until(lambda: containerd.ctr(*probe, check=False).returncode == 0, "the snapshotter")
-        return containerd
+        return self._containerd(trial, node, snapshotter=SNAPSHOTTER)
 
     def _start(self, trial: Trial, containerd: Containerd, handler: str):
         annotations = ANNOTATIONS if handler == "snapfs" else {}
