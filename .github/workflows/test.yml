@@ -23,5 +23,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      # The runner's own conda installs MinIO, SeaweedFS, Node 22 and conda-forge's Python.
+      # The runner's own conda installs MinIO, SeaweedFS, Node 22, runc, helm and conda-forge's Python.
       - run: PATH="$PATH:$CONDA/bin" .ci/run

@@ -69,6 +69,11 @@ def test_installation_upgrade_and_removal_under_running_pods(version, trees, reg
         assert containerd.pid() == before
         assert "/releases/next/" in node.path(f"{ROOT}/bin/snapfs-runc").read_text()
 
+        # A pod that refuses its values goes on serving the installation that it found.
+        installer.start("settings.log_levle=info", tree=trees[1])
+        assert "Delete this pod to try again" in installer.wait_for_log("serving containerd")
+        assert not installer.ready()
+
         installer.start("remove=true", tree=trees[1])
         installer.wait_for_log("these pods use it: default/web.")
         assert container.exec("cat", "/own").stdout == version
@@ -78,6 +83,31 @@ def test_installation_upgrade_and_removal_under_running_pods(version, trees, reg
         assert installer.config.read_bytes() == original
         assert traces(node) == []
         assert bystander.exec("cat", "/own").stdout == version
+
+
+def test_an_import_that_overrides_the_handler_is_noticed_and_can_take_it(trees, tmp_path):
+    with on_new_node(tmp_path, trees[0], version="1.7") as installer:
+        folder = "/etc/containerd/conf.d"
+        installer.node.write(f"{folder}/gpu.toml", installer.config.read_text())
+        installer.node.write(CONFIG, f'version = 2\nimports = ["{folder}/*.toml"]\n')
+        installer.containerd.restart()
+        assert "a later import overrides it" in installer.refusal()
+        # containerd 1.7 takes all settings of a plugin from the last file that has any.
+        assert "would also change plugins." in installer.refusal(f"containerd.file={folder}/z.toml")
+        installer.run(f"containerd.file={folder}/gpu.toml")
+
+
+def test_removal_deletes_a_configuration_that_snapfs_made_but_no_folder_of_others(trees, tmp_path):
+    with on_new_node(tmp_path, trees[0], version="1.7") as installer:
+        installer.config.unlink()
+        installer.containerd.restart()
+        disk = installer.node.path("/var/lib/disk")
+        disk.mkdir()
+        installer.run("cache.folder=/var/lib/disk")
+        (disk / "theirs").touch()
+        installer.run("cache.folder=/var/lib/disk", "remove=true")
+        assert not installer.config.exists() and (disk / "theirs").exists()
+        assert "/var/lib/disk existed before snapfs" in installer.pod.log()
 
 
 @pytest.mark.parametrize(

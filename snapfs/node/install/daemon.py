@@ -23,10 +23,12 @@ class RunningContainerd(NamedTuple):
 
     def dump(self) -> handler.Table:
         """Return the configuration as a restart would load it, with its imports and defaults."""
+        # containerd runs without a file, but containerd 1.7 dumps nothing then.
+        verb = "dump" if self.config.exists() else "default"
         try:
             done = subprocess.run(
                 # k3s is many programs in one file, and chooses by the first word.
-                ["containerd", "--config", self.config, "config", "dump"],
+                ["containerd", "--config", self.config, "config", verb],
                 executable=self.program,
                 env={"PATH": self.path},
                 stdin=subprocess.DEVNULL,

@@ -19,9 +19,11 @@ _RECORD = "installed.json"
 
 class InstallRecord(msgspec.Struct):
     state: str = ""
+    socket: str = ""
     edited: str = ""  # The file of containerd's that has the handler.
-    owned: list[str] = []  # Folders that held nothing before snapfs, so all in them is snapfs's.
-    created: list[str] = []  # Folders that didn't exist. They are removed if they are empty.
+    owned: list[str] = []  # Folders that the installer made for snapfs alone. They are deleted.
+    foreign: list[str] = []  # Folders that snapfs uses, and that existed before. They stay.
+    created: list[str] = []  # Any folders that it made. They are removed if they are empty.
 
 
 class Installation:
@@ -40,15 +42,20 @@ class Installation:
                     "value paths.root to another folder."
                 ) from None
             self.record = InstallRecord()
-            self.claim(self.root)
+            self.create(self.root, 0o700)
         except msgspec.DecodeError as error:
             raise SnapfsError(f"{self.root / _RECORD} is damaged: {error}.") from None
 
-    def claim(self, folder: Path) -> None:
-        """Create a folder for snapfs's own files. One that already has files is never emptied."""
-        if str(folder) not in self.record.owned and not _content(folder):
-            self.record.owned.append(str(folder))
-        self.create(folder, 0o700)
+    def claim(self, *folders: Path) -> None:
+        """Make these the folders for snapfs's data. One that someone else made is never deleted."""
+        names = list(map(str, folders))
+        for name in set(self.record.owned) - set(names):
+            log.warning("snapfs no longer uses %s. Delete it when its old pods have ended.", name)
+        owned = self.record.owned
+        self.record.owned = [name for name in names if name in owned or not os.path.lexists(name)]
+        self.record.foreign = [name for name in names if name not in self.record.owned]
+        for folder in folders:
+            self.create(folder, 0o700)
 
     def create(self, folder: Path, mode: int = 0o755) -> None:
         missing = [str(path) for path in (folder, *folder.parents) if not path.exists()]
@@ -60,23 +67,24 @@ class Installation:
         files.write(self.root / _RECORD, msgspec.json.encode(self.record))
 
     def mounts(self) -> list[str]:
-        """Return the mounts inside snapfs's folders."""
-        owned = {Path(name).resolve() for name in self.record.owned}
-        return [m.path for m in mounttable.mounts() if owned.intersection(Path(m.path).parents)]
+        """Return the mounts at and inside the folders that a removal deletes."""
+        folders = [folder.resolve() for folder in self._own_folders()]
+        paths = (mount.path for mount in mounttable.mounts())
+        return [path for path in paths if any(map(Path(path).is_relative_to, folders))]
 
     def remove(self) -> None:
-        if self.record.state and self.record.state not in self.record.owned:
-            log.warning("%s stays, because it had files before snapfs", self.record.state)
+        for name in self.record.foreign:
+            log.warning("%s existed before snapfs, so it stays. Empty it by hand.", name)
+        for folder in filter(Path.exists, self._own_folders()):
+            shutil.rmtree(folder)
         # The record goes last, so that a removal that is cut short can be repeated.
-        paths = [path for name in self.record.owned for path in _content(Path(name))]
-        for path in sorted(paths, key=lambda path: path == self.root / _RECORD):
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+        (self.root / _RECORD).unlink()
         for name in reversed(self.record.created):
             with suppress(OSError):
                 os.rmdir(name)
+
+    def _own_folders(self) -> list[Path]:
+        return [*map(Path, self.record.owned), self.root / "bin", self.root / "etc", self.releases]
 
 
 def _content(folder: Path) -> list[Path]:

@@ -131,7 +131,8 @@ def remove(text: str) -> str:
 
 def other_changes(before: Table, after: Table) -> list[str]:
     """Return the settings that differ between two dumps, apart from those that snapfs sets."""
-    own = (*_OWN, *((*images_key(after["version"]), name) for name in SWITCHES))
+    # containerd 1.7 lists each file that it has imported, so a new file changes that list.
+    own = (*_OWN, ("imports",), *((*images_key(after["version"]), name) for name in SWITCHES))
     old, new = (_flat(_without_empty(dump)) for dump in (before, after))
     changed = (key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
     return sorted(toml_key(key) for key in changed if not any(key[: len(k)] == k for k in own))

@@ -42,18 +42,12 @@ class InstallerPod:
         self._last_warning = ""
 
     def install(self) -> None:
-        values = self._values
-        self._write_files()
+        written = self._attempt(self._write_files)
         with self._service() as service:
-            try:
-                self._add_handler()
-            except RestartError as error:
-                # A pod that exited would be started again, and restart containerd every time.
-                log.error("%s Delete this pod to try again.", error)
-            else:
+            if written and self._attempt(self._add_handler):
                 self._until(self._lacks_handler, service)
                 self._ready.touch()
-                log.info("snapfs %s is installed in %s", self._release.name, values.root)
+                log.info("snapfs %s is installed in %s", self._release.name, self._values.root)
             self._keep_pruning(service)
 
     def remove(self) -> None:
@@ -75,22 +69,40 @@ class InstallerPod:
         if self._snapfs.exists():
             subprocess.run([self._snapfs, "node", "--stop-mount"], env=self._env, check=False)
         self._until(self._still_used)
-        Path(values.socket).unlink(missing_ok=True)
+        Path(installation.record.socket or values.socket).unlink(missing_ok=True)
         installation.remove()
         self._ready.touch()
         log.info("snapfs is removed from this node")
         signal.pause()
 
+    def _attempt(self, step: Callable[[], None]) -> bool:
+        """Run a step, and return whether it worked. A failure ends the pod only if that is safe.
+
+        A new pod would restart containerd again, and an earlier installation needs its snapshotter.
+        The pod stays unready, which stops a rollout before it reaches the next node.
+        """
+        try:
+            step()
+        except SnapfsError as error:
+            in_use = self._snapfs.exists() and not self._lacks_handler()
+            if not (in_use or isinstance(error, RestartError)):
+                raise
+            log.error("%s Delete this pod to try again.", error)
+            return False
+        return True
+
     def _write_files(self) -> None:
         values, installation = self._values, self._installation
-        if installation.record.state not in ("", values.state):
+        record = installation.record
+        if (record.state, record.socket) != (values.state, values.socket) and (
+            record.state and not self._lacks_handler()
+        ):
             raise SnapfsError(
-                f"this node's layers are in {installation.record.state}. Set the value paths.state "
-                "back to that, and remove snapfs before you change it."
+                f"paths.state is {record.state} on this node, and paths.socket is {record.socket}. "
+                "Set them back, and remove snapfs before you change them."
             )
-        installation.record.state = values.state
-        for folder in (values.state, values.cache):
-            installation.claim(Path(folder))
+        record.state, record.socket = values.state, values.socket
+        installation.claim(Path(values.state), Path(values.cache))
         installation.create(Path(values.socket).parent, 0o700)
         base = handler.base(self._containerd.dump(), values.containerd.inherit)
         runc = base.get("options", {}).get("BinaryName", "")
@@ -127,14 +139,14 @@ class InstallerPod:
 
     @contextmanager
     def _service(self) -> Iterator["subprocess.Popen[bytes]"]:
-        values = self._values
-        command = [str(self._snapfs), "node", "--socket", values.socket]
+        values, socket = self._values, self._installation.record.socket
+        command = [str(self._snapfs), "node", "--socket", socket]
         command += ["--containerd", values.containerd.socket]
         command += ["--metrics", values.metrics] if values.metrics else []
         with subprocess.Popen(command, env=self._env, stdin=subprocess.DEVNULL) as service:
             try:
                 deadline = time.monotonic() + START_SECONDS
-                while not _listens(values.socket):
+                while not _listens(socket):
                     if time.monotonic() > deadline:
                         raise SnapfsError(f"`snapfs node` didn't start in {START_SECONDS} s.")
                     self._pause(service, 0.05)

@@ -7,12 +7,10 @@ from typing import Any
 
 from snapfs.errors import NotFoundError
 from snapfs.node import containerd
-from snapfs.node.containerd import Message
+from snapfs.node.containerd import CONTENT, CRI_RUNTIME, Message
 from snapfs.node.install.handler import NAME
 
-_CRI = "runtime.v1.RuntimeService"
 _IMAGES = "containerd.services.images.v1.Images"
-_CONTENT = "containerd.services.content.v1.Content"
 _LEASES = "containerd.services.leases.v1.Leases"
 _NAMESPACE = (("containerd-namespace", containerd.CRI_NAMESPACE),)
 _SECONDS = 120  # A call that waits for containerd's garbage collection removes whole images.
@@ -47,7 +45,7 @@ _MESSAGES = containerd.declare(
 def handlers(address: str) -> dict[str, Any]:
     """Return the handlers that containerd has loaded."""
     with containerd.connected(address, "its handlers") as channel:
-        reply = _call(channel, f"{_CRI}/Status", "StatusReply", "StatusRequest", verbose=1)
+        reply = _call(channel, f"{CRI_RUNTIME}/Status", "StatusReply", "StatusRequest", verbose=1)
     config = json.loads({item.key: item.value for item in reply.info}["config"])
     return dict(config["containerd"]["runtimes"])
 
@@ -55,7 +53,7 @@ def handlers(address: str) -> dict[str, Any]:
 def pods(address: str) -> list[str]:
     """Return the pods of snapfs's handler, including those that have ended but still exist."""
     with containerd.connected(address, "its pods") as channel:
-        found = _call(channel, f"{_CRI}/ListPodSandbox", "Pods").items
+        found = _call(channel, f"{CRI_RUNTIME}/ListPodSandbox", "Pods").items
     names = (pod.metadata for pod in found if pod.runtime_handler == NAME)
     return sorted({f"{name.namespace}/{name.name}" for name in names})
 
@@ -66,7 +64,7 @@ def release_images(address: str) -> list[str]:
     An image goes if it can't be run without the snapshotter. kubelet pulls it again on demand.
     """
     with containerd.connected(address, "its images") as channel:
-        send = channel.unary_stream(f"/{_CONTENT}/List", bytes, _MESSAGES["Blobs"].FromString)
+        send = channel.unary_stream(f"/{CONTENT}/List", bytes, _MESSAGES["Blobs"].FromString)
         blobs = {
             blob.digest: {label.key: label.value for label in blob.labels}
             for reply in send(b"", timeout=_SECONDS, metadata=_NAMESPACE)
@@ -80,7 +78,7 @@ def release_images(address: str) -> list[str]:
         change = {"info": {"digest": digest}, "update_mask": {"paths": [_OWN_LABEL]}}
         # The garbage collector may have taken the blob of a removed image by now.
         with suppress(NotFoundError), containerd.connected(address, "an image") as channel:
-            _call(channel, f"{_CONTENT}/Update", "Empty", "BlobUpdate", **change)
+            _call(channel, f"{CONTENT}/Update", "Empty", "BlobUpdate", **change)
     with containerd.connected(address, "its garbage") as channel:
         # Deleting a lease is the API's one way to wait for a garbage collection.
         lease = f"snapfs-{uuid.uuid4()}"
