@@ -156,7 +156,7 @@ def first_process(folder, hostname):
 
 def drop_others_mounts(folder):
     """A copy of a mount would keep it alive after the test that made it has unmounted it."""
-    needed = (folder, Path(__file__), Path(sys.executable))
+    needed = (folder, *map(Path, (__file__, sys.executable, sys.base_prefix, *OVERLAID)))
     for point, kind, _ in reversed(mounts()):
         transient = kind.startswith(("fuse.", "overlay", "nsfs")) or kind == "fuse"
         if transient and not any(path.is_relative_to(point) for path in needed):
