@@ -33,7 +33,10 @@ MNT_DETACH = 2
 
 _SYS_CLONE = {"x86_64": 56, "ppc64le": 120}.get(os.uname().machine, 220)
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 424, 434, 438
-_MFD_CLOEXEC = 1
+_SYS_OPEN_TREE, _SYS_MOUNT_SETATTR = 428, 442
+_MFD_CLOEXEC = _OPEN_TREE_CLONE = 1
+_AT_EMPTY_PATH = 0x1000
+_MOUNT_ATTR_NODEV, _MOUNT_ATTR_NOSYMFOLLOW = 0x4, 0x200000
 
 P_PIDFD = 3  # For `os.waitid`.
 AT_FDCWD = -100
@@ -59,6 +62,21 @@ def syncfs(fd: int) -> None:
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     texts = map(os.fsencode, (source, target, kind))
     _checked(libc.mount(*texts, ctypes.c_ulong(flags), os.fsencode(options)), target)
+
+
+def open_confined(folder: str) -> int:
+    """Open a private mount of a folder, below which no link is followed and no device opens."""
+    numbers = map(ctypes.c_long, (_SYS_OPEN_TREE, AT_FDCWD))
+    flags = ctypes.c_long(_OPEN_TREE_CLONE | os.O_CLOEXEC)
+    fd = _checked(libc.syscall(*numbers, os.fsencode(folder), flags), folder)
+    change = struct.pack("4Q", _MOUNT_ATTR_NODEV | _MOUNT_ATTR_NOSYMFOLLOW, 0, 0, 0)
+    call, tree, empty, size = map(ctypes.c_long, (_SYS_MOUNT_SETATTR, fd, _AT_EMPTY_PATH, 32))
+    try:
+        _checked(libc.syscall(call, tree, b"", empty, change, size), folder)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
 
 
 def clone(flags: int) -> int:

@@ -42,16 +42,18 @@ class Scan:
         leave_out: Iterable[str] = (),
         *,
         dereference: bool = False,
+        resolve: bool = True,
     ) -> None:
         """`leave_out` names folders of snapfs's own, which change as it publishes.
 
-        With `dereference`, each symbolic link is replaced by a copy of what it points to.
+        With `dereference`, each symbolic link is replaced by a copy of what it points to. Without
+        `resolve`, every file is reached through `path` as it is given, which must be absolute.
         """
         self._given = given = os.fsencode(path)
         self._dereference = dereference
         self._single: bytes | None = None
         with reading(given, changing=False):
-            self._root = os.path.realpath(given)
+            self._root = os.path.realpath(given) if resolve else given
             mode = os.stat(given).st_mode
         if stat.S_ISREG(mode):
             self._single = os.path.basename(given)

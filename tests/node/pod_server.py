@@ -37,6 +37,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(HTTPServer):
     def server_bind(self):  # The usual one asks a name server for this host's name.
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.socket.bind(self.server_address)
 
 

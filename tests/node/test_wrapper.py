@@ -69,7 +69,7 @@ def test_a_restored_pod_has_logs_exec_limits_stats_and_exit_codes(pods):
     assert second.stats().memory.working_set_bytes.value > before + (30 << 20)
     assert second.stop() == 42 == first.stop()
 
-    third = pods.restored(memory=200 << 20, security=security)
+    third = pods.restored(pod=second.pod, memory=200 << 20, security=security)  # A restart.
     with pytest.raises(OSError):
         ask(third, "len(b'x' * (400 << 20))")
     assert third.wait() == 137

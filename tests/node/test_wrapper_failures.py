@@ -7,6 +7,7 @@ import pytest
 from snapfs.restore.criu import program as criu
 from tests.node.wrapped import READY, Pods, ask, environment, load_image
 from tools.link import Link
+from tools.nodes.containerd import PAUSE
 from tools.nodes.node import until
 
 HEAP = "heap = os.urandom(64 << 20); digest = hash(heap)"
@@ -67,8 +68,22 @@ def test_what_can_not_be_restored_runs_under_runc(pods):
     assert "has a terminal" in pods.cold(tty=True)
     shared = pods.pod(security={"namespace_options": {"pid": "POD"}})
     assert "shares its PID namespace" in pods.cold(pod=shared)
+    nodes = pods.pod(security={"namespace_options": {"ipc": "NODE"}})
+    assert "hostIPC" in pods.cold(pod=nodes)
+    segment = ["python3", "-c", "import ctypes; ctypes.CDLL(None).shmget(1, 4096, 0o1600)"]
+    assert (pod := pods.pod()).run(pods.image, segment, name="init").wait() == 0
+    assert "System V objects" in pods.cold(pod=pod)
     assert "snapshot is off" in pods.cold(pod=pods.pod(READY | {"snapfs.io/snapshot": "Off"}))
     until(lambda: not pods.supervisors())
+
+
+def test_a_broken_installation_means_a_cold_start(new_containerd, tmp_path):
+    (tmp_path / "msgspec.py").write_text("raise ImportError('it is broken')")
+    containerd = new_containerd(env={"PYTHONPATH": str(tmp_path)})
+    with Pods(containerd, PAUSE) as pods:
+        container = pods.pod().run(PAUSE)
+        assert "it is broken" in container.wait_for_log("snapfs: starting cold")
+        assert container.state() == "running"
 
 
 def test_a_pod_with_a_user_namespace_runs(pods):
@@ -155,7 +170,8 @@ def test_memory_that_can_not_be_fetched_ends_the_pod_and_the_restart_is_cold(pod
 
 
 def test_a_supervisor_that_is_killed_while_criu_runs_means_a_cold_start(pods):
-    pods.first(HEAP)
+    setup = "Path('/dev/shm/lock').touch(exist_ok=False)"
+    pods.first(setup)
     until(lambda: not pods.supervisors())
     (hold := pods.node.path("/run/hold")).touch()
 
@@ -168,7 +184,7 @@ def test_a_supervisor_that_is_killed_while_criu_runs_means_a_cold_start(pods):
 
     with ThreadPoolExecutor() as pool:
         killing = pool.submit(kill)
-        assert "supervisor was killed" in pods.cold(HEAP)
+        assert "supervisor was killed" in pods.cold(setup)
         killing.result()
     pods.close()
     left = ("sleep 2147483647", "swrk", "server.py", "snapfs")

@@ -6,7 +6,10 @@ import json
 import pytest
 
 from tests.node.wrapped import COMMAND, READY, Pods, ask, environment, load_image
+from tools.nodes.containerd import GATEWAY
 from tools.nodes.node import until
+
+UNCONFINED = {"snapfs.io/seccomp": "unconfined"}
 
 
 @pytest.fixture(scope="module")
@@ -40,28 +43,38 @@ def test_whatever_memory_may_depend_on_is_part_of_the_key(pods, tmp_path):
             "/secret": pod.volume("secret", {"password": password}, kind="secret"),
             "/token": pod.volume("aws", {"token": token(account, pod.name)}, kind="projected"),
             "/scratch": pod.volume("scratch", {"from-init": seed}),
-            "/data": pod.volume(f"{claim}/mount", kind="csi").removesuffix("/mount"),
+            "/usr/share/nvidia": pod.volume(f"{claim}/mount", kind="csi").removesuffix("/mount"),
         }
         # A persistent volume keeps its files, so this one has none that would differ.
-        pods.node.run("rm", "-r", f"{volumes['/data']}/mount")
+        pods.node.run("rm", "-r", f"{volumes['/usr/share/nvidia']}/mount")
         own = {"POD_NAME": pod.name, "POD_IP": pod.ip, "UID": pod.uid, "NODE_NAME": "node1"}
-        variables = {"MODE": "a", **own, **service("DB", "10.96.0.5"), **dict(env)}
+        variables = {
+            "MODE": "a",
+            "CACHE_HOST": GATEWAY,
+            **own,
+            **service("DB", "10.96.0.5"),
+            **dict(env),
+        }
         return {"pod": pod, "env": variables, "mounts": volumes | dict(mounts)} | more
 
+    pods.node.run("ip", "address", "add", "10.96.0.9/32", "dev", "lo")  # As kube-proxy may.
     born = ask(pods.first(**options()), "BORN")
     other_image = load_image(pods.containerd, tmp_path, "example.test/app:2", more="")
     changes = [
         ("the variable MODE", {"env": {"MODE": "b"}}),
         ("the variable DB_PORT", {"env": {"DB_PORT": "5432"}}),
+        ("the variable CACHE_HOST", {"env": {"CACHE_HOST": "10.96.0.9"}}),
         ("the command", {"setup": "pass"}),
         ("the volume at /secret", {"password": "two"}),
         ("the volume at /token", {"account": "admin"}),
         ("the volume at /scratch", {"seed": "b"}),
-        ("the volume at /data", {"claim": "pv-2"}),
+        ("the volume at /usr/share/nvidia", {"claim": "pv-2"}),
         ("the mounts", {"mounts": {"/more": str(tmp_path / "blobs")}}),
         ("the security context", {"security": {"capabilities": {"drop_capabilities": ["ALL"]}}}),
         ("the security context", {"security": {"readonly_rootfs": True}}),
         ("the security context", {"pod": {"sysctls": {"kernel.shm_rmid_forced": "1"}}}),
+        ("the security context", {"pod": {"annotations": READY | UNCONFINED}}),
+        ("the security context", {"pod": {"security": {"namespace_options": {"network": "NODE"}}}}),
         ("no snapshot fits", {"image": other_image}),
         ("no snapshot fits", {"pod": {"namespace": "another"}}),
         ("DB_PORT has changed", {"env": service("DB", "10.96.0.6")}),

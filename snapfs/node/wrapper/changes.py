@@ -8,7 +8,6 @@ A restore writes them all before the container runs.
 
 import os
 from concurrent.futures import Future
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, cast
 
 from snapfs.node.wrapper import folders, volumes
@@ -16,6 +15,7 @@ from snapfs.node.wrapper.key import Fit
 from snapfs.reader import Snapshot
 from snapfs.restore import parallel, registry
 from snapfs.restore.dump import Dump
+from snapfs.restore.linux import syscalls
 from snapfs.restore.replica import Replica
 from snapfs.restore.step import Step
 
@@ -32,9 +32,9 @@ _PORTABLE = (b".opaque", b".redirect", b".metacopy")
 class ChangesStep(Step):
     _writing: Future[None] | None = None
 
-    def __init__(self, fit: Fit) -> None:
-        self._fit = fit
-        self.undo = ExitStack()  # It removes what a restore has put into volumes.
+    def __init__(self, fit: Fit, journal: int | None = None) -> None:
+        """A restore lists what it puts into volumes in `journal`, for `folders.undo`."""
+        self._fit, self._journal = fit, journal
 
     def before_first_snapshot(self, replica: Replica) -> None:
         for volume in self._fit.volumes:
@@ -49,7 +49,10 @@ class ChangesStep(Step):
                 folders.copy(volume.source, copy, lambda path: path not in known, None)  # noqa: B023
                 if os.listdir(copy):
                     dump.trees[name.encode()] = copy
-        dump.trees[UPPER] = _portable(self._fit.overlay.upper)
+        # A process from `exec` isn't frozen, and could swap a folder for a link to the node's.
+        upper = syscalls.open_confined(self._fit.overlay.upper)
+        dump.cleanup.callback(os.close, upper)
+        dump.trees[UPPER] = _portable(f"/proc/{os.getpid()}/fd/{upper}/.")
         dump.hold_for_upload = True
 
     def begin(self, replica: Replica) -> None:
@@ -78,14 +81,14 @@ class ChangesStep(Step):
             if volume.kind == "scratch" and snapshot.find(name.encode()):
                 # `extract` needs a folder that no other container can change meanwhile.
                 extract(snapshot, copy := os.path.join(replica.folder, name), below=name.encode())
-                folders.copy(copy, volume.source, lambda _: True, self.undo)
+                folders.copy(copy, volume.source, lambda _: True, self._journal)
                 registry.remove_folder(copy)
 
 
 def _portable(upper: str) -> "Tree":
     from snapfs.publish.tree import Scan
 
-    for entry, load in Scan(upper):
+    for entry, load in Scan(upper, resolve=False):
         kept = (
             x for x in entry.xattrs if not x[0].startswith(_OVERLAYS) or x[0].endswith(_PORTABLE)
         )

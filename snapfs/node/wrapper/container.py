@@ -11,6 +11,8 @@ from msgspec import Struct
 
 from snapfs.errors import SnapfsError
 from snapfs.restore.description import Json
+from snapfs.restore.linux import processes
+from snapfs.restore.linux.namespaces import entered
 
 # The label `reason` of the metric. docs/kubernetes.md explains each.
 Reason = Literal[
@@ -90,7 +92,12 @@ class Container(Struct, kw_only=True):
         for item in self.config["linux"].get("namespaces") or ():
             if item["type"] == kind:
                 return item.get("path") or None
-        return f"/proc/self/ns/{ {'network': 'net', 'mount': 'mnt'}.get(kind, kind) }"
+        return _own_namespace(kind)
+
+    def shares_with_node(self, kind: str) -> bool:
+        """containerd names the node's namespaces by way of the pod's sandbox."""
+        path = self.joins(kind)
+        return path is not None and os.path.samefile(path, _own_namespace(kind))
 
     @contextmanager
     def configured(self, config: Json) -> Iterator[None]:
@@ -117,12 +124,14 @@ class Container(Struct, kw_only=True):
         process = self.config["process"]
         if process.get("terminal"):
             return "has a terminal. Leave out `tty: true`, or -t."
-        if self.joins("user") != "/proc/self/ns/user" or os.geteuid():
+        if not self.shares_with_node("user") or os.geteuid():
             return "has a user namespace. Leave out `hostUsers: false`, or --userns, and use root."
         if self.joins("pid") or self.joins("mount"):
             return "shares its PID namespace. Leave out `shareProcessNamespace` and `hostPID`."
-        if self.joins("ipc") == "/proc/self/ns/ipc":
+        if self.shares_with_node("ipc"):
             return "shares the node's IPC namespace. Leave out `hostIPC`."
+        if (path := self.joins("ipc")) and _has_system_v_objects(path):
+            return "finds System V objects in its pod, since a restore would replace them."
         if process.get("selinuxLabel"):
             return "has an SELinux label, since each container's label has categories of its own."
         if unknown := sorted(self.flags.keys() - _RESTORABLE):
@@ -130,6 +139,16 @@ class Container(Struct, kw_only=True):
         if names := {"LISTEN_FDS", "NOTIFY_SOCKET"} & os.environ.keys():
             return f"gets a socket from systemd, through {min(names)}."
         return None
+
+
+def _own_namespace(kind: str) -> str:
+    return f"/proc/self/ns/{ {'network': 'net', 'mount': 'mnt'}.get(kind, kind) }"
+
+
+def _has_system_v_objects(namespace: str) -> bool:
+    with entered("ipc", namespace):
+        tables = [processes.read(f"/proc/sysvipc/{kind}") for kind in ("msg", "sem", "shm")]
+    return any(table.splitlines()[1:] for table in tables)
 
 
 def parse(runc: str, words: Sequence[str]) -> Container:

@@ -6,6 +6,7 @@ regular file.
 """
 
 import errno
+import json
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -44,10 +45,10 @@ def reading(item: FolderEntry) -> Iterator[BinaryIO]:
         yield file
 
 
-def copy(source: str, target: str, wanted: Callable[[str], bool], undo: ExitStack | None) -> None:
+def copy(source: str, target: str, wanted: Callable[[str], bool], journal: int | None) -> None:
     """Copy each wanted path that `target` lacks, and the folders that lead to them.
 
-    `undo` gets the callbacks that remove them again.
+    Each is first listed in the file `journal`, so that `undo` works even if this process is killed.
     """
     first_names: dict[int, str] = {}
     for item in walk(source):
@@ -58,6 +59,11 @@ def copy(source: str, target: str, wanted: Callable[[str], bool], undo: ExitStac
         first = first_names.setdefault(item.status.st_ino, item.path)
         # Another container may have made the file already, or may just have removed the original.
         with suppress(FileExistsError, FileNotFoundError), _parent(target, item.path) as folder:
+            if os.access(item.name, os.F_OK, dir_fd=folder, follow_symlinks=False):
+                continue
+            if journal is not None:
+                line = json.dumps([target, item.path, stat.S_ISDIR(mode)])
+                os.write(journal, f"{line}\n".encode())
             if first == item.path:
                 _create(item, folder)
             else:
@@ -66,8 +72,14 @@ def copy(source: str, target: str, wanted: Callable[[str], bool], undo: ExitStac
                     os.link(
                         name, item.name, src_dir_fd=at, dst_dir_fd=folder, follow_symlinks=False
                     )
-            if undo:
-                undo.callback(_remove, target, item.path, stat.S_ISDIR(mode))
+
+
+def undo(journal: BinaryIO) -> None:
+    """Remove what `copy` has listed."""
+    journal.seek(0)
+    for root, path, is_folder in map(json.loads, reversed(journal.readlines())):
+        with suppress(OSError), _parent(root, path) as folder:
+            (os.rmdir if is_folder else os.unlink)(os.path.basename(path), dir_fd=folder)
 
 
 def _below(folder: int, prefix: str) -> Iterator[FolderEntry]:
@@ -93,11 +105,7 @@ def _create(item: FolderEntry, folder: int) -> None:
     else:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with reading(item) as original, _descriptor(name, flags, folder) as new:
-            try:
-                _copy_data(original.fileno(), new, status.st_size)
-            except OSError:
-                os.unlink(name, dir_fd=folder)
-                raise
+            _copy_data(original.fileno(), new, status.st_size)
     with _pinned(folder, name, status) as path:
         os.chown(path, status.st_uid, status.st_gid)
         os.chmod(path, stat.S_IMODE(status.st_mode))
@@ -119,11 +127,6 @@ def _copy_data(source: int, target: int, size: int) -> None:
         os.lseek(target, start, os.SEEK_SET)
         while start < end and (sent := os.sendfile(target, source, start, end - start)):
             start += sent
-
-
-def _remove(root: str, path: str, is_folder: bool) -> None:
-    with suppress(OSError), _parent(root, path) as folder:
-        (os.rmdir if is_folder else os.unlink)(os.path.basename(path), dir_fd=folder)
 
 
 @contextmanager

@@ -61,7 +61,7 @@ def of(container: Container, options: Options) -> Fit:
         "the command": [process["args"], process["cwd"]],
         "the standard input": stat.S_IFMT(os.fstat(0).st_mode),
         "the ready check": options.ready,
-        "the security context": _security(container),
+        "the security context": [_security(container), options.seccomp],
         "the mounts": sorted(map(_mount, config.get("mounts") or ())),
         "the devices": sorted(map(_device, config["linux"].get("devices") or ())),
         "the kind of node": _node(root),
@@ -96,6 +96,7 @@ def _security(container: Container) -> Json:
         "process": process,
         "linux": {k: v for k, v in linux.items() if k not in _OTHER_LINUX_FIELDS},
         "namespaces": sorted((item["type"], "path" in item) for item in linux["namespaces"]),
+        "the node's": [kind for kind in ("network", "uts") if container.shares_with_node(kind)],
         "read-only": bool(config["root"].get("readonly")),
         "ipc": ipc,
     }

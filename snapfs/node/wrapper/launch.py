@@ -8,12 +8,12 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import NoReturn
+from contextlib import ExitStack, suppress
+from typing import BinaryIO, NoReturn
 
 from snapfs import launcher, protocol
 from snapfs.errors import SnapfsError
-from snapfs.node.wrapper import log, supervisor
+from snapfs.node.wrapper import folders, log, supervisor
 from snapfs.node.wrapper.container import ColdStartError, Container
 from snapfs.node.wrapper.messages import GIVE_UP, Assignment, Verdict
 from snapfs.replicas.messages import Hello
@@ -29,10 +29,15 @@ def restore(job: Assignment) -> None:
     """Return once the container is restored, and waits for `start`. A failure leaves no trace."""
     ours, its = socket.socketpair()
     group = None
-    with ours, ours.makefile("rb") as lines:
+    with (
+        ours,
+        ours.makefile("rb") as lines,
+        open(syscalls.memfd_create("volumes"), "rb") as journal,
+    ):
         try:
             with its:
-                launcher.launch(supervisor.restore, job, [its.fileno(), 0, 1, 2], _NAME)
+                fds = [its.fileno(), journal.fileno(), 0, 1, 2]
+                launcher.launch(supervisor.restore, job, fds, _NAME)
             verdict = Verdict("snapfs", f"{_NAME} was killed.")
             for line in lines:
                 if isinstance(message := protocol.decode(line, Hello | Verdict), Verdict):
@@ -44,7 +49,7 @@ def restore(job: Assignment) -> None:
                 raise ColdStartError(verdict.reason, verdict.text)
         except Exception:
             signal.alarm(0)
-            _undo(job, group)
+            _undo(job, group, journal)
             raise
 
 
@@ -99,16 +104,18 @@ def _pid(asked: Container) -> int:
     return int(json.loads(deadlines.run([*asked.runc, "state", asked.id]).stdout)["pid"])
 
 
-def _undo(job: Assignment, group: int | None) -> None:
+def _undo(job: Assignment, group: int | None, journal: BinaryIO) -> None:
     """Remove what a restore has done, whether its supervisor has failed, stalled or died."""
     asked = job.container
-    if group is not None:
-        _end_group(group)
-    if os.path.exists(asked.state):
-        syscalls.libc.umount2(os.fsencode(f"{asked.state}/criu-root"), syscalls.MNT_DETACH)
-        deadlines.run([*asked.runc, "delete", "--force", asked.id])
-    asked.write(asked.config)
-    job.fit.overlay.revert()
+    with ExitStack() as afterwards:
+        afterwards.callback(folders.undo, journal)
+        afterwards.callback(job.fit.overlay.revert)
+        afterwards.callback(asked.write, asked.config)
+        if group is not None:
+            _end_group(group)
+        if os.path.exists(asked.state):
+            syscalls.libc.umount2(os.fsencode(f"{asked.state}/criu-root"), syscalls.MNT_DETACH)
+            deadlines.run([*asked.runc, "delete", "--force", asked.id])
 
 
 def _end_group(group: int) -> None:

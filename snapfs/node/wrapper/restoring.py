@@ -58,12 +58,13 @@ class Restoring:
         entry: RegistryEntry,
         guard: ContainerGuard,
         streams: Sequence[int],
+        journal: int,
     ) -> None:
         self._job, self._settings, self._entry, self._guard = job, job.settings, entry, guard
         self._replica = replica_of(job, plan, entry, guard.pid, streams, self.fail)
         self._runtime = EngineRuntime(job)
         self._recorder = Recorder(job.settings, self._replica)
-        self._changes = ChangesStep(job.fit)
+        self._changes = ChangesStep(job.fit, journal)
         self._steps: list[Step] = [
             HostStep(job.settings.memory_check),
             self._changes,
@@ -89,7 +90,6 @@ class Restoring:
             logger.debug("where it happened:", exc_info=True)
             verdict = self._verdict(error)
             self._end()
-            self._changes.undo.close()
             return verdict
         signal.signal(GIVE_UP, signal.SIG_IGN)
         try:

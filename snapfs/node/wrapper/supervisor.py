@@ -24,8 +24,8 @@ from snapfs.restore.registry import RegistryEntry
 
 
 def restore(job: Assignment, fds: list[int]) -> None:
-    """`fds` are the socket to `create`, and the container's three streams."""
-    channel, streams = socket.socket(fileno=fds[0]), fds[1:]
+    """`fds` are the socket to `create`, the journal of volumes, and the container's streams."""
+    channel, journal, streams = socket.socket(fileno=fds[0]), fds[1], fds[2:]
     channel.sendall(protocol.encode(Hello(os.getpid())))
     tuning.for_serving()
     log.configure(job.settings, streams[2])
@@ -45,7 +45,7 @@ def restore(job: Assignment, fds: list[int]) -> None:
             deadlines.start_heartbeat()
             from snapfs.node.wrapper.restoring import Restoring
 
-            restoring = Restoring(job, plan, entry, guard, streams)
+            restoring = Restoring(job, plan, entry, guard, streams, journal)
             gc.enable()
             verdict = restoring.run(opening, channel)
     except Exception as error:

@@ -23,6 +23,8 @@ _SERVICE_MARK = re.compile(r"(\w+)_PORT_\d+_(?:TCP|UDP|SCTP)_ADDR")
 _SERVICE_SUFFIX = re.compile(
     r"_SERVICE_HOST$|_SERVICE_PORT(_\w+)?$|_PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?$"
 )
+# A node can hold a Service's address too, so DB_HOST must not be taken for one of these.
+_PLACE = re.compile(r"(MY_|K8S_|KUBE_|KUBERNETES_)?(POD|NODE|HOST)_?(NAME|IP|ADDR|ADDRESS)")
 _ADDRESS = re.compile(r"(?!127\.|0\.)\d+(\.\d+){3}|[0-9a-f]{1,4}(:[0-9a-f]{0,4}){2,7}")
 
 
@@ -76,7 +78,7 @@ def _names_pod_or_node(container: Container, name: str, value: str) -> bool:
     """Recognise a value that could also be an ordinary setting, if the name agrees with it."""
     if "POD" in name and value == container.pod_name:
         return True
-    if not re.search("POD|NODE|HOST", name):
+    if not _PLACE.fullmatch(name):
         return False
     if value.partition(".")[0] == os.uname().nodename.partition(".")[0].lower():
         return True

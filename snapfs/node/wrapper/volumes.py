@@ -39,7 +39,11 @@ Kind = Literal["config", "scratch", "persistent", "ignored"]
 # The engine writes these for each container.
 _ENGINES = {"/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/run/.containerenv"}
 # The version of the GPU's driver is in the key already.
-_DRIVER = re.compile(r"nvidia|libcuda|libnv")
+_DRIVER_FOLDER = re.compile(r"/usr/local/nvidia|(/var)?/run/nvidia-\w+")
+_DRIVER_FILE = re.compile(
+    r"(libcuda(debugger)?|libnv(cuvid|optix|idia-[\w-]+)|lib\w+_nvidia|nvidia_drv)\.so[.\d]*"
+    r"|(gsp_\w+|nvoptix)\.bin|nvidia-(smi|debugdump|persistenced|cuda-mps-\w+|imex[\w-]*)"
+)
 _KUBELETS = re.compile(
     r"(?P<pod>.*/pods/[^/]+)/(?:volumes/kubernetes\.io~(?P<plugin>[\w-]+)/"
     r"|volume-subpaths/(?P<volume>[^/]+)/|(?P<log>containers/))"
@@ -119,8 +123,10 @@ def _kind(container: Container, mount: Json) -> Kind:
         return _PLUGINS.get(plugin, "persistent")
     if _ANONYMOUS.search(source):
         return "scratch"
-    is_system = destination.startswith(("/usr/", "/lib", "/run/nvidia", "/var/run/nvidia", "/etc/"))
-    return "ignored" if is_system and _DRIVER.search(destination) else "persistent"
+    is_drivers = _DRIVER_FOLDER.fullmatch(destination) or (
+        _DRIVER_FILE.fullmatch(os.path.basename(destination)) and os.path.isfile(source)
+    )
+    return "ignored" if is_drivers else "persistent"
 
 
 def _contents(volume: PodVolume) -> dict[str, object]:
