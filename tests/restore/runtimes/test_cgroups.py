@@ -178,6 +178,13 @@ def test_each_replica_finds_the_limits_of_its_own_caller(cli, rootfs):
             assert (found, replica["restored"]) == ([memory, quota], is_restored)
 
 
+def test_a_cgroup_that_allows_no_children_is_named(cli, rootfs):
+    with worker(2, cli) as here:
+        (here.counted / "caller/cgroup.max.depth").write_text("0")
+        message = here.cli(cli).fails("run", "app", "--rootfs", rootfs, "--", "ls", status=125)
+        assert f"can't make a cgroup for the container in {here.inner[0]}" in message
+
+
 def test_a_gvisor_sandbox_stays_in_the_callers_cgroup(cli, rootfs):
     with worker(2, cli) as here:
         flags = "--rootfs", rootfs, "--runtime", "runsc", "--ready", "exec:true", "--detach"
