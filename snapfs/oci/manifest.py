@@ -65,13 +65,20 @@ def choose(top: Json, read: ReadDocument) -> Json:
             others.append(platform)
             continue
         manifest: Json = read_as(read, item, MANIFESTS)
-        _blob(manifest["config"], CONFIGS)
         if item is top or "platform" in item:
+            _blob(manifest["config"], CONFIGS)
             return manifest
-        if (platform := platform_of(read(manifest["config"]))) == this_platform():
+        if is_artifact(manifest):
+            continue
+        if (platform := platform_of(read_as(read, manifest["config"], CONFIGS))) == this_platform():
             return manifest
         others.append(platform)
     raise wrong_platform(others)
+
+
+def is_artifact(manifest: Json) -> bool:
+    """Say whether a manifest is that of a signature or the like, which an index may list too."""
+    return manifest["config"].get("mediaType") not in CONFIGS
 
 
 def image_of(manifest: Json, read: ReadDocument, blobs: Blobs) -> Image:

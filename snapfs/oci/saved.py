@@ -100,6 +100,8 @@ def _layout_images(blobs: Blobs, tag: str | None, others: list[str]) -> _Candida
             others.append(platform)  # Its blobs may well be missing.
             continue
         found = manifest.read_as(read, item, MANIFESTS)
+        if item is not top and manifest.is_artifact(found):
+            continue
         config = manifest.read_as(read, found["config"], CONFIGS)
         if (platform := platform_of(config)) != this_platform():
             others.append(platform)

@@ -14,6 +14,7 @@ import zstandard
 import snapfs
 from snapfs.errors import SnapfsError
 from snapfs.oci import RootfsSource, blobs
+from snapfs.oci.manifest import blob_name, choose
 from snapfs.settings import load
 from tests.mount.test_semantics import acl
 from tests.oci.archives import (
@@ -264,6 +265,20 @@ def index_of(layout, *architectures):
 def test_an_index_gives_this_machines_platform(layout, tmp_path):
     spec = index_of(layout, "s390x", ARCHITECTURE, "riscv64")
     assert set(extracted(spec, tmp_path / "out")) == {".", ARCHITECTURE}
+
+
+def test_an_artifact_without_a_platform_is_passed_over(layout, tmp_path):
+    empty = layout.blob("", {}) | {"mediaType": "application/vnd.oci.empty.v1+json"}
+    artifact = layout.blob("manifest.v1+json", {"config": empty, "layers": []})
+    index = layout.blob(
+        "index.v1+json", {"manifests": [artifact, layout.manifest([tar(file("a"))])]}
+    )
+    assert set(extracted(layout.tag(index), tmp_path / "out")) == {".", "a"}
+
+    def read(item):
+        return json.loads((layout.path / blob_name(item["digest"])).read_bytes())
+
+    assert choose(index, read)["layers"]  # This is how a pull from a registry chooses.
 
 
 def saved_for_platforms(layout, *architectures, without=None):
