@@ -7,6 +7,7 @@ import shutil
 import sys
 import uuid
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from snapfs.api.node import SOCKET
@@ -19,15 +20,16 @@ STATE = "/var/lib/snapfs"
 MOUNT, LAYERS = f"{STATE}/node/images", f"{STATE}/node/layers"
 HANDLER = {"io.containerd.cri.runtime-handler": "snapfs"}
 IDLE = ["sleep", "infinity"]
-METRICS = "127.0.0.1:9477"
+METRICS = "127.0.0.1:9750"
 _EXPORTS = f'proxy_plugins.snapfs.exports.root = "{LAYERS}"\n'
 _PLAIN_RUNC = f'{CRI}.containerd.runtimes.snapfs.options.BinaryName = "runc"\n'
 # The `snapfs` command, without the pauses that would only make a test wait.
 _HURRIED = """
 import runpy
-from snapfs.node.snapshotter import lookups, publishing
+from snapfs.node.snapshotter import lookups, publishing, repulls
 from snapfs.repository import pins
 publishing.QUIET_SECONDS, lookups.PAUSE_SECONDS, pins.FIRST_RENEWAL = 0.1, 2, 0
+repulls.PAUSE_SECONDS = 0.2
 runpy.run_module("snapfs", run_name="__main__")
 """
 
@@ -102,7 +104,9 @@ class LazyNode:
         self.service = self.node.start("snapfs-node", *command, env=self.env | env)
         self.service.wait_for(self.node.path(SOCKET).exists)
         # After a failure to connect, containerd refuses calls for up to 3 s.
-        self.service.wait_for(lambda: not self.snapshots("view", "probe", check=False).returncode)
+        # containerd's garbage collector could take a view, but not what `ctr` prepares.
+        probe = partial(self.snapshots, "prepare", "probe", check=False)
+        self.service.wait_for(lambda: not probe().returncode)
         self.snapshots("rm", "probe")
 
     def restart(self, **env):

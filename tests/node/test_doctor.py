@@ -26,6 +26,7 @@ def check(containerd):
 
 
 def by_check(done):
+    assert done.stdout, done.stderr
     found = {}
     for item in json.loads(done.stdout):
         assert item["fix"] or item["status"] in ("ok", "absent"), item
