@@ -26,8 +26,9 @@ SCOPE_SECONDS = 5.0
 def join() -> None:
     """Move this process, which has no threads. Where that fails, say so and carry on."""
     try:
-        if not (_shares("mnt") and _shares("pid")):
-            raise RestoreError("the service isn't in the mount and PID namespaces of process 1")
+        # The mount namespace stays: it is containerd's, which may differ from that of process 1.
+        if not _shares("pid"):
+            raise RestoreError("the service isn't in the PID namespace of process 1")
         for name in NAMESPACES:
             if not _shares(name):
                 with open(f"/proc/1/ns/{name}", "rb") as namespace:

@@ -13,6 +13,7 @@ import stat
 import time
 from bisect import bisect_left
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
@@ -27,7 +28,6 @@ from snapfs.mount import orders
 from snapfs.mount.filesystem import (
     FOREVER,
     ROOT,
-    Filesystem,
     MountedTree,
     attributes,
     failure,
@@ -35,35 +35,30 @@ from snapfs.mount.filesystem import (
 )
 from snapfs.mount.journal import Journal
 from snapfs.mount.nearby import Nearby
-from snapfs.mount.wholestore import IN_USE_SECONDS, MAX_OPEN
+from snapfs.mount.wholestore import MAX_OPEN, ManyTrees
 from snapfs.reader import Node, Reader, Snapshot
 from snapfs.reader.queue import AHEAD
 
 # The caller of an order can't be killed until it has its answer, so it gets one after this time.
 ORDER_TIMEOUT = 5.0
+# How much longer than for its head an order waits for the list of damaged packs. A node that reads
+# through a cache may be unable to reach the bucket, which alone can be listed.
+MARKS_TIMEOUT = 1.0
 # An image with up to this many entries has all of its metadata fetched ahead: a few MiB at most.
 MAX_ENTRIES_AHEAD = 200_000
 
 
-class ImagesFilesystem(Filesystem):
-    """The journal labels each tree as "ID ENTRIES". Tree 0 is the root."""
-
-    _reader: Reader
+class ImagesFilesystem(ManyTrees):
+    """The journal labels each tree as "ID ENTRIES"."""
 
     def __init__(self, reader: Reader, journal: Journal) -> None:
-        super().__init__(reader, None)
-        self._journal = journal
+        super().__init__(reader, journal)
         self._numbers: dict[str, int] = {}  # The trees, by their snapshots' ids.
         self._ends = [ROOT]  # The last inode number of each tree.
-        self._asked: dict[int, float] = {}  # When each open tree last had a request.
+        self._marks: Future[set[str]] | None = None
         for number in range(1, len(journal)):
             id, entries = journal[number].split()
             self._number(id, int(entries))
-
-    def in_use(self) -> list[Head]:
-        since = time.monotonic() - IN_USE_SECONDS
-        trees = self._trees.copy().items()
-        return [tree.snapshot.head for n, tree in trees if self._asked.get(n, since) > since]
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
         if parent_inode != ROOT:
@@ -110,24 +105,42 @@ class ImagesFilesystem(Filesystem):
             raise failure(f"can't {verb} {ref!r}", error) from None
 
     async def _obey(self, verb: str, ref: Ref) -> str:
+        marks = self._damaged_packs()
         if verb == "find":
-            return await self._in_thread(partial(self._find, ref), ORDER_TIMEOUT)
-        snapshot, root = await self._in_thread(partial(self._stream, ref), ORDER_TIMEOUT)
+            return await self._in_thread(partial(self._find, ref, marks), ORDER_TIMEOUT)
+        snapshot, root = await self._in_thread(partial(self._stream, ref, marks), ORDER_TIMEOUT)
         tree = self._keep(snapshot, root)
         if snapshot.workset and tree.snapshot is not snapshot:  # It may have been added since.
             tree.snapshot.workset = snapshot.workset
             tree.nearby = Nearby(tree.snapshot)
         return snapshot.id
 
-    def _find(self, ref: Ref) -> str:
-        refs = self._reader.repository.refs  # The cache would hide that the store is down.
-        return _image(refs.head(refs.resolve(ref))).id
+    def _damaged_packs(self) -> Future[set[str]]:
+        """List the marks of `verify` while the ref is read. The orders of one pull share a list."""
 
-    def _stream(self, ref: Ref) -> tuple[Snapshot, Node]:
+        def run() -> None:
+            found: set[str] = set()
+            try:
+                with suppress(SnapfsError):  # Not every store can be listed.
+                    found = self._reader.repository.records.damaged_packs()
+            finally:
+                marks.set_result(found)
+
+        if self._marks is None or self._marks.done():
+            marks = self._marks = Future[set[str]]()
+            trio.lowlevel.start_thread_soon(run, lambda _: None)
+        return self._marks
+
+    def _find(self, ref: Ref, marks: Future[set[str]]) -> str:
+        refs = self._reader.repository.refs  # The cache would hide that the store is down.
+        return _undamaged(_image(refs.head(refs.resolve(ref))), marks).id
+
+    def _stream(self, ref: Ref, marks: Future[set[str]]) -> tuple[Snapshot, Node]:
         snapshot = self._reader.open(ref, at_once=lambda _: False)
         if _image(snapshot.head).entries <= MAX_ENTRIES_AHEAD:
             trio.lowlevel.start_thread_soon(partial(_fetch_metadata, snapshot), lambda _: None)
         snapshot.stream_working_set()
+        _undamaged(snapshot.head, marks)
         return snapshot, _rootfs(snapshot)
 
     async def _tree(self, inode: int) -> MountedTree:
@@ -165,6 +178,13 @@ class ImagesFilesystem(Filesystem):
 def _image(head: Head) -> Head:
     if head.kind != "image":
         raise UsageError(f"snapshot {head.id} is of the kind {head.kind}, and not an image.")
+    return head
+
+
+def _undamaged(head: Head, marks: Future[set[str]]) -> Head:
+    with suppress(TimeoutError):
+        if marks.result(MARKS_TIMEOUT).intersection(head.packs):
+            raise CorruptError(f"`snapfs verify` has found damage in the packs of {head.id}.")
     return head
 
 

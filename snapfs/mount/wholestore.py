@@ -55,25 +55,34 @@ RESOLVERS = 16
 IN_USE_SECONDS = 86_400.0
 
 
-class StoreFilesystem(Filesystem):
-    """Tree 0 is the root. The journal labels each other tree as NAME, NAME:TAG@ID or NAME@ID."""
+class ManyTrees(Filesystem):
+    """A mount that opens snapshots as they are asked for. Tree 0 is the root."""
 
     _reader: Reader
 
     def __init__(self, reader: Reader, journal: Journal) -> None:
         super().__init__(reader, None)
         self._journal = journal
-        self._tags: dict[Ref, int] = {}  # The latest answer for each tag.
-        self._used: set[str] = set()  # The snapshots in which a file has been opened.
-        self._listings: dict[int, list[tuple[bytes, int]]] = {}
-        self._opened: dict[int, Snapshot] = {}  # The snapshot of each open file, by its handle.
         self._asked: dict[int, float] = {}  # When each tree last had a request.
 
     def in_use(self) -> list[Head]:
         since = time.monotonic() - IN_USE_SECONDS
         trees = self._trees.copy().items()
-        recent = [tree.snapshot for n, tree in trees if self._asked.get(n, since) > since]
-        heads = (snapshot.head for snapshot in (*recent, *self._opened.copy().values()))
+        return [tree.snapshot.head for n, tree in trees if self._asked.get(n, since) > since]
+
+
+class StoreFilesystem(ManyTrees):
+    """The journal labels each tree as NAME, NAME:TAG@ID or NAME@ID."""
+
+    def __init__(self, reader: Reader, journal: Journal) -> None:
+        super().__init__(reader, journal)
+        self._tags: dict[Ref, int] = {}  # The latest answer for each tag.
+        self._used: set[str] = set()  # The snapshots in which a file has been opened.
+        self._listings: dict[int, list[tuple[bytes, int]]] = {}
+        self._opened: dict[int, Snapshot] = {}  # The snapshot of each open file, by its handle.
+
+    def in_use(self) -> list[Head]:
+        heads = (*super().in_use(), *(one.head for one in self._opened.copy().values()))
         # After a repair, two heads with the same id may be in use, each with its own packs.
         return list({head.serialized: head for head in heads}.values())
 

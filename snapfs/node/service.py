@@ -77,6 +77,7 @@ def running(settings: Settings, address: str, containerd: str) -> Iterator[Runni
         repulls = stack.enter_context(closing(Repulls(containerd, layers, metrics)))
         snapshotter = Snapshotter(layers, mount, lookups, publishing, repulls, metrics)
         stack.enter_context(_served(snapshotter, address))
+        repulls.start()
         yield RunningService(layers.root, mount.path)
 
 

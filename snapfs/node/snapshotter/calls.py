@@ -12,8 +12,9 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from snapfs.errors import NotFoundError, SnapfsError, UsageError
-from snapfs.node.images import CHAIN_FILE
+from snapfs.errors import CorruptError, NotFoundError, SnapfsError, UsageError
+from snapfs.node.containerd import MANIFEST_LABEL
+from snapfs.node.images import CHAIN_FILE, is_pause
 from snapfs.node.snapshotter.layers import (
     ExistsError,
     LayerKind,
@@ -33,7 +34,6 @@ log = logging.getLogger(__name__)
 # A pull sets this to the chain id, to say that the snapshotter may supply the layer itself.
 TARGET_LABEL = "containerd.io/snapshot.ref"
 IMAGE_LABEL = "containerd.io/snapshot/cri.image-ref"
-MANIFEST_LABEL = "containerd.io/snapshot/cri.manifest-digest"
 
 # With the first three features off, an upper folder holds each changed file in full and under its
 # own name, so it can be published. "xino" would give the image's files inode numbers over 2^63.
@@ -41,8 +41,8 @@ OVERLAY_OPTIONS = ("index=off", "redirect_dir=off", "metacopy=off", "xino=off")
 
 # containerd puts its namespace and a serial number before every key.
 _UNPACKING = re.compile(r"(?P<namespace>[^/]+)/\d+/extract-\S+ (?P<chain>sha256:[0-9a-f]{64})")
-# Every distribution names its sandbox image like registry.k8s.io/pause or rancher/mirrored-pause.
-_PAUSE = re.compile(r".*/([^/:@]*-)?pause(-[^/:@]*)?[:@][^/]*")
+# `recovery` copies a layer that containerd has verified for another snapshotter.
+_COPYING = re.compile(r"[^/]+/\d+/copy-\S+ (?P<chain>sha256:[0-9a-f]{64})")
 
 
 class MountSpec(NamedTuple):
@@ -106,7 +106,7 @@ class Snapshotter:
         if layer.kind != LayerKind.ACTIVE:
             raise StateError(f"the layer {key!r} is not active, so it can't be committed.")
         unpacking, chain = _UNPACKING.fullmatch(key), name.split("/", 2)[-1]
-        is_verified = unpacking and unpacking["chain"] == chain
+        is_verified = (filled := unpacking or _COPYING.fullmatch(key)) and filled["chain"] == chain
         if not is_verified or (layer.parent and not self.layers[layer.parent].chain):
             chain = ""
         now = time.time_ns()
@@ -118,8 +118,9 @@ class Snapshotter:
             created=now,
             updated=now,
             chain=chain,
-            boot=boot_id(),
-            unpublished=bool(chain) and not _is_pause(layer),
+            # A copy is never published, since a power cut may have damaged its original.
+            boot=boot_id() if unpacking else "",
+            unpublished=bool(chain and unpacking) and not _is_pause(layer),
         )
         self._publishing.wake()
 
@@ -172,7 +173,7 @@ class Snapshotter:
         try:
             try:
                 self._lookups.stream(lazy.lazy, is_in_use=idle is None)
-            except NotFoundError:  # Its snapshot was collected, but its ref may name another.
+            except (NotFoundError, CorruptError):  # Its ref may name another snapshot by now.
                 self.layers.change(lazy.name, lazy=self._lookups.find(lazy.chain))
         except NotFoundError:
             self._give_up(lazy, "the store no longer has it.")
@@ -210,4 +211,4 @@ class Snapshotter:
 
 def _is_pause(layer: NodeLayer) -> bool:
     """Say whether this is the sandbox image, which stays local so that every sandbox can start."""
-    return bool(_PAUSE.fullmatch(layer.labels.get(IMAGE_LABEL, "")))
+    return is_pause(layer.labels.get(IMAGE_LABEL, ""))

@@ -24,6 +24,9 @@ from snapfs.restore.linux import deadlines
 
 log = logging.getLogger(__name__)
 
+# `recovery` tells by these words that containerd has a record which the snapshotter lacks.
+NO_LAYER = "snapfs has no layer"
+
 
 class ExistsError(SnapfsError):
     """A layer has this name already."""
@@ -90,7 +93,9 @@ class Layers:
 
     def __getitem__(self, name: str) -> NodeLayer:
         if (layer := self._layers.get(name)) is None:
-            raise NotFoundError(f"snapfs has no layer {name!r}.")
+            raise NotFoundError(
+                f"{NO_LAYER} {name!r}. If the state folder was lost, delete this pod."
+            )
         return layer
 
     def folder(self, layer: NodeLayer) -> str:

@@ -12,7 +12,9 @@ from prometheus_client.registry import Collector
 
 from snapfs.telemetry import trace
 
-Outcome = Literal["lazy", "missing", "failed", "lost", "repulled", "published", "publish_failed"]
+Outcome = Literal[
+    "lazy", "missing", "failed", "lost", "repulled", "copied", "published", "publish_failed"
+]
 
 
 class Metrics(Collector):

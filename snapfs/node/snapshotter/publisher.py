@@ -47,6 +47,8 @@ def publish(job: LayerJob) -> Done:
 def _is_stored(reader: Reader, ref: Ref) -> bool:
     with suppress(NotFoundError, CorruptError):
         snapshot = reader.open(ref, hot=False)
+        if reader.repository.records.damaged_packs().intersection(snapshot.head.packs):
+            return False  # Publishing it again is the repair.
         return snapshot.head.kind == "image" and snapshot.find(b"rootfs") is not None
     return False
 
