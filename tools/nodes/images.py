@@ -145,6 +145,9 @@ def _python_layer() -> bytes:
         paths = [Path(folder, name) for name in names if not _UNUSED.fullmatch(name)]
         files |= {str(path): path for path in paths if path.exists()}
     files |= libraries(python, *(path for path in files.values() if path.suffix == ".so"))
+    # The C library loads this when a thread exits, as a daemon thread does at the end of Python.
+    (unwinder,) = Path("/usr/lib").glob("*-linux-gnu/libgcc_s.so.1")
+    files[str(unwinder)] = unwinder
     package = Path(snapfs.__file__).parent
     for path in (package / "__init__.py", *package.glob("app/*.py")):
         files[str(library / path.relative_to(package.parent))] = path
