@@ -6,6 +6,7 @@ import os
 import socket
 import stat
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -45,7 +46,8 @@ class RunningService(NamedTuple):
 
     def wait(self) -> None:
         """Wait until a signal's handler raises an exception."""
-        threading.Event().wait()
+        while True:  # A signal that reaches one of gRPC's threads doesn't wake this one.
+            time.sleep(0.5)
 
 
 @contextmanager
