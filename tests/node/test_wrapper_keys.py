@@ -48,6 +48,7 @@ def test_whatever_memory_may_depend_on_is_part_of_the_key(pods, tmp_path):
         # A persistent volume keeps its files, so this one has none that would differ.
         pods.node.run("rm", "-r", f"{volumes['/usr/share/nvidia']}/mount")
         own = {"POD_NAME": pod.name, "POD_IP": pod.ip, "UID": pod.uid, "NODE_NAME": "node1"}
+        own["LABEL"] = f"pod={pod.name},team={more.pop('team', 'a')}"
         variables = {
             "MODE": "a",
             "CACHE_HOST": GATEWAY,
@@ -64,6 +65,8 @@ def test_whatever_memory_may_depend_on_is_part_of_the_key(pods, tmp_path):
         ("the variable MODE", {"env": {"MODE": "b"}}),
         ("the variable DB_PORT", {"env": {"DB_PORT": "5432"}}),
         ("the variable CACHE_HOST", {"env": {"CACHE_HOST": "10.96.0.9"}}),
+        ("the variable LABEL", {"team": "b"}),
+        ("the variable HOSTNAME", {"env": {"HOSTNAME": "0.0.0.0"}}),
         ("the command", {"setup": "pass"}),
         ("the volume at /secret", {"password": "two"}),
         ("the volume at /token", {"account": "admin"}),
@@ -83,7 +86,7 @@ def test_whatever_memory_may_depend_on_is_part_of_the_key(pods, tmp_path):
         if cause == "DB_PORT has changed":  # This one replaces the snapshot, so it comes last.
             again = pods.restored(**options(env=service("NEW", "10.96.0.7")))
             assert ask(again, "BORN") == born
-            assert "NODE_NAME, POD_IP, POD_NAME, UID still hold" in again.logs()
+            assert "values of LABEL, NODE_NAME, POD_IP, POD_NAME, UID." in again.logs()
         container = pods.run(**options(**change))
         log = container.wait_for_log("snapfs: ")
         assert "starting cold" in log, change
@@ -112,7 +115,25 @@ def test_a_value_that_differs_in_each_pod_does_not_fill_the_store(pods):
         pods.run(env={"ID": str(number)}).stop(0)
     log = pods.run(env={"ID": "5"}).wait_for_log("no snapshot was stored")
     assert "the variable ID differs in each pod" in log
+    pods.first(env={"ID": "6"}, pod=pods.pod(name="other-5d8f7c-bcdfg"))
     pods.first(env={"ID": "5"})
+
+
+def test_a_statefulsets_pod_gets_only_its_own_memory(pods):
+    def member(name, annotations=READY):
+        pod = pods.pod(annotations, name=name)
+        hosts = f"{pod.ip}\t{name}.db.default.svc.cluster.local\t{name}\n"  # As kubelet writes it.
+        pods.node.write(f"{pod.folder}/etc-hosts", hosts)
+        return pod
+
+    born = ask(pods.first(pod=member("db-0")), "BORN")
+    assert "the host name" in pods.cold(pod=member("db-1"))
+    assert ask(pods.restored(pod=member("db-0")), "BORN") == born
+
+    alike = READY | {"snapfs.io/ignore": "HOSTNAME"}
+    born = ask(pods.first(pod=member("db-2", alike)), "BORN")
+    assert ask(pods.restored(pod=member("db-3", alike)), "BORN") == born
+    assert "values of HOSTNAME" in pods.restored(pod=pods.pod(name="bare")).logs()
 
 
 def test_a_pods_check_is_for_the_container_that_listens(pods):

@@ -37,10 +37,10 @@ class Pods(ExitStack):
         self.namespace = f"test-{uuid.uuid4().hex[:8]}"
         self._count = 0
 
-    def pod(self, annotations=READY, **options):
+    def pod(self, annotations=READY, name=None, **options):
         self._count += 1
         options.setdefault("namespace", self.namespace)
-        name = f"web-{self._count}-bcdfg"
+        name = name or f"web-{self._count}-bcdfg"
         return self.enter_context(self.containerd.cri.pod(name, annotations=annotations, **options))
 
     def run(self, setup="", pod=None, image=None, **options):

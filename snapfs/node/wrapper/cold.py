@@ -150,8 +150,8 @@ class _KeyStep(Step):
         if always := past.always_differs():
             raise ColdStartError(
                 "no-snapshot",
-                f"{always[0]} differs in each pod, so no other pod could use it. If the "
-                f"container's memory doesn't depend on that, add it to {PREFIX}ignore.",
+                f"{always[0]} differs in each pod, so no other pod could use it. Make it the same. "
+                f"A variable or a volume that memory doesn't depend on can go into {PREFIX}ignore.",
             )
         with Repository.open(job.settings) as repository:
             try:

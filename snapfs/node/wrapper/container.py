@@ -94,6 +94,12 @@ class Container(Struct, kw_only=True):
                 return item.get("path") or None
         return _own_namespace(kind)
 
+    def host_name(self) -> str:
+        if path := self.joins("uts"):
+            with entered("uts", path):
+                return os.uname().nodename
+        return str(self.config.get("hostname") or os.uname().nodename)
+
     def shares_with_node(self, kind: str) -> bool:
         """containerd names the node's namespaces by way of the pod's sandbox."""
         path = self.joins(kind)
@@ -127,7 +133,7 @@ class Container(Struct, kw_only=True):
         if not self.shares_with_node("user") or os.geteuid():
             return "has a user namespace. Leave out `hostUsers: false`, or --userns, and use root."
         if self.joins("pid") or self.joins("mount"):
-            return "shares its PID namespace. Leave out `shareProcessNamespace` and `hostPID`."
+            return "shares its PID namespace, as with `shareProcessNamespace` or `hostPID`."
         if self.shares_with_node("ipc"):
             return "shares the node's IPC namespace. Leave out `hostIPC`."
         if (path := self.joins("ipc")) and _has_system_v_objects(path):

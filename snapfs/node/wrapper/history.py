@@ -1,4 +1,4 @@
-"""What this node remembers of the earlier containers with one name and one image.
+"""What this node remembers of the earlier containers of one workload, name and image.
 
 It only explains cold starts and avoids repeating failures, so it is safe to delete.
 """
@@ -52,8 +52,8 @@ class History(msgspec.Struct, kw_only=True):
 
 
 def path_of(settings: Settings, container: Container, fit: Fit) -> str:
-    name = identify([settings.store, container.namespace, container.name, fit.overlay.image])
-    return os.path.join(_folder(settings), name)
+    whose = [settings.store, container.namespace, fit.workload, container.name, fit.overlay.image]
+    return os.path.join(_folder(settings), identify(whose))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import stat
 from msgspec import Struct
 
 from snapfs.format.ref import Ref
-from snapfs.node.wrapper import overlay, variables, volumes
+from snapfs.node.wrapper import identity, overlay, variables, volumes
 from snapfs.node.wrapper.annotations import Options
 from snapfs.node.wrapper.container import Container
 from snapfs.node.wrapper.overlay import Overlay
@@ -46,7 +46,9 @@ class Fit(Struct, kw_only=True):
     parts: dict[str, str]  # The hash of each part of the key, by the words that name it to a user.
     overlay: Overlay
     volumes: list[PodVolume]
+    workload: str  # The name of the pod's Deployment or the like.
     own: dict[str, str]  # The variables that are this pod's own, with their values.
+    noticed: list[str]  # The names of those in `own` whose old values would be worth a warning.
     services: dict[str, str]
 
 
@@ -54,10 +56,15 @@ def of(container: Container, options: Options) -> Fit:
     config, process = container.config, container.config["process"]
     root = overlay.find(container)
     mounted = volumes.survey(container, options.ignore)
-    found = variables.split(container, options.ignore)
+    pod = identity.of(container)
+    found = variables.split(container, pod, options.ignore)
+    # A StatefulSet's pod takes its role from its name, such as the shard that it owns.
+    is_keyed_by_name = pod.is_member and "HOSTNAME" not in options.ignore
+    unnoticed = variables.ENGINES - ({"HOSTNAME"} if pod.is_named and not pod.is_member else set())
     parts = {
         "the namespace": container.namespace,
         "the image": root.image,
+        "the host name": container.pod_name if is_keyed_by_name else None,
         "the command": [process["args"], process["cwd"]],
         "the standard input": stat.S_IFMT(os.fstat(0).st_mode),
         "the ready check": options.ready,
@@ -76,7 +83,9 @@ def of(container: Container, options: Options) -> Fit:
         parts=hashed,
         overlay=root,
         volumes=mounted,
+        workload=pod.workload,
         own=found.own,
+        noticed=sorted(found.own.keys() - unnoticed),
         services=found.services,
     )
 

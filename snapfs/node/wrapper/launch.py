@@ -14,6 +14,7 @@ from typing import BinaryIO, NoReturn
 from snapfs import launcher, protocol
 from snapfs.errors import SnapfsError
 from snapfs.node.wrapper import folders, log, supervisor
+from snapfs.node.wrapper.annotations import PREFIX
 from snapfs.node.wrapper.container import ColdStartError, Container
 from snapfs.node.wrapper.messages import GIVE_UP, Assignment, Verdict
 from snapfs.replicas.messages import Hello
@@ -70,6 +71,11 @@ def create_cold(command: list[str], job: Assignment) -> None:
     except OSError as error:
         log.events.warning("no snapshot will be taken: %s.", error)
         return
+    if check := job.options.ready:
+        log.events.info("a snapshot is taken once %s passes, from inside the pod.", check)
+    else:
+        way_out = f"If it never does, set the annotation {PREFIX}ready."
+        log.events.info("a snapshot is taken once the program calls app.ready(). %s", way_out)
     # The container inherits the filter from runc, so it adds to the container's own profile.
     status = _create(command, seccomp.installer() if job.is_filtered else None)
     try:

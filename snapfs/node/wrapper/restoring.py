@@ -18,7 +18,7 @@ import msgspec
 from snapfs import protocol
 from snapfs.errors import CorruptError, NotFoundError, SnapfsError, StoreError
 from snapfs.node import starts
-from snapfs.node.wrapper import history, log, variables
+from snapfs.node.wrapper import history, log
 from snapfs.node.wrapper.changes import ChangesStep
 from snapfs.node.wrapper.container import ColdStartError, Reason
 from snapfs.node.wrapper.messages import GIVE_UP, Assignment, Verdict
@@ -329,7 +329,7 @@ class _HeldHookStep(HookStep):
 
     def __init__(self, job: Assignment) -> None:
         super().__init__(job.settings.hooks, job.settings.hook_deadline)
-        self._own = sorted(job.fit.own.keys() - variables.ENGINES)
+        self._own = job.fit.noticed
 
     def started(self, replica: Replica) -> None:
         with replica.phase("hooks"):
@@ -344,7 +344,7 @@ class _HeldHookStep(HookStep):
     def warn_if_unheard(self, replica: Replica, was_heard: bool) -> None:
         if self._own and not was_heard:
             log.events.warning(
-                "%s still hold the first pod's values, since a running program gets new ones only "
-                "through snapfs.app.",
+                "the program keeps the first pod's values of %s. It gets this pod's only through "
+                "snapfs.app.",
                 ", ".join(self._own),
             )

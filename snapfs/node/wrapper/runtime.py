@@ -13,7 +13,6 @@ from itertools import count
 from msgspec import Struct
 
 from snapfs.node.wrapper import key, log
-from snapfs.node.wrapper.container import Container
 from snapfs.node.wrapper.messages import RUNTIME, Assignment
 from snapfs.restore.criu import images
 from snapfs.restore.criu import program as criu
@@ -22,7 +21,7 @@ from snapfs.restore.description import ImageSettings
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import processes
-from snapfs.restore.linux.namespaces import NetworkOnly, entered, raise_loopback
+from snapfs.restore.linux.namespaces import NetworkOnly, raise_loopback
 from snapfs.restore.plan import Plan
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
@@ -55,7 +54,7 @@ class EngineRuntime(Runtime):
         criu.find()
         yield
         self._files = runccriu.adapt_images(replica)
-        _rename_host(replica.images, _host_name(self._container))
+        _rename_host(replica.images, self._container.host_name())
 
     def restore(self, replica: Replica) -> int:
         """Restore the container with every process stopped, and return the pid of its first."""
@@ -166,13 +165,6 @@ def replica_of(
         names, minors = ",".join(card[0] for card in cards), {int(card[1]) for card in cards}
         replica.gpus = GpuChoice(names, False, minors, [])
     return replica
-
-
-def _host_name(container: Container) -> str:
-    if path := container.joins("uts"):
-        with entered("uts", path):
-            return os.uname().nodename
-    return str(container.config.get("hostname") or os.uname().nodename)
 
 
 def _rename_host(folder: str, name: str) -> None:
