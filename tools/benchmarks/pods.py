@@ -26,7 +26,7 @@ from tools.nodes.node import Node, until
 
 OURS, RUN = "snapfs's pod", "`snapfs run`"
 TUNED, DEFAULTS = "runc's pod, containerd tuned", "runc's pod, containerd's defaults"
-FIRST, UNRECORDED = "snapfs's first pod ever", "snapfs's pod, not recorded"
+FIRST, RECORDING = "snapfs's first pod ever", "snapfs's pod, while it records"
 PORT = 8000
 READY = f"http://localhost:{PORT}/answer"
 # The chart's admission policy adds the second annotation, by which containerd picks a snapshotter.
@@ -81,7 +81,7 @@ class Pods:
             ref = str(images.ref_of(self._built.chain))
             until(lambda: self._is_stored(ref), "the image in the store", TIMEOUT, interval=1)
 
-    def unrecorded_pod(self, trial: Trial) -> None:
+    def recording_pod(self, trial: Trial) -> None:
         container = self._restore(trial, self._with_snapfs(trial))
         container.wait_for_log("snapfs: stored the working set", TIMEOUT)
         self._await_silence()
@@ -216,8 +216,8 @@ def pod(lab: LinkLab):
     pods = Pods(lab)
     lab.link.shape(**PROFILES["worker"])
     # These two fill the store for the others, so they run once, whatever `--only` says.
-    once = {name: Result(name) for name in (FIRST, UNRECORDED)}
-    for result, contender in zip(once.values(), (pods.first_pod, pods.unrecorded_pod), strict=True):
+    once = {name: Result(name) for name in (FIRST, RECORDING)}
+    for result, contender in zip(once.values(), (pods.first_pod, pods.recording_pod), strict=True):
         with lab.trial(result) as trial:
             contender(trial)
         print(f"  {result.name}: {result.median:.3f}", file=sys.stderr, flush=True)
