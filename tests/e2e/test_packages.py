@@ -66,7 +66,8 @@ def install(package, python, venv):
 def test_the_wheel_holds_one_name_and_its_types(packages):
     with zipfile.ZipFile(packages["wheel"]) as wheel:
         names = wheel.namelist()
-    assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"snapfs"}
+    (other,) = (name for name in names if not name.startswith("snapfs/") and "-info/" not in name)
+    assert other.endswith(".data/scripts/snapfs-runc")
     assert {"snapfs/py.typed", "snapfs/gpu/driver.py", "snapfs/chunker/codec.py"} <= set(names)
 
 

@@ -19,6 +19,7 @@ from snapfs.restore import registry
 from snapfs.restore.criu import images, pagemaps
 from snapfs.restore.criu.fields import PE_PRESENT, PagemapEntry
 from snapfs.restore.criu.protobuf import encode
+from snapfs.restore.linux import processes
 from tests import snapshots
 from tests.e2e.process.workloads import HEAP, SHUFFLER, filled, gone, restore_unfilled, until
 
@@ -39,8 +40,8 @@ def waits_for_a_signal(pid):
 
 
 def userfaultfds(pid):
-    fds = f"/proc/{pid}/fd"
-    return [fd for fd in os.listdir(fds) if "userfaultfd" in os.path.realpath(f"{fds}/{fd}")]
+    assert (links := processes.descriptors(pid).values()), "the supervisor has ended"
+    return [link for link in links if "userfaultfd" in link]
 
 
 def test_memory_is_right_under_every_change_before_and_during_the_fill(client, serve, link):
