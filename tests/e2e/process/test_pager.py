@@ -40,7 +40,8 @@ def waits_for_a_signal(pid):
 
 
 def userfaultfds(pid):
-    assert (links := processes.descriptors(pid).values()), "the supervisor has ended"
+    links = processes.descriptors(pid).values()
+    assert links, "the supervisor has ended"
     return [link for link in links if "userfaultfd" in link]
 
 
