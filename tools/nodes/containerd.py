@@ -24,6 +24,7 @@ version = 2
 [{CRI}]
 sandbox_image = "{PAUSE}"
 restrict_oom_score_adj = true # Root may lack CAP_SYS_RESOURCE.
+stream_server_port = "10010" # A random one could be a port that `Node.reach` needs.
 disable_hugetlb_controller = true
 disable_apparmor = true # Its profiles belong to the whole machine.
 registry.config_path = "/etc/containerd/certs.d"
