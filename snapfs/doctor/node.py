@@ -4,9 +4,7 @@ The handler is judged as containerd has loaded it. The other settings come from 
 dump of its files, since version 2 doesn't report them while it runs.
 """
 
-import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -19,6 +17,7 @@ from snapfs.node import containerd
 from snapfs.node.install import daemon, handler, records
 from snapfs.node.install.daemon import RunningContainerd
 from snapfs.node.install.handler import ANNOTATIONS, NAME, Table
+from snapfs.restore.linux import processes
 
 # Before this version, a handler can't have a snapshotter of its own.
 OLDEST = (1, 7)
@@ -73,9 +72,8 @@ def _version(
 
 def _has_changed(running: RunningContainerd) -> bool:
     with suppress(OSError):  # containerd runs without a file too.
-        ticks = Path(f"/proc/{running.pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(ticks) / os.sysconf("SC_CLK_TCK")
-        return running.config.stat().st_mtime > time.time() - age + 1
+        if (ticks := processes.started(running.pid)) is not None:
+            return running.config.stat().st_mtime_ns > processes.wall_time_ns(ticks) + 10**9
     return False
 
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from snapfs.errors import UsageError
 from snapfs.format.ref import Ref
 from snapfs.repository import Repository
+from snapfs.store.loopback import is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ def require_trust(store: str, ref: Ref) -> None:
         return
     from urllib.parse import urlsplit  # It is slow to load, and other stores don't need it.
 
-    if not _is_loopback(host := urlsplit(store).hostname or ""):
+    if not is_loopback(host := urlsplit(store).hostname or ""):
         raise UsageError(
             f"a replica runs as root, and plain http:// can't prove what {ref} names on {host}. "
             f"Pin it as {ref.name}@ID with the full id from `snapfs ls`, or use https://."
@@ -37,7 +38,7 @@ def warning_of_plain_http(repository: Repository, ref: Ref) -> Iterator[None]:
     try:
         yield
     finally:
-        hosts = sorted(host for host in repository.plain_hosts if not _is_loopback(host))
+        hosts = sorted(host for host in repository.plain_hosts if not is_loopback(host))
         if hosts and not ref.id:
             log.warning(
                 "a replica runs as root, and plain HTTP can't prove what %s names on %s. Pin it "
@@ -46,12 +47,3 @@ def warning_of_plain_http(repository: Repository, ref: Ref) -> Iterator[None]:
                 hosts[0],
                 ref.name,
             )
-
-
-def _is_loopback(host: str) -> bool:
-    from ipaddress import ip_address  # It is slow to load, and TLS or a folder doesn't need it.
-
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

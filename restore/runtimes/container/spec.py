@@ -10,6 +10,7 @@ from typing import Any
 
 from snapfs.restore.description import ImageSettings, Json
 from snapfs.restore.errors import RestoreError
+from snapfs.restore.linux import cgroups
 
 HOSTNAME = "snapfs"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -32,7 +33,6 @@ _MOUNTS = (
     ("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
     ("/sys", "sysfs", "nosuid,noexec,nodev,ro"),
 )
-_CGROUPS = "/sys/fs/cgroup"
 _MASKED = ("/proc/acpi", "/proc/kcore", "/proc/keys", "/proc/timer_list", "/sys/firmware")
 _READ_ONLY = ("/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger")
 # The keys of a configuration's "linux" section that mean the same on every worker.
@@ -78,10 +78,12 @@ def from_image(image: ImageSettings, command: Sequence[str], read: Callable[[str
 def show_cgroups(config: Json, volumes: Sequence[str]) -> None:
     """Mount the container's cgroups, unless one of the `volumes` has a path above or below them."""
     paths = [f"{path}/" for path in volumes]
-    if not any(path.startswith(f"{_CGROUPS}/") or _CGROUPS.startswith(path) for path in paths):
+    if not any(
+        path.startswith(f"{cgroups.ROOT}/") or cgroups.ROOT.startswith(path) for path in paths
+    ):
         options = ["nosuid", "noexec", "nodev", "ro"]
         config["mounts"].append(
-            {"destination": _CGROUPS, "type": "cgroup", "source": "cgroup", "options": options}
+            {"destination": cgroups.ROOT, "type": "cgroup", "source": "cgroup", "options": options}
         )
 
 

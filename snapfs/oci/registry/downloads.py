@@ -19,6 +19,7 @@ from snapfs.oci.registry.errors import RegistryError
 from snapfs.oci.registry.session import RegistrySession
 from snapfs.oci.registry.transport import CONNECTIONS
 from snapfs.oci.stream import BLOCK_BYTES
+from snapfs.restore.linux import syscalls
 
 # `close` waits this long for the threads. One whose server is silent ends by itself later.
 CLOSE_SECONDS = 0.5
@@ -116,19 +117,16 @@ class Downloads:
 
     def _fetch(self, blob: _Download, fd: int, folder: str) -> None:
         for block in self._session.blob(blob.digest, blob.size):
-            rest = memoryview(block)
-            while rest:
-                if self._is_closed:
-                    return
-                try:
-                    count = os.pwrite(fd, rest, blob.offset + blob.arrived)
-                except OSError as error:
-                    raise self._no_room(f"{folder}: {error.strerror}") from None
-                rest = rest[count:]
-                with self._changed:
-                    before, blob.arrived = blob.arrived, blob.arrived + count
-                    if blob.arrived == blob.size or before % BLOCK_BYTES + count >= BLOCK_BYTES:
-                        self._changed.notify_all()
+            if self._is_closed:
+                return
+            try:
+                syscalls.pwrite_all(fd, block, blob.offset + blob.arrived)
+            except OSError as error:
+                raise self._no_room(f"{folder}: {error.strerror}") from None
+            with self._changed:
+                before, blob.arrived = blob.arrived, blob.arrived + len(block)
+                if blob.arrived == blob.size or before % BLOCK_BYTES + len(block) >= BLOCK_BYTES:
+                    self._changed.notify_all()
 
     def _no_room(self, cause: str) -> RegistryError:
         return RegistryError(

@@ -5,7 +5,6 @@ and its own checks. A message names a host, never a URL, whose query may hold a 
 """
 
 import glob
-import ipaddress
 import json
 import os
 import ssl
@@ -21,6 +20,7 @@ from urllib3 import exceptions
 from snapfs.errors import UsageError
 from snapfs.oci.registry.errors import RegistryError
 from snapfs.store.connection import HttpOrigin, proxy_for, split
+from snapfs.store.loopback import is_loopback
 from snapfs.store.retry import Transient, is_transient
 from snapfs.text import printable
 from snapfs.version import __version__
@@ -154,13 +154,6 @@ class Transport:
                     else urllib3.PoolManager(**options)
                 )
             return self._pools[proxy]
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _tls_context(host: str) -> ssl.SSLContext:
