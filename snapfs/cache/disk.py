@@ -164,6 +164,7 @@ class DiskCache:
             for key, data in items:
                 index.insert(table, key, Location(file, offset, len(data)), exists)
                 offset += len(data)
+            self._ledger.trim(self._index_size(0), stack, on_delay)
         return count
 
     def _index_size(self, new_keys: int) -> int:

@@ -14,10 +14,10 @@ import os
 import struct
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from snapfs.cache.folder import Folder, data_file
 from snapfs.chunker.ids import ID_SIZE, chunk_id
@@ -58,12 +58,9 @@ class Ledger:
         happens outside the lock.
         """
         ends, at = list(accumulate(sizes)), 1 + 2 * self._lane
-        ledger = self._folder.create("ledger")
-        try:
+        with self._opened() as ledger:
             self._lock(ledger, on_delay)
-            text = os.pread(ledger, _LEDGER.size + ID_SIZE, 0)
-            is_whole = chunk_id(text[: _LEDGER.size]) == text[_LEDGER.size :]
-            fields = list(_LEDGER.unpack_from(text if is_whole else bytes(_LEDGER.size)))
+            fields, is_whole = _load(ledger)
             used, (file, offset), count = fields[0], fields[at : at + 2], 0
             most = self._limit - index_size - BLOCK
             with suppress(OSError):
@@ -76,12 +73,30 @@ class Ledger:
                     used = self._evict(most - length, stack)
                 file, offset, count, used = os.urandom(8), 0, len(ends), used + length
             fields[0], fields[at : at + 2] = used, (file, offset + ends[count - 1])
-            text = _LEDGER.pack(*fields)
-            os.pwrite(ledger, text + chunk_id(text), 0)
+            _save(ledger, fields)
             if not offset:
                 stack.callback(os.close, fd := self._folder.create(data_file(file)))
                 os.ftruncate(fd, length)
             return Reservation(file, fd, offset, count)
+
+    def trim(self, index_size: int, stack: ExitStack, on_delay: Callable[[], None]) -> None:
+        """Evict if the index has grown into the room of the data files.
+
+        A reservation allows only for its own keys, and other writers add theirs at the same time.
+        So each writer calls this after its own, and the last of them sees the index's true size.
+        """
+        most = self._limit - index_size - BLOCK
+        with self._opened() as ledger:
+            if _load(ledger)[0][0] > most:
+                self._lock(ledger, on_delay)
+                fields, _ = _load(ledger)
+                _save(ledger, [self._evict(most, stack), *fields[1:]])
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        ledger = self._folder.create("ledger")
+        try:
+            yield ledger
         finally:
             fcntl.flock(ledger, fcntl.LOCK_UN)  # A forked child may share the descriptor.
             os.close(ledger)
@@ -121,6 +136,18 @@ class Ledger:
             if used <= most - self._limit * SLACK:
                 break
         return used
+
+
+def _load(ledger: int) -> tuple[list[Any], bool]:
+    """Return the ledger's fields, and whether it is whole. If it isn't, they are all zero."""
+    text = os.pread(ledger, _LEDGER.size + ID_SIZE, 0)
+    is_whole = chunk_id(text[: _LEDGER.size]) == text[_LEDGER.size :]
+    return list(_LEDGER.unpack_from(text if is_whole else bytes(_LEDGER.size))), is_whole
+
+
+def _save(ledger: int, fields: list[Any]) -> None:
+    text = _LEDGER.pack(*fields)
+    os.pwrite(ledger, text + chunk_id(text), 0)
 
 
 def on_disk(size: int) -> int:

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from snapfs.cache import index
 from snapfs.cache.disk import DiskCache
 from snapfs.chunker.ids import chunk_id
 from snapfs.format.ref import Ref
@@ -45,6 +46,23 @@ def holds(cache, ids):
 def test_the_limit_holds_across_processes(tmp_path):
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, tmp_path]) for _ in range(4)]
     assert [writer.wait() for writer in writers] == [0] * 4
+    assert 3 * MIB < used(tmp_path) <= 4 * MIB
+
+
+def test_the_limit_holds_when_the_index_grows_after_another_writer_has_filled_the_cache(
+    tmp_path, monkeypatch
+):
+    slow, other = DiskCache(str(tmp_path), 4 * MIB), DiskCache(str(tmp_path), 4 * MIB)
+
+    def overtaken(*entry):
+        monkeypatch.setattr(index, "insert", insert)
+        for _ in range(200):
+            keep(other, bytes(32_000))
+        insert(*entry)
+
+    insert = index.insert
+    monkeypatch.setattr(index, "insert", overtaken)
+    slow.write([(chunk_id(b"%d" % n), b"small") for n in range(500)])
     assert 3 * MIB < used(tmp_path) <= 4 * MIB
 
 
