@@ -46,6 +46,7 @@ class Relay:
         self._folder = folder
         self._command = [*runsc, "exec", "--process", f"{folder}.json", replica.id]
         self._listeners: dict[Address, socket.socket] = {}
+        self._targets: dict[Address, Address] = {}
         self._waiting: dict[bytes, socket.socket] = {}
         self._agent: subprocess.Popen[bytes] | None = None
         self._running = threading.Event()
@@ -111,12 +112,11 @@ class Relay:
         if not re.fullmatch(rb"([0-9a-f.:]+,\d+ ?)*\n", line):
             raise AgentError(f"gVisor's network relay can't start: {os.fsdecode(line).strip()}")
         pairs = (item.partition(",") for item in line.decode().split())
-        wanted = {(host, int(port)) for host, _, port in pairs}
-        for address in self._listeners.keys() - wanted:
+        self._targets = _targets({(host, int(port)) for host, _, port in pairs})
+        for address in self._listeners.keys() - self._targets.keys():
             self._listeners.pop(address).shutdown(socket.SHUT_RDWR)
-        for address in wanted - self._listeners.keys():
-            alone = not any(port == address[1] and ":" not in host for host, port in wanted)
-            listener = self._replica.inside.call(partial(_listen, address, alone))
+        for address in self._targets.keys() - self._listeners.keys():
+            listener = self._replica.inside.call(partial(_listen, address))
             self._listeners[address] = listener
             _in_thread(partial(_accept, listener, partial(self._ask, address)))
 
@@ -127,7 +127,8 @@ class Relay:
             with self._asking:
                 if self._running.is_set():
                     assert self._agent and self._agent.stdin
-                    self._agent.stdin.write(f"{token} {address[0]} {address[1]}\n".encode())
+                    host, port = self._targets.get(address, address)
+                    self._agent.stdin.write(f"{token} {host} {port}\n".encode())
                     self._waiting[token.encode()] = client
                     return
 
@@ -165,14 +166,26 @@ def _ends_soon(pid: int) -> bool:
     return True
 
 
-def _listen(address: Address, alone: bool) -> socket.socket:
+def _targets(listening: set[Address]) -> dict[Address, Address]:
+    """Map each address to open on the worker to the workload's address that it leads to.
+
+    A listener on `::` also gets IPv4 clients, unless the workload has an IPv4 listener on that
+    port. It may add one later, so the worker has a socket for each family, and no dual-stack one.
+    """
+    targets = {address: address for address in listening}
+    ipv4_ports = {port for host, port in listening if ":" not in host}
+    for port in (port for host, port in listening if host == "::"):
+        if port not in ipv4_ports:
+            targets["0.0.0.0", port] = "::", port
+        if not socket.has_dualstack_ipv6():
+            del targets["::", port]
+    return targets
+
+
+def _listen(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     try:
-        if ":" not in address[0]:
-            return socket.create_server(address)
-        if address[0] == "::" and alone and not socket.has_dualstack_ipv6():
-            return socket.create_server(("", address[1]))
-        both = address[0] == "::" and alone
-        return socket.create_server(address, family=socket.AF_INET6, dualstack_ipv6=both)
+        return socket.create_server(address, family=family)
     except OSError as error:
         raise PortError(
             f"can't listen on port {address[1]} for the workload: {os.strerror(error.errno or 0)}. "

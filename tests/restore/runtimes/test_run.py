@@ -77,6 +77,20 @@ def test_the_next_run_restores_and_replicas_share_a_port(cli, rootfs, network, t
         assert redis(6379, "incrby", "mine", number, netns=netns) == str(number)
 
 
+def test_a_sandbox_is_reached_while_it_adds_and_drops_addresses_on_one_port(cli, rootfs, network):
+    def answers(host):
+        return redis(6379, "-h", host, "ping", netns=netns) == "PONG"
+
+    netns = network()
+    flags = "--rootfs", rootfs, "--runtime=runsc", "--netns", netns, "--ready=tcp:6379", "--detach"
+    cli("run", "db", *flags, "--", "redis-server", "--bind", "::")
+    for bind in ("127.0.0.1 ::", "::", "0.0.0.0 ::"):
+        assert redis(6379, "-h", "::1", "config", "set", "bind", bind, netns=netns) == "OK"
+        # Only a listener on all IPv4 addresses answers at the second one.
+        wait_for(lambda bind=bind: answers("127.0.0.2") == ("127.0.0.1" not in bind))
+        wait_for(lambda: answers("127.0.0.1") and answers("::1"))
+
+
 def test_another_image_never_gets_the_old_memory(cli, rootfs, tmp_path):
     base = subprocess.run(["tar", "-cC", rootfs, "."], capture_output=True, check=True).stdout
     layout, port = Layout(tmp_path / "image"), free_port()
