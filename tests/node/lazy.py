@@ -23,13 +23,15 @@ IDLE = ["sleep", "infinity"]
 METRICS = "127.0.0.1:9750"
 _EXPORTS = f'proxy_plugins.snapfs.exports.root = "{LAYERS}"\n'
 _PLAIN_RUNC = f'{CRI}.containerd.runtimes.snapfs.options.BinaryName = "runc"\n'
-# The `snapfs` command, without the pauses that would only make a test wait.
+# The `snapfs` command, without the pauses that would only make a test wait. It waits longer for the
+# store, since a busy machine must not pass for an outage. A test of an outage sets `IMPATIENT`.
+IMPATIENT = {"LOOKUP_SECONDS": "1"}
 _HURRIED = """
-import runpy
+import os, runpy
 from snapfs.node.snapshotter import lookups, publishing, repulls
 from snapfs.repository import pins
 publishing.QUIET_SECONDS, lookups.PAUSE_SECONDS, pins.FIRST_RENEWAL = 0.1, 2, 0
-repulls.PAUSE_SECONDS = 0.2
+repulls.PAUSE_SECONDS, lookups.WAIT_SECONDS = 0.2, float(os.environ.get("LOOKUP_SECONDS", 30))
 runpy.run_module("snapfs", run_name="__main__")
 """
 

@@ -15,11 +15,20 @@ import pytest
 from snapfs.node.containerd import chain_of
 from snapfs.node.images import ref_of
 from tests.node import wrapped
-from tests.node.lazy import HANDLER, IDLE, LAYERS, MOUNT, STATE, LazyNode, registry_of_images
+from tests.node.lazy import (
+    HANDLER,
+    IDLE,
+    IMPATIENT,
+    LAYERS,
+    MOUNT,
+    STATE,
+    LazyNode,
+    registry_of_images,
+)
 from tools.link import Link
 from tools.nodes.containerd import PAUSE
 from tools.nodes.cri import CriError
-from tools.nodes.images import build, python
+from tools.nodes.images import build, programs, python
 from tools.nodes.node import tool, until
 
 FILE, FOLDER = tarfile.REGTYPE, tarfile.DIRTYPE
@@ -416,13 +425,18 @@ def test_the_pause_image_stays_local(images, second, wire):
 
 
 def test_a_pull_goes_on_while_the_store_is_down(images, second, wire):
-    image, before = images.push(unique(), unique()), second.counted("failed")
+    def unshared(folder, *layers):
+        """The node has the usual first layer lazily, and would need the store for that."""
+        return build(folder, programs("sleep", "ls") | unique(), *layers)
+
+    second.restart(**IMPATIENT)
+    image, before = images.push(unique(), unique(), build=unshared), second.counted("failed")
     wire.inject("stall", None)
     try:
         with images.downloads(image) as downloaded, second.pod() as pod:
             assert pod.run(image, IDLE).exec("ls", "/unique").returncode == 0
-        assert downloaded[-2:] == [1, 2]
-        assert second.counted("failed") >= before + 2
+        assert downloaded == [0, 1, 2]
+        assert second.counted("failed") >= before + 3
         assert "didn't answer within" in second.service.log()
         second.service.stop(signal.SIGKILL)
     finally:
@@ -443,7 +457,7 @@ def test_a_lazy_image_is_pulled_while_the_store_is_down_unless_it_is_in_use(
     second.pull(idle)
     with second.pod() as pod:
         assert reads(pod.run(stored, IDLE), 0)
-        second.restart()  # It now has no recent answer from the store.
+        second.restart(**IMPATIENT)  # It now has no recent answer from the store.
         wire.inject("reset", None)
         try:
             assert reads(pod.run(stored, IDLE, name="more"), 0)

@@ -79,7 +79,7 @@ def test_a_failed_pull_removes_no_other_image(images, lazy):
         wire.inject("stall", None, path=failing.blobs[0])  # Both images have this layer.
         name = failing.replace(str(images.server.port), str(wire.port), 1)
         with pytest.raises(CriError, match="DEADLINE_EXCEEDED"):
-            lazy.cri.call("PullImage", seconds=2, image={"image": name})
+            lazy.cri.call("PullImage", seconds=8, image={"image": name})
         assert wire.counters().faults
         lazy.service.wait_for(lambda: "no lazy image is at fault" in lazy.service.log())
         assert lazy.cri.image(running)

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.node.wrapped import COMMAND, READY, Pods, ask, environment, load_image
+from tests.node.wrapped import COMMAND, READY, Pods, ask, environment, how_it_started, load_image
 from tools.nodes.containerd import GATEWAY
 from tools.nodes.node import until
 
@@ -88,7 +88,7 @@ def test_whatever_memory_may_depend_on_is_part_of_the_key(pods, tmp_path):
             assert ask(again, "BORN") == born
             assert "values of LABEL, NODE_NAME, POD_IP, POD_NAME, UID." in again.logs()
         container = pods.run(**options(**change))
-        log = container.wait_for_log("snapfs: ")
+        log = how_it_started(container)
         assert "starting cold" in log, change
         assert cause in log or "has changed" in cause, log
         container.stop(0)
@@ -148,7 +148,8 @@ def test_a_pods_check_is_for_the_container_that_listens(pods):
 def test_an_exec_check_and_exec_probes_do_not_get_into_the_snapshot(pods):
     annotations = {"snapfs.io/ready.app": "exec:test -e /tmp/ready"}
     first = pods.pod(annotations).run(pods.image, COMMAND)
+    born = ask(first, "BORN")
     assert first.exec("sh", "-c", "touch /tmp/ready; sleep 3").returncode == 0
     until(lambda: "stored" in first.logs(), first.logs)
     second = pods.pod(annotations).run(pods.image, COMMAND)
-    assert ask(second, "BORN") == ask(first, "BORN"), first.logs()
+    assert ask(second, "BORN") == born, first.logs()

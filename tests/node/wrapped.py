@@ -60,7 +60,7 @@ class Pods(ExitStack):
 
     def restored(self, *arguments, **options):
         container = self.run(*arguments, **options)
-        assert "snapfs: restored pods." in (log := container.wait_for_log("snapfs: ")), log
+        assert "snapfs: restored pods." in (log := how_it_started(container)), log
         return container
 
     def cold(self, *arguments, **options):
@@ -79,6 +79,12 @@ class Pods(ExitStack):
     def supervisors(self):
         """Return the pids of the wrapper's processes: supervisors and their guards."""
         return [pid for pid, text in self.node.processes().items() if "snapfs" in text]
+
+
+def how_it_started(container):
+    """Return the log once it says whether the container was restored. A warning may come first."""
+    until(lambda: re.search("snapfs: (restored|starting cold)", container.logs()), container.logs)
+    return container.logs()
 
 
 def ask(container, expression):
