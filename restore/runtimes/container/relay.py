@@ -172,8 +172,9 @@ def _targets(listening: set[Address]) -> dict[Address, Address]:
     A listener on `::` also gets IPv4 clients, unless the workload has an IPv4 listener on that
     port. It may add one later, so the worker has a socket for each family, and no dual-stack one.
     """
-    targets = {address: address for address in listening}
-    ipv4_ports = {port for host, port in listening if ":" not in host}
+    # Java binds an IPv4 address in its IPv6 form.
+    targets = {(host.removeprefix("::ffff:"), port): (host, port) for host, port in listening}
+    ipv4_ports = {port for host, port in targets if ":" not in host}
     for port in (port for host, port in listening if host == "::"):
         if port not in ipv4_ports:
             targets["0.0.0.0", port] = "::", port

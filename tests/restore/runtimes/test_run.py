@@ -10,6 +10,7 @@ import pytest
 from tests.oci.archives import Layout, file, tar
 from tests.ports import free_port
 from tests.restore.runtimes.conftest import redis, wait_for
+from tools.nodes import images
 
 RUNTIMES = pytest.mark.parametrize("runtime", ["runc", "runsc"])
 
@@ -88,7 +89,26 @@ def test_a_sandbox_is_reached_while_it_adds_and_drops_addresses_on_one_port(cli,
         assert redis(6379, "-h", "::1", "config", "set", "bind", bind, netns=netns) == "OK"
         # Only a listener on all IPv4 addresses answers at the second one.
         wait_for(lambda bind=bind: answers("127.0.0.2") == ("127.0.0.1" not in bind))
-        wait_for(lambda: answers("127.0.0.1") and answers("::1"))
+        wait_for(lambda: answers("::1"))
+        local = "laddr=[::1]:" if bind == "::" else "laddr=127.0.0.1:"
+        wait_for(lambda local=local: local in redis(6379, "client", "info", netns=netns))
+
+
+def test_a_sandbox_is_reached_at_an_ipv4_address_in_ipv6_form(cli, network, tmp_path):
+    """Java listens in this way."""
+    server = """
+import socket
+listener = socket.socket(socket.AF_INET6)
+listener.bind(("::ffff:127.0.0.1", 6379))
+listener.listen()
+while client := listener.accept()[0]:
+    if client.recv(100):
+        client.sendall(b"+PONG\\r\\n")
+"""
+    netns, image = network(), f"oci:{images.python(tmp_path / 'image')}"
+    flags = "--rootfs", image, "--runtime=runsc", "--netns", netns, "--ready=tcp:6379", "--detach"
+    cli("run", "java", *flags, "--", "python3", "-c", server)
+    assert redis(6379, "ping", netns=netns) == "PONG"
 
 
 def test_another_image_never_gets_the_old_memory(cli, rootfs, tmp_path):
