@@ -124,6 +124,7 @@ class Pager:
         self._fill_failure: Exception | None = None
         self._next_sweep = 0.0
         self._fills_forks = False
+        self.failure: Exception | None = None  # The error for which `fail` was called.
         self.ended = threading.Event()  # No userfaultfd is left, or the replica has ended.
         self.done = threading.Event()  # The restored processes lack no page, though forks may.
         self.lazy_bytes = sum(file.lazy_bytes for file in self._files.values())
@@ -186,7 +187,7 @@ class Pager:
                     raise RestoreError(message) from error
                 except Exception as error:
                     # Otherwise the driver's faults would go on once the loans have ended.
-                    self._fail(f"can't fetch the GPU state: {error}")
+                    self._give_up(error, "can't fetch the GPU state")
                     raise
 
         self._gpu_state = parallel.background("gpu state", place)
@@ -377,7 +378,7 @@ class Pager:
     def _note_failure(self, error: Exception) -> None:
         self._fill_failure = error
         if isinstance(error, LostPagesError):
-            self._fail(f"its memory can't be restored: {error}")
+            self._give_up(error)
         elif not (self._closing or self._warned):
             self._warned = True
             log.warning("the fill will try again, and the replica runs on meanwhile: %s", error)
@@ -389,4 +390,8 @@ class Pager:
         except Exception as error:
             if not self._closing:
                 log.debug("the pager failed", exc_info=True)
-                self._fail(f"its memory can't be restored: {error}")
+                self._give_up(error)
+
+    def _give_up(self, error: Exception, what: str = "its memory can't be restored") -> None:
+        self.failure = self.failure or error
+        self._fail(f"{what}: {error}")

@@ -156,7 +156,7 @@ def test_a_pod_never_outlives_the_source_of_its_memory(pods, shaped):
 
 
 def test_memory_that_can_not_be_fetched_ends_the_pod_and_the_restart_is_cold(pods, shaped):
-    pods.first(HEAP)
+    born, before = ask(pods.first(HEAP), "BORN"), pods.counted("cold", "store")
     shaped.shape(total_rate=8e6)
     container = pods.restored(HEAP)
     shaped.inject("throttle", None)
@@ -165,8 +165,12 @@ def test_memory_that_can_not_be_fetched_ends_the_pod_and_the_restart_is_cold(pod
         ask(container, "len(set(heap))")
     assert container.wait() == 137
     assert "its next start is cold" in container.logs()
+    until(lambda: not pods.supervisors())
     shaped.heal()
-    assert "its last restore was ended" in pods.cold(HEAP)
+    shaped.shape()
+    assert "its last restore was ended" in pods.run(HEAP).wait_for_log("is already stored")
+    assert (pods.counted("ended", "store"), pods.counted("cold", "store")) == (1, before + 1)
+    assert ask(pods.restored(HEAP), "BORN") == born
 
 
 def test_a_supervisor_that_is_killed_while_criu_runs_means_a_cold_start(pods):

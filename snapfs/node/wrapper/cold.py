@@ -118,8 +118,8 @@ class WarmingUp:
         replica, ref = self._replica, self._job.fit.ref
         try:
             stages.take_first_snapshot(self._settings, replica, self._runtime, self._steps, ref)
-        except _StoredMeanwhileError:
-            log.events.info("another container has stored the snapshot %s meanwhile", ref)
+        except _AlreadyStoredError:
+            log.events.info("the snapshot %s is already stored, so no new one is taken", ref)
             return
         starts.count(self._settings, "stored")
         log.events.info("stored snapshot %s in %.1f s", ref, replica.phases["snapshot"])
@@ -132,7 +132,7 @@ class WarmingUp:
             syscalls.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
 
-class _StoredMeanwhileError(SnapfsError):
+class _AlreadyStoredError(SnapfsError):
     pass
 
 
@@ -159,9 +159,9 @@ class _KeyStep(Step):
                 made = names.fingerprint(head)
             except (NotFoundError, CorruptError, UnsupportedError):
                 return
-        if not failed or failed.id != head.id:
-            raise _StoredMeanwhileError
-        if failed.is_damaged:
+        if not failed or failed.id != head.id or failed.reason == "store":
+            raise _AlreadyStoredError
+        if failed.reason == "damaged":
             from snapfs.warm import damage
 
             damage.mark(job.settings, job.fit.ref._replace(id=head.id))

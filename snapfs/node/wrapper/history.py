@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from snapfs.node import notes
-from snapfs.node.wrapper.container import Container
+from snapfs.node.wrapper.container import Container, Reason
 from snapfs.node.wrapper.key import Fit
 from snapfs.restore.linux import processes
 from snapfs.settings import Settings
@@ -27,7 +27,7 @@ KEPT_KEYS = 16
 class FailedSnapshot(msgspec.Struct, kw_only=True):
     id: str
     text: str
-    is_damaged: bool = False
+    reason: Reason
     # Whether it failed after its container had started. The next container then starts cold.
     is_late: bool = False
 

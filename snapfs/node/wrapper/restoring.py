@@ -75,6 +75,7 @@ class Restoring:
         self._snapshot: Snapshot | None = None
         self._holder: DescriptorHolder | None = None
         self._pidfd: int | None = None  # Of the container's first process.
+        self._pager_failure: Exception | None = None  # If that is why the container was ended.
         self._is_running = False  # Whether the container's processes have been continued.
         self._is_guarded = True  # Whether the container may still lack pages.
 
@@ -101,18 +102,20 @@ class Restoring:
             logger.debug("where it happened:", exc_info=True)
             if self._is_guarded:
                 self.fail(f"the supervisor failed: {error}")
-        if reason := self._entry.reason:
-            self._note_failure(reason, is_late=True)
+        if text := self._entry.reason:
+            self._note_failure(text, self._reason(), is_late=True)
         self._end()
         return None
 
     def fail(self, reason: str) -> None:
         """End the container at once. Any thread may call this."""
         if not self._entry.reason and not self._has_exited():
+            # Once the container is killed, the pager's reads are cancelled and fail too.
+            self._pager_failure = self._replica.pager.failure if self._replica.pager else None
             self._entry.reason = reason
             if self._entry.state == "running":
                 log.events.error("the container was ended, and its next start is cold: %s", reason)
-                starts.count(self._settings, "ended", self._reason_of(None))
+                starts.count(self._settings, "ended", self._reason())
         self._kill()
 
     # During `create`.
@@ -162,15 +165,14 @@ class Restoring:
             failed = past.failed
             if failed and failed.is_late and failed.id == self._entry.snapshot:
                 failed.is_late = False
-                reason: Reason = "damaged" if failed.is_damaged else "restore"
-                cause = ColdStartError(reason, f"its last restore was ended: {failed.text}")
+                cause = ColdStartError(failed.reason, f"its last restore was ended: {failed.text}")
             else:
                 cause = None
         if cause:
             raise cause
         for name, digest in (made.variables or {}).items():
             if name in job.fit.services and identify(job.fit.services[name]) != digest:
-                self._note_failure(f"{name} has changed")
+                self._note_failure(f"{name} has changed", "no-snapshot")
                 raise ColdStartError("no-snapshot", f"{name} has changed since the snapshot.")
         resources = job.container.config["linux"].get("resources") or {}
         limit = (resources.get("memory") or {}).get("limit") or 0
@@ -187,23 +189,21 @@ class Restoring:
             return Verdict(error.reason, str(error))
         is_expected = isinstance(error, SnapfsError)
         text = self._entry.reason or (str(error) if is_expected else repr(error))
-        reason = self._reason_of(error)
+        reason = self._reason(error)
         if reason != "store":
-            self._note_failure(text)
+            self._note_failure(text, reason)
         return Verdict(reason, text if reason == "store" else f"the restore failed: {text}")
 
-    def _reason_of(self, error: Exception | None) -> Reason:
+    def _reason(self, error: Exception | None = None) -> Reason:
+        error = self._pager_failure or error
         if isinstance(error, CorruptError) or (self._snapshot and self._snapshot.is_damaged):
             return "damaged"
         return "store" if isinstance(error, StoreError) else "restore"
 
-    def _note_failure(self, text: str, *, is_late: bool = False) -> None:
-        """Let the next cold start on this node replace the snapshot."""
+    def _note_failure(self, text: str, reason: Reason, *, is_late: bool = False) -> None:
+        """Tell the next container on this node, whose cold start may replace the snapshot."""
         failed = history.FailedSnapshot(
-            id=self._entry.snapshot or "",
-            text=text,
-            is_damaged=bool(self._snapshot and self._snapshot.is_damaged),
-            is_late=is_late,
+            id=self._entry.snapshot or "", text=text, reason=reason, is_late=is_late
         )
         with suppress(OSError), history.edited(self._job.history) as past:
             past.failed = failed
