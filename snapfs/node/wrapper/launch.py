@@ -13,6 +13,7 @@ from typing import BinaryIO, NoReturn
 
 from snapfs import launcher, protocol
 from snapfs.errors import SnapfsError
+from snapfs.node import starts
 from snapfs.node.wrapper import folders, log, supervisor
 from snapfs.node.wrapper.annotations import PREFIX
 from snapfs.node.wrapper.container import ColdStartError, Container
@@ -69,7 +70,7 @@ def create_cold(command: list[str], job: Assignment) -> None:
         runccriu.configure(config, asked.bundle)
         asked.write(config)
     except OSError as error:
-        log.events.warning("no snapshot will be taken: %s.", error)
+        _forgo_snapshot(job, error)
         return
     if check := job.options.ready:
         log.events.info("a snapshot is taken once %s passes, from inside the pod.", check)
@@ -84,7 +85,7 @@ def create_cold(command: list[str], job: Assignment) -> None:
             job.pid = _pid(asked)
             launcher.launch(supervisor.cold, job, [syscalls.pidfd_open(job.pid), 0, 1, 2], _NAME)
     except Exception as error:  # The container exists by now, and must run whatever has failed.
-        log.events.warning("no snapshot will be taken: %s.", error)
+        _forgo_snapshot(job, error)
     os._exit(status)
 
 
@@ -95,6 +96,11 @@ def create_with_terminal(command: list[str], asked: Container, message: str) -> 
             flags = os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK
             os.write(os.open(f"/proc/{_pid(asked)}/fd/1", flags), f"{message}\n".encode())
     os._exit(status)
+
+
+def _forgo_snapshot(job: Assignment, error: Exception) -> None:
+    log.events.warning("no snapshot will be taken: %s.", error)
+    starts.count(job.settings, "not-stored", "snapfs")
 
 
 def _create(command: list[str], prepare: Callable[[], None] | None = None) -> int:
