@@ -70,6 +70,20 @@ def test_images_whose_blobs_were_discarded_are_copied(new_containerd, images, ve
     assert not lazy.node.path("/var/lib/store/refs/node-images").exists()
 
 
+def test_a_node_that_is_told_not_to_publish_only_downloads(images, lazy):
+    image = images.push(unique())
+    lazy.restart(SNAPFS_PUBLISH_IMAGES="false")
+    lazy.publish(image)  # This waits for any layer that the node means to publish.
+    with lazy.pod() as pod:
+        assert pod.run(image, IDLE).exec("ls", "/unique").returncode == 0
+    lazy.forget(image)
+    lazy.restart()
+    with images.downloads(image) as downloaded:
+        lazy.publish(image)
+    assert 1 in downloaded
+    lazy.forget(image)
+
+
 def test_a_failed_pull_removes_no_other_image(images, lazy):
     running, failing = images.push(unique()), images.push(unique())
     make_lazy(lazy, running)

@@ -74,6 +74,8 @@ def test_whatever_memory_may_depend_on_is_part_of_the_key(pods, tmp_path):
         ("the volume at /usr/share/nvidia", {"claim": "pv-2"}),
         ("the mounts", {"mounts": {"/more": str(tmp_path / "blobs")}}),
         ("the security context", {"security": {"capabilities": {"drop_capabilities": ["ALL"]}}}),
+        ("the security context", {"security": {"run_as_user": {"value": 1000}}}),
+        ("the security context", {"security": {"supplemental_groups": [2000]}}),
         ("the security context", {"security": {"readonly_rootfs": True}}),
         ("the security context", {"pod": {"sysctls": {"kernel.shm_rmid_forced": "1"}}}),
         ("the security context", {"pod": {"annotations": READY | UNCONFINED}}),
@@ -93,6 +95,35 @@ def test_whatever_memory_may_depend_on_is_part_of_the_key(pods, tmp_path):
         assert cause in log or "has changed" in cause, log
         container.stop(0)
     assert "has changed since the snapshot" in log
+
+
+def test_another_kind_of_node_gets_another_snapshot(pods):
+    pods.first()
+    older_cpu = "sed -E 's/ (popcnt|crc32)//' /proc/cpuinfo >/run/cpuinfo"
+    pods.node.run("sh", "-c", f"{older_cpu} && mount --bind /run/cpuinfo /proc/cpuinfo")
+    pods.callback(pods.node.run, "umount", "/proc/cpuinfo")
+    assert "differs from the last one on this node in the kind of node" in pods.cold()
+
+
+def test_a_volume_with_too_many_entries_is_named(pods, tmp_path):
+    for number in range(10_001):
+        (tmp_path / str(number)).touch()
+    log = pods.cold(mounts={"/data": tmp_path})
+    assert "/data has over 10,000 entries" in log and "snapfs.io/ignore" in log
+
+
+def test_a_program_that_needs_io_uring_gets_it_at_its_second_start(pods):
+    setup = """
+import ctypes, errno
+ctypes.CDLL(None, use_errno=True).syscall(425, 0, None)  # This is io_uring_setup.
+if "Seccomp:\\t2" in Path("/proc/self/status").read_text():
+    sys.exit(errno.errorcode[ctypes.get_errno()])
+"""
+    filtered = pods.run(setup)
+    assert filtered.wait() == 1
+    filtered.wait_for_log("ENOSYS")
+    until(lambda: not pods.supervisors())
+    pods.first(setup)
 
 
 def test_a_volume_that_changes_during_the_start_prevents_the_snapshot(pods, tmp_path):
