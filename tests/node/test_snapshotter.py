@@ -1,6 +1,7 @@
 """Lazy images under real containerd, through its CRI, from a real registry and a real bucket."""
 
 import io
+import json
 import os
 import re
 import signal
@@ -535,9 +536,9 @@ def test_disk_usage_and_nothing_is_left(first, stored):
         assert 2_400_000 < int(used) < 2_600_000
         first.snapshots("label", container.id, "containerd.io/snapshot/note=kept")
         assert "kept" in first.snapshots("info", container.id).stdout
-        first.snapshots("view", "view", stored.chains[0])
-        assert "ro" in first.snapshots("mounts", "/var/tmp", "view").stdout
-        first.snapshots("rm", "view")
+        # Nothing holds a view, so containerd may collect it before a second command.
+        [view] = json.loads(first.snapshots("view", "--mounts", "view", stored.chains[0]).stdout)
+        assert "ro" in view["Options"]
     for image in first.cri.call("ListImages").images:
         first.cri.remove_image(image.id)
     until(lambda: not os.listdir(first.node.path(LAYERS)), "the removal of all folders")

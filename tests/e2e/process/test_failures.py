@@ -73,7 +73,8 @@ def test_what_criu_cannot_dump_is_explained_by_its_log(client, spawn, home):
 def test_a_stopped_job_is_refused_and_taken_once_it_runs(client, spawn):
     script = "set -m; sleep 600 >/dev/null & echo $!; exec sleep 600"
     job = psutil.Process(int(spawn("bash", "-c", script, stdout=subprocess.PIPE).stdout.readline()))
-    until(lambda: job.name() == "sleep")
+    # bash ends its stopped jobs when it reaches `exec`, so it must be past that too.
+    until(lambda: job.name() == job.parent().name() == "sleep")
     job.suspend()
     until(lambda: job.status() == psutil.STATUS_STOPPED)
     assert f"kill -CONT {job.pid}" in str(client.doctor(pid=job.pid))
