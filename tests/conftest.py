@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -61,8 +62,15 @@ def _isolated_session(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def last():
+    """An ExitStack that closes after a test's other fixtures, because `home` asks for it first."""
+    with ExitStack() as stack:
+        yield stack
+
+
 @pytest.fixture(autouse=True)
-def home(tmp_path_factory, monkeypatch):
+def home(last, tmp_path_factory, monkeypatch):
     """The folder that holds this test's `store`, `cache` and `state`. It is not in `tmp_path`."""
     folder = tmp_path_factory.mktemp("home")
     _isolate(monkeypatch, folder)
@@ -118,13 +126,14 @@ def minio(tmp_path_factory):
 
 
 @pytest.fixture
-def bucket(home, minio, monkeypatch):
+def bucket(home, last, minio, monkeypatch):
     """The URL of a store in a new bucket, which also becomes this test's SNAPFS_STORE."""
     url = minio.bucket()
+    # Replicas and mounts write working sets and pins until other fixtures have stopped them.
+    last.callback(minio.remove, url)
     for name, value in (minio.environment() | {"SNAPFS_STORE": url}).items():
         monkeypatch.setenv(name, value)
-    yield url
-    minio.remove(url)
+    return url
 
 
 @pytest.fixture

@@ -26,8 +26,15 @@ def shaped(minio):
 
 
 @pytest.fixture(scope="module")
-def cluster(module_containerd, tmp_path_factory, minio, shaped):
-    store = minio.bucket()
+def store(minio):
+    url = minio.bucket()
+    yield url
+    minio.remove(url)
+
+
+@pytest.fixture(scope="module")
+def cluster(store, module_containerd, tmp_path_factory, minio, shaped):
+    """`store` comes first, so that it is removed only after the node has stopped writing to it."""
     env = environment(store) | minio.environment() | {"AWS_ENDPOINT_URL": shaped.endpoint}
     env |= {"AWS_EC2_METADATA_DISABLED": "true", "SNAPFS_RETRY_DEADLINE": "1s"}
     env |= {"SNAPFS_CACHE_SIZE": "0", "SNAPFS_CRIU": "/usr/local/bin/held-criu"}
@@ -36,8 +43,7 @@ def cluster(module_containerd, tmp_path_factory, minio, shaped):
     script = f'#!/bin/sh\nexec {criu.find()} --action-script /usr/local/bin/hold "$@"\n'
     containerd.node.write(env["SNAPFS_CRIU"], script, 0o755)
     containerd.node.reach(int(shaped.endpoint.rpartition(":")[2]))
-    yield containerd, load_image(containerd, tmp_path_factory.mktemp("image"))
-    minio.remove(store)
+    return containerd, load_image(containerd, tmp_path_factory.mktemp("image"))
 
 
 @pytest.fixture
