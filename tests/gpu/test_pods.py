@@ -1,6 +1,7 @@
 """A pod's GPU state under the runc wrapper, with the devices that a device plugin would give."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -72,13 +73,16 @@ def test_a_restored_pod_computes_on_the_gpu_that_it_was_given(
 @pytest.mark.gpu
 def test_a_pod_gets_its_video_memory_back_on_a_real_gpu(tmp_path):
     device = {"name": "all", "containerEdits": gpus._from_driver(None, ["PATH=/usr/bin:/bin"])}
+    # A node doesn't see what is mounted below /usr/local, where many hosts have the driver.
+    (driver := tmp_path / "driver").mkdir()
     for mount in device["containerEdits"]["mounts"]:
+        copy = driver / Path(mount["containerPath"]).name
+        mount["hostPath"] = str(shutil.copy(mount["hostPath"], copy))
         mount["options"] = ["ro", "nosuid", "nodev", "bind"]
     cdi = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [device]}
     options = {"CDI_devices": [{"name": "nvidia.com/gpu=all"}]}
-    driver = gpus._driver_folder()
-    env = environment(tmp_path / "store") | {"LD_LIBRARY_PATH": driver}
-    needed = images.libraries(Path(driver, "libcuda.so.1"))
+    env = environment(tmp_path / "store") | {"LD_LIBRARY_PATH": str(driver)}
+    needed = images.libraries(driver / "libcuda.so.1")
     with Node(tmp_path / "disk") as node:
         node.write("/etc/cdi/nvidia.json", json.dumps(cdi))
         with (
