@@ -78,9 +78,8 @@ class WarmingUp:
                     self._snapshot()
         except SnapfsError as error:
             if not self._entry.reason and replica.is_running():
-                log.events.warning("no snapshot was stored: %s", error)
                 reason = error.reason if isinstance(error, ColdStartError) else "snapfs"
-                starts.count(self._settings, "not-stored", reason)
+                log.not_stored(self._settings, f"no snapshot was stored: {error}", reason)
         for step in self._steps:
             logging_failure(partial(step.after_warm_up, replica))
         if replica.description.gpu or self._settings.hooks.get("post-stop"):

@@ -13,7 +13,6 @@ from typing import BinaryIO, NoReturn
 
 from snapfs import launcher, protocol
 from snapfs.errors import SnapfsError
-from snapfs.node import starts
 from snapfs.node.wrapper import folders, log, supervisor
 from snapfs.node.wrapper.annotations import PREFIX
 from snapfs.node.wrapper.container import ColdStartError, Container
@@ -99,8 +98,7 @@ def create_with_terminal(command: list[str], asked: Container, message: str) -> 
 
 
 def _forgo_snapshot(job: Assignment, error: Exception) -> None:
-    log.events.warning("no snapshot will be taken: %s.", error)
-    starts.count(job.settings, "not-stored", "snapfs")
+    log.not_stored(job.settings, f"no snapshot will be taken: {error}.")
 
 
 def _create(command: list[str], prepare: Callable[[], None] | None = None) -> int:

@@ -3,6 +3,7 @@
 import logging
 import os
 
+from snapfs.node import starts
 from snapfs.settings import Settings
 from snapfs.telemetry import logs
 
@@ -19,6 +20,12 @@ def configure(settings: Settings | None, fd: int) -> None:
     handler.setLevel(logging.NOTSET)
     events.setLevel(logging.INFO)
     logging.raiseExceptions = False  # The engine may have closed the log.
+
+
+def not_stored(settings: Settings, message: str, reason: str = "snapfs") -> None:
+    """Say why a container leaves no snapshot, and count it, so that the log and metric agree."""
+    events.warning("%s", message)
+    starts.count(settings, "not-stored", reason)
 
 
 def release(*fds: int) -> None:

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from snapfs import protocol, tuning
-from snapfs.node import starts
 from snapfs.node.wrapper import history, log
 from snapfs.node.wrapper.messages import RUNTIME, Assignment, Verdict
 from snapfs.replicas.messages import Hello
@@ -85,8 +84,7 @@ def cold(job: Assignment, fds: list[int]) -> None:
 
             WarmingUp(job, plan, entry, pidfd, streams, pipes).run()
     except Exception as error:
-        log.events.warning("no snapshot was stored: snapfs failed: %r.", error)
-        starts.count(job.settings, "not-stored", "snapfs")
+        log.not_stored(job.settings, f"no snapshot was stored: snapfs failed: {error!r}.")
 
 
 @contextmanager
