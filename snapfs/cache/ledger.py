@@ -62,7 +62,7 @@ class Ledger:
             self._lock(ledger, on_delay)
             fields, is_whole = _load(ledger)
             used, (file, offset), count = fields[0], fields[at : at + 2], 0
-            most = self._limit - index_size - BLOCK
+            most = self._room(index_size)
             with suppress(OSError):
                 if used <= most:
                     stack.callback(os.close, fd := self._folder.open(data_file(file), os.O_RDWR))
@@ -85,12 +85,16 @@ class Ledger:
         A reservation allows only for its own keys, and other writers add theirs at the same time.
         So each writer calls this after its own, and the last of them sees the index's true size.
         """
-        most = self._limit - index_size - BLOCK
+        most = self._room(index_size)
         with self._opened() as ledger:
             if _load(ledger)[0][0] > most:
                 self._lock(ledger, on_delay)
                 fields, _ = _load(ledger)
                 _save(ledger, [self._evict(most, stack), *fields[1:]])
+
+    def _room(self, index_size: int) -> int:
+        """Return what the limit leaves for the data files, after the index and the ledger."""
+        return self._limit - index_size - BLOCK
 
     @contextmanager
     def _opened(self) -> Iterator[int]:
