@@ -536,9 +536,13 @@ def test_disk_usage_and_nothing_is_left(first, stored):
         assert 2_400_000 < int(used) < 2_600_000
         first.snapshots("label", container.id, "containerd.io/snapshot/note=kept")
         assert "kept" in first.snapshots("info", container.id).stdout
-        # Nothing holds a view, so containerd may collect it before a second command.
+        # containerd may collect a view at any time, unless something refers to it.
+        first.snapshots("label", container.id, "containerd.io/gc.ref.snapshot.snapfs=view")
         [view] = json.loads(first.snapshots("view", "--mounts", "view", stored.chains[0]).stdout)
         assert "ro" in view["Options"]
+        first.containerd.collect()
+        assert "ro" in first.snapshots("mounts", "/var/tmp", "view").stdout
+        first.snapshots("rm", "view")
     for image in first.cri.call("ListImages").images:
         first.cri.remove_image(image.id)
     until(lambda: not os.listdir(first.node.path(LAYERS)), "the removal of all folders")

@@ -60,8 +60,7 @@ def test_images_whose_blobs_were_discarded_are_copied(new_containerd, images, ve
         with pytest.raises(CriError, match=r"content digest .* not found"):
             pod.run(app, IDLE)
         until(lambda: lazy.counted("copied") == 2, "the copy of the image")
-        lazy.containerd.ctr("leases", "create", "--id=collect")
-        lazy.containerd.ctr("leases", "rm", "--sync", "collect")
+        lazy.containerd.collect()
         with lazy.cri.pod("plain", handler="runc") as plain:
             for container in (pod.run(app, IDLE), plain.run(app, IDLE)):
                 found = container.exec("sh", "-c", "cat /kept /deleted /opaque/* 2>/dev/null")

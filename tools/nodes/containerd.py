@@ -133,6 +133,11 @@ class Containerd:
     def ctr(self, *arguments: object, **options):
         return self.node.run("ctr", "--namespace=k8s.io", *arguments, **options)
 
+    def collect(self) -> None:
+        """Run a garbage collection, and wait for it."""
+        self.ctr("leases", "create", "--id=collect")
+        self.ctr("leases", "rm", "--sync", "collect")
+
     def registry(self, port: int) -> None:
         """Let containerd pull from the machine's 127.0.0.1:PORT over plain HTTP."""
         self.node.reach(port)
