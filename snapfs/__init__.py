@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from snapfs.api.client import Client
     from snapfs.errors import (
         CorruptError,
+        LockedError,
         NotFoundError,
         SnapfsError,
         StoreError,
         UnavailableError,
         UnsupportedError,
+        UntrustedError,
         UsageError,
     )
     from snapfs.version import __version__ as __version__
@@ -23,11 +25,13 @@ if TYPE_CHECKING:
 __all__ = [
     "Client",
     "CorruptError",
+    "LockedError",
     "NotFoundError",
     "SnapfsError",
     "StoreError",
     "UnavailableError",
     "UnsupportedError",
+    "UntrustedError",
     "UsageError",
 ]
 

@@ -17,8 +17,16 @@ class NotFoundError(SnapfsError):
     """A ref, snapshot, object, path or replica does not exist."""
 
 
+class UntrustedError(NotFoundError):
+    """A ref exists, but no allowed signer has signed it. So it counts as missing."""
+
+
 class CorruptError(SnapfsError):
     """Stored bytes exist, but fail their check or break the format's rules."""
+
+
+class PlainObjectError(CorruptError):
+    """An object in an encrypted store is not encrypted, so anyone may have written it."""
 
 
 class UnsupportedError(SnapfsError):
@@ -39,6 +47,10 @@ class StoreError(SnapfsError):
 
 class ReadOnlyError(StoreError):
     """The store can't be written or listed, or not with these credentials."""
+
+
+class LockedError(StoreError):
+    """The key is missing, wrong or out of reach, or a key is set and the store is plain."""
 
 
 class UnavailableError(StoreError):

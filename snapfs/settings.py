@@ -9,8 +9,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from snapfs.errors import UsageError
 from snapfs.quantities import parse_duration, parse_size
+from snapfs.text import KEY_PATTERN
 
 HOOKS = ("pre-checkpoint", "post-checkpoint", "pre-restore", "post-restore", "post-stop")
 LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -22,6 +25,20 @@ MAX_FILE_SIZE = 1 << 20
 MAX_PROCESSES = 256  # One for each core of a large host.
 
 Hooks = Mapping[str, tuple[tuple[str, ...], ...]]  # From an event to its argument lists.
+
+
+class Keyring(Struct):
+    """The keys that one command has obtained so far.
+
+    Copies of its settings share this, and the processes that it starts get it with their settings,
+    through a socket or a memfd. So `key_command` runs once, and a store is unlocked once.
+    """
+
+    key: str = ""  # The key from `key_file` or `key_command`, in hex.
+    masters: dict[str, str] = {}  # By store URL, the master key in hex.
+
+    def __repr__(self) -> str:
+        return "Keyring(...)"
 
 
 class Settings(NamedTuple):
@@ -50,6 +67,29 @@ class Settings(NamedTuple):
     file: str = ""  # The settings file that was read, if any.
     publish_images: bool = True  # `snapfs node` stores the layers that it had to pull.
     kms_key: str = ""  # The KMS key that uploads to S3 name. Without one, the bucket's applies.
+    # With one of these two, the store must be encrypted. The command is run by /bin/sh.
+    key_file: str = ""
+    key_command: str = ""
+    signing_key: str = ""  # The file of an OpenSSH private key, which signs each ref that is moved.
+    allowed_signers: str = ""  # With this file, only the refs that its keys have signed are used.
+    keyring: Keyring | None = None  # This is no setting. Without one, nothing is remembered.
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self.key_file or self.key_command)
+
+    @property
+    def key_files(self) -> list[str]:
+        """The files that no snapshot may hold."""
+        return [path for path in (self.key_file, self.signing_key) if path]
+
+    def with_key(self, key_file: str = "", key_command: str = "") -> "Settings":
+        """Return a copy with another key, or with none."""
+        return self._replace(key_file=key_file, key_command=key_command, keyring=Keyring())
+
+    def for_scratch_store(self, folder: str) -> "Settings":
+        """Return a copy for a store in the state folder, which is plain, as the cache is."""
+        return self.with_key()._replace(store=folder, signing_key="", allowed_signers="")
 
 
 def load(
@@ -66,16 +106,49 @@ def load(
         "state": _xdg("STATE", ".local/state"),
     }
     if file := _find_file(config):
-        values |= _read_file(file) | {"file": file}
+        _override(values, _read_file(file) | {"file": file}, file)
     given = {_known(name, KEYS, "setting"): value for name, value in others.items()}
     given |= {"store": store, "cache": cache}
+    arguments, variables = {}, {}
     for key in KEYS:
         variable = f"SNAPFS_{key.upper()}"
         if given.get(key) not in (None, ""):
-            values[key] = _parse(key, given[key], key)
+            arguments[key] = parse(key, given[key], key)
         elif os.environ.get(variable):
-            values[key] = _parse(key, os.environ[variable], variable)
-    return Settings(**values)
+            variables[key] = parse(key, os.environ[variable], variable)
+    _override(values, variables, "the environment")
+    _override(values, arguments, "the call")
+    return Settings(**values, keyring=Keyring())
+
+
+def _override(values: dict[str, Any], stronger: Mapping[str, object], where: str) -> None:
+    """Apply one source of settings. Its way to get the key replaces that of a weaker source."""
+    ways = {"key_file": "", "key_command": ""}
+    if ways.keys() <= stronger.keys():
+        raise UsageError(f"{where} sets both key_file and key_command. Remove one.")
+    if ways.keys() & stronger.keys():
+        values |= ways
+    values |= stronger
+
+
+def _key_path(text: str) -> str:
+    """Parse the path of a key's file. A key that was given in its place is never repeated."""
+    if re.search(KEY_PATTERN, text.lower()) or "PRIVATE KEY-----" in text or "ssh-ed25519 " in text:
+        raise UsageError("this is a key, and not the path of a file. Save it, and give the path.")
+    if not text:
+        raise UsageError("the path is empty.")
+    return _path(text)
+
+
+def _key_command(text: str) -> str:
+    if re.search(KEY_PATTERN, text.lower()):
+        raise UsageError(
+            "the command holds the key itself, which every user could see in `ps`. Save the key "
+            "in a file, and set key_file."
+        )
+    if not text.strip():
+        raise UsageError("give a command that prints the key.")
+    return text.strip()
 
 
 def _path(text: str) -> str:
@@ -113,9 +186,9 @@ def _url_start(text: str) -> str:
     return start[0] if start else ""
 
 
-def _positive(parse: Callable[[str], float]) -> Callable[[str], float]:
+def _positive(convert: Callable[[str], float]) -> Callable[[str], float]:
     def checked(text: str) -> float:
-        if (value := parse(text)) <= 0:
+        if (value := convert(text)) <= 0:
             raise UsageError("it must be more than zero.")
         return value
 
@@ -179,14 +252,23 @@ KEYS: dict[str, Callable[[str], object]] = {
     "publish_images": _switch,
     "aws_profile": _profile,
     "kms_key": _kms_key,
+    "key_file": _key_path,
+    "key_command": _key_command,
+    "signing_key": _key_path,
+    "allowed_signers": _key_path,
     "exclude": lambda text: _paths(filter(None, text.split(":"))),
 }
 
 
-def _parse(key: str, value: object, where: str) -> object:
+def parse(key: str, value: object, where: str) -> Any:
+    """Return a setting's value. Errors call it by `where`."""
     try:
         if key == "exclude" and isinstance(value, list | tuple):
             return _paths(value)
+        if key == "key_command" and isinstance(value, list | tuple) and _is_command([*value]):
+            import shlex
+
+            value = shlex.join(value)
         misplaced_bool = isinstance(value, bool) and KEYS[key] is not _switch
         if misplaced_bool or not isinstance(value, str | int | float | os.PathLike):
             raise UsageError(f"it takes one string or number, not a {type(value).__name__}.")
@@ -225,7 +307,7 @@ def _read_file(path: str) -> dict[str, object]:
             if key == "hooks":
                 values |= _hooks(value)
             elif value != "":
-                values[key] = _parse(key, _relative_to_file(path, key, value), key)
+                values[key] = parse(key, _relative_to_file(path, key, value), key)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     return values
@@ -275,7 +357,8 @@ def _relative_to_file(file: str, key: str, value: object) -> object:
         return value
     if key == "store" and _url_start(value):
         return value
-    if key in ("store", "cache", "state") or (key == "metrics" and "/" in value):
+    is_path = key in ("store", "cache", "state") or KEYS[key] is _key_path
+    if is_path or (key == "metrics" and "/" in value):
         return os.path.join(os.path.dirname(file), os.path.expanduser(value))
     return value
 
@@ -289,7 +372,7 @@ def _hooks(table: object) -> dict[str, object]:
     values: dict[str, object] = {}
     for event, value in _items(table, [*HOOKS, "deadline"], "hook").items():
         if event == "deadline":
-            values["hook_deadline"] = _parse("hook_deadline", value, "hooks.deadline")
+            values["hook_deadline"] = parse("hook_deadline", value, "hooks.deadline")
             continue
         several = isinstance(value, list) and all(isinstance(item, list) for item in value)
         commands: Any = value if several else [value]

@@ -1,6 +1,11 @@
-"""Names and sizes, as they appear in messages."""
+"""Names, sizes, times and keys, as they appear in text."""
 
 import os
+import time
+
+KEY_PREFIX = "snapfs-key-"
+# This finds the key of an encrypted store, even a damaged one, in text that must not hold it.
+KEY_PATTERN = f"({KEY_PREFIX})[0-9a-f]{{16}}-\\w{{16,}}"
 
 
 def printable(text: str | bytes) -> str:
@@ -15,6 +20,11 @@ def size(count: float) -> str:
             break
         count /= 1024
     return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def timestamp(seconds: int) -> str:
+    last = 253402300799  # The end of the year 9999.
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(seconds, last)))
 
 
 def _escape(character: str) -> str:

@@ -31,4 +31,9 @@ class Verbs:
 
         A setting that isn't given here comes from the environment, or else from the settings file.
         """
-        self._settings = settings.load(store, cache, config, **others)
+        self._loaded = settings.load(store, cache, config, **others)
+
+    @property
+    def _settings(self) -> settings.Settings:
+        """The settings with an empty keyring, so that no key outlasts the call that needed it."""
+        return self._loaded._replace(keyring=settings.Keyring())

@@ -2,6 +2,7 @@
 
 from snapfs.api.base import Verbs
 from snapfs.api.inspection import InspectionVerbs
+from snapfs.api.keys import KeyVerbs
 from snapfs.api.maintenance import MaintenanceVerbs
 from snapfs.api.mounts import MountVerbs
 from snapfs.api.node import NodeVerbs
@@ -13,6 +14,7 @@ from snapfs.api.warm import WarmVerbs
 class Client(
     TreeVerbs,
     MaintenanceVerbs,
+    KeyVerbs,
     MountVerbs,
     NodeVerbs,
     ReplicaVerbs,

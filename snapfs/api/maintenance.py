@@ -173,10 +173,25 @@ class MaintenanceVerbs(Verbs):
             damaged=sorted(damaged, key=lambda each: each["refs"]),
         )
 
-    def copy(self, ref: str, store: StrPath, *, progress: Progress | None = None) -> Copied:
+    def copy(
+        self,
+        ref: str,
+        store: StrPath,
+        *,
+        from_key_file: StrPath | None = None,
+        from_key_command: str | None = None,
+        from_plain: bool = False,
+        to_key_file: StrPath | None = None,
+        to_key_command: str | None = None,
+        to_plain: bool = False,
+        progress: Progress | None = None,
+    ) -> Copied:
         """Send a snapshot and its working set to another store, under the same name and id.
 
         Only what is missing is sent, so a repeat picks up where an interrupted copy stopped.
+
+        Each side has the client's key, unless it gets its own. If only one side has a key, the
+        other must be declared plain.
         """
         from snapfs.format.ref import Ref
         from snapfs.maintenance.copy import copy
@@ -194,8 +209,17 @@ class MaintenanceVerbs(Verbs):
                 f"{store} looks like a ref, but copy takes a store. For another name, run "
                 f"`snapfs tag {ref} {store}`. For a new folder, write ./{store}."
             )
-        with Repository.open(self._settings, writable=True, url=url) as target:
-            done, hot = copy(self._settings, name, target.settings, progress)
+        own = self._settings
+        source = _side(own, "from", from_key_file, from_key_command, from_plain)
+        other = _side(own, "to", to_key_file, to_key_command, to_plain)
+        for side, chosen, is_plain in (("from", source, from_plain), ("to", other, to_plain)):
+            if (source.has_key or other.has_key) and not (chosen.has_key or is_plain):
+                raise UsageError(
+                    f"only one of the two stores has a key. Give --{side}-key-file or "
+                    f"--{side}-key-command for the other, or --{side}-plain if it is not encrypted."
+                )
+        with Repository.open(other, writable=True, url=url) as target:
+            done, hot = copy(source, name, target.settings, progress)
         return Copied(**done, store=target.url, working_set=hot)
 
     @contextmanager
@@ -212,3 +236,20 @@ class MaintenanceVerbs(Verbs):
         finally:
             repository.close()  # This comes first, so that the pool's requests stop retrying.
             pool.shutdown(cancel_futures=True)
+
+
+def _side(
+    own: settings.Settings, side: str, file: StrPath | None, command: str | None, is_plain: bool
+) -> settings.Settings:
+    """Return the settings for one side of a copy."""
+    given = {"key_file": file, "key_command": command}
+    given = {name: value for name, value in given.items() if value is not None}
+    if len(given) + bool(is_plain) > 1:
+        raise UsageError(
+            f"give only one of --{side}-key-file, --{side}-key-command and --{side}-plain."
+        )
+    for name, value in given.items():
+        return own.with_key(
+            **{name: settings.parse(name, value, f"--{side}-{name.replace('_', '-')}")}
+        )
+    return own.with_key() if is_plain else own

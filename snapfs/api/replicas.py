@@ -1,6 +1,5 @@
 """Operations on workloads: checkpoint, restore, ps, logs and stop."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypedDict
@@ -91,6 +90,7 @@ class ReplicaVerbs(Verbs):
         happens only where the snapshot has none, the store can be written, and `ready` is an `http`
         or `exec` check.
         """
+        from snapfs.crypto.secrets import environment_without_keys
         from snapfs.format.ref import Ref
         from snapfs.replicas.launch import launch, working_directory
         from snapfs.restore.plan import Plan
@@ -108,7 +108,7 @@ class ReplicaVerbs(Verbs):
         plan = Plan(
             ref=name,
             cwd=working_directory(),
-            inherited_env=dict(os.environ),
+            inherited_env=environment_without_keys(),
             source=name,
             detach=bool(detach),
             eager=bool(eager),

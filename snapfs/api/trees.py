@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, TypedDict
 
@@ -38,6 +37,8 @@ class ListedRef(TypedDict):
     kind: str  # "files", "image", "process", "container" or "unreadable".
     bytes: int | None
     created: str | None  # When the ref was last moved, in UTC, as RFC 3339.
+    signer: str | None  # The fingerprint of the key that signed the ref, allowed or not.
+    refused: str | None  # Why this worker's `allowed_signers` refuses the ref, if it does.
 
 
 class TreeVerbs(Verbs):
@@ -73,12 +74,13 @@ class TreeVerbs(Verbs):
         from snapfs.format import description
         from snapfs.oci.unchanged import republish
         from snapfs.publish import tree
-        from snapfs.publish.exposure import warn_if_exposed
+        from snapfs.publish.exposure import refuse_keys, warn_if_exposed
         from snapfs.publish.writer import Writer
         from snapfs.repository import Repository
         from snapfs.restore.description import Description
 
-        own = self._settings.store, self._settings.cache
+        settings = self._settings
+        own = settings.store, settings.cache, *settings.key_files
 
         def scan(source: StrPath) -> tree.Scan:
             found = tree.Scan(source, leave_out=own, dereference=dereference)
@@ -87,16 +89,18 @@ class TreeVerbs(Verbs):
 
         files = None if path is None else scan(path)
         dump = None if memory is None else scan(_dump_folder(memory))
-        root = None if rootfs is None else oci.RootfsSource(os.fspath(rootfs), self._settings, own)
+        root = None if rootfs is None else oci.RootfsSource(os.fspath(rootfs), settings, own)
         with ExitStack() as stack:
             if root and stack.enter_context(root).remote and not dump:
-                with Repository.open(self._settings, writable=True) as repository:
+                with Repository.open(settings, writable=True) as repository:
                     if same := republish(repository, name, oci.content_of(root.origin())):
                         return same
-            writer = stack.enter_context(Writer(self._settings, progress))
+            writer = stack.enter_context(Writer(settings, progress))
             if files:
                 writer.total = files.bytes
                 return tree.publish_tree(writer, name, files)
+            if memory is not None:
+                refuse_keys(settings, [os.fspath(memory)], dereference=dereference)
             parts: dict[bytes, tree.Tree] = {}
             described = Description()
             if dump:
@@ -134,12 +138,13 @@ class TreeVerbs(Verbs):
         from snapfs.reader.whole import fill_cache
 
         before, name = _fetched(), Ref.parse(ref)
-        cache, limit = self._settings.cache, self._settings.cache_size
+        settings = self._settings
+        cache, limit = settings.cache, settings.cache_size
         # An eviction frees more than it must, and may remove the chunks that were fetched first. A
         # second pass then finds room for them. If over half of the cache's size is missing, the
         # cause is not an eviction, and a second pass would not help.
         for _ in range(2):
-            with Reader(self._settings) as reader:
+            with Reader(settings) as reader:
                 snapshot = reader.open(name)
                 if hot and snapshot.workset is None:
                     raise NotFoundError(
@@ -173,11 +178,15 @@ class TreeVerbs(Verbs):
         def describe(ref: Ref) -> ListedRef | None:
             row = ListedRef(
                 ref=str(ref), name=ref.name, tag=ref.tag,
-                id=None, kind="unreadable", bytes=None, created=None,
+                id=None, kind="unreadable", bytes=None, created=None, signer=None, refused=None,
             )  # fmt: skip
             try:
-                target = repository.refs.resolve(ref)
-                row["id"], row["created"] = target.id, _timestamp(target.created)
+                target = repository.refs.read(ref)
+                row["id"], row["created"] = target.id, text.timestamp(target.created)
+                row["signer"] = repository.refs.trust.signer(ref, target)
+                row["refused"] = repository.refs.trust.objection(ref, target)
+                if row["refused"]:
+                    log.warning("%s is refused, because %s.", ref, row["refused"])
                 head = repository.refs.head(target)
                 row["kind"], row["bytes"] = head.kind, head.bytes
             except (CorruptError, NotFoundError, UnsupportedError) as error:
@@ -191,7 +200,9 @@ class TreeVerbs(Verbs):
             ThreadPoolExecutor(CONNECTIONS) as pool,
             Repository.open(self._settings) as repository,
         ):
-            return [row for row in pool.map(describe, repository.refs.names(only)) if row]
+            names = repository.refs.names(only)
+            repository.encryption.check()
+            return [row for row in pool.map(describe, names) if row]
 
 
 def _dump_folder(memory: StrPath) -> StrPath:
@@ -212,8 +223,3 @@ def _summary(ref: str, head: "Head", before: int) -> Fetched:
     return Fetched(
         ref=ref, id=head.id, entries=head.entries, bytes=head.bytes, fetched_bytes=fetched
     )
-
-
-def _timestamp(seconds: int) -> str:
-    last = 253402300799  # The end of the year 9999.
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(seconds, last)))

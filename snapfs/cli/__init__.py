@@ -13,6 +13,7 @@ from snapfs import settings, tuning
 from snapfs.cli import (
     completion,
     inspection,
+    keys,
     maintenance,
     mounts,
     node,
@@ -35,6 +36,7 @@ GROUPS = [
     node,
     inspection,
     maintenance,
+    keys,
     completion,
 ]
 

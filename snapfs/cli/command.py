@@ -46,25 +46,38 @@ class Commands:
         self._words = words
         _add_common_flags(parser)
         parser.set_defaults(**dict.fromkeys(_SETTINGS), json=False)
-        self._parsers = parser.add_subparsers(
-            title="commands", metavar="COMMAND", required=True, parser_class=_Parser
-        )
+        self._parsers = {"": _add_commands(parser)}  # By the name of their group.
+
+    def add_group(self, name: str, summary: str, example: str) -> None:
+        """Declare a command that only holds others, which are then added as "NAME OTHER"."""
+        self._parsers[name] = _add_commands(self.add(name, None, summary, example))
 
     def add(
-        self, name: str, run: Callable[[argparse.Namespace], int | None], summary: str, example: str
+        self,
+        name: str,
+        run: Callable[[argparse.Namespace], int | None] | None,
+        summary: str,
+        example: str,
     ) -> argparse.ArgumentParser:
         """Declare a command. `run` may return an exit status."""
-        parser = self._parsers.add_parser(
-            name,
+        group, _, word = name.rpartition(" ")
+        parser = self._parsers[group].add_parser(
+            word,
             help=summary,
             description=summary,
             epilog=f"example:\n  {example}",
             formatter_class=formatter,
         )
-        if self._words is None or name in self._words:
+        if self._words is None or word in self._words:
             _add_common_flags(parser)
         parser.set_defaults(run=run)
         return parser
+
+
+def _add_commands(parser: argparse.ArgumentParser) -> "argparse._SubParsersAction[_Parser]":
+    return parser.add_subparsers(
+        title="commands", metavar="COMMAND", required=True, parser_class=_Parser
+    )
 
 
 def formatter(prog: str) -> argparse.HelpFormatter:

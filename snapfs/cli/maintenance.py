@@ -46,6 +46,11 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("ref", metavar="REF", help="name, name:tag or name:tag@id")
     parser.add_argument("target", metavar="STORE_URL", help="a directory or s3://bucket/prefix")
+    for side, store in (("from", "this store"), ("to", "STORE_URL")):
+        key = parser.add_mutually_exclusive_group()
+        key.add_argument(f"--{side}-key-file", metavar="FILE", help=f"the key of {store}")
+        key.add_argument(f"--{side}-key-command", metavar="COMMAND", help="prints that key")
+        key.add_argument(f"--{side}-plain", action="store_true", help=f"{store} is not encrypted")
 
 
 def _tag(args: argparse.Namespace) -> None:
@@ -107,8 +112,9 @@ def _findings(done: Verified, quick: bool) -> Iterator[str]:
 
 
 def _copy(args: argparse.Namespace) -> None:
+    keys = {name: value for name, value in vars(args).items() if name.startswith(("from_", "to_"))}
     with output.progress("copying") as progress:
-        done = client(args).copy(args.ref, args.target, progress=progress)
+        done = client(args).copy(args.ref, args.target, progress=progress, **keys)
     output.published(args, done)
 
 

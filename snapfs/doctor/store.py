@@ -8,12 +8,12 @@ import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import islice
 
-from snapfs.doctor.finding import Finding, finding
+from snapfs.doctor import keys as key_checks
+from snapfs.doctor.finding import Finding, failure, finding
 from snapfs.doctor.worker import unwritable
-from snapfs.errors import NotFoundError, SnapfsError, StoreError
+from snapfs.errors import SnapfsError, StoreError
 from snapfs.format import keys
 from snapfs.format.ref import Ref
 from snapfs.repository import Repository
@@ -35,24 +35,30 @@ def check(settings: Settings, ref: Ref | None) -> Iterator[Finding]:
     try:
         with Repository.open(settings) as repository:
             latency = _latency(repository)
-            yield _access(repository)
-            detail = f"{latency * 1000:.1f} ms to the first byte"
-            if latency > SLOW_SECONDS:
-                yield finding("latency", "warning", detail, "Use a store in this worker's region.")
-            else:
-                yield finding("latency", "ok", detail)
-            yield _throughput(repository, ref)
+            encryption = key_checks.encryption(repository)
+            # A pin of the wrong kind must not be written, and no head can be read.
+            if encryption["status"] != "problem":
+                yield _access(repository)
+                yield _judged(latency)
+                yield _throughput(repository, ref)
+            yield encryption
+            yield from key_checks.signatures(repository, ref)
     except SnapfsError as error:
-        cause, _, way_out = str(error).rpartition(". ")
-        yield finding("store", "problem", cause or way_out, cause and way_out)
+        yield failure("store", error)
+
+
+def _judged(latency: float) -> Finding:
+    detail = f"{latency * 1000:.1f} ms to the first byte"
+    if latency > SLOW_SECONDS:
+        return finding("latency", "warning", detail, "Use a store in this worker's region.")
+    return finding("latency", "ok", detail)
 
 
 def _latency(repository: Repository) -> float:
     times = []
     for _ in range(1 + PINGS):
         start = time.monotonic()
-        with suppress(NotFoundError):
-            repository.refs.resolve(Ref(keys.fresh_name()))
+        repository.encryption.has_marker()  # This request needs no key.
         times.append(time.monotonic() - start)
     # The first request is left out, because it also had to find credentials and connect.
     return statistics.median(times[1:])
@@ -63,7 +69,7 @@ def _access(repository: Repository) -> Finding:
         return finding(
             "store", "ok", f"{repository.url} answers, and is read-only as HTTP always is"
         )
-    holds = f"{repository.url} has {'refs' if any(repository.list(keys.REFS)) else 'no refs yet'}"
+    holds = f"{repository.url} has {'refs' if repository.refs.names() else 'no refs yet'}"
     refusal = None
     if repository.is_local and not os.path.exists(repository.url):
         refusal = unwritable(repository.url)
@@ -105,7 +111,7 @@ def _throughput(repository: Repository, ref: Ref | None) -> Finding:
 def _ranges(repository: Repository, ref: Ref | None) -> Iterator[tuple[str, int, int]]:
     packs: Iterator[tuple[str, int]] = iter(())
     if ref:
-        head = repository.refs.head(repository.refs.resolve(ref))
+        head = repository.refs.head(repository.refs.read(ref))
         packs = ((pack, repository.packs.size(pack)) for pack in head.packs)
     elif repository.is_writable:
         listing = repository.list(keys.PACKS)

@@ -18,6 +18,7 @@ from snapfs.node.install.daemon import RunningContainerd
 TIMEOUT = 300
 # The second `doctor` reports these even when they pass. Any other it reports only as a problem.
 _SHOWN = "runc", "criu", "cache", "state", "replica", "store"
+_SHOWN_IF_USED = "encryption", "signing", "signers"
 _PROGRAM = "snapfs-runc"
 
 
@@ -50,7 +51,8 @@ def check(running: RunningContainerd, name: str) -> Iterator[Finding]:
         return
     yield finding("wrapper", "ok", f"{path} runs in containerd's environment")
     for found in findings:
-        if found["check"] in _SHOWN or found["status"] == "problem":
+        is_used = found["check"] in _SHOWN_IF_USED and found["status"] != "absent"
+        if found["check"] in _SHOWN or is_used or found["status"] == "problem":
             yield _for_pods(found)
 
 

@@ -10,6 +10,7 @@ WORKSETS = "worksets/"
 PINS = "pins/"
 DOOMED = "doomed/"
 DAMAGED = "damaged/"
+SLOTS = "keys/"
 
 
 def fresh_name() -> str:

@@ -7,9 +7,10 @@ import msgspec
 from snapfs.chunker import codec
 from snapfs.chunker.ids import Bytes, chunk_id
 from snapfs.format import keys, limits, record
+from snapfs.format.record import ObjectCipher
 
 ChunkSize = Annotated[int, msgspec.Meta(ge=1, le=limits.CHUNK)]
-StoredSize = Annotated[int, msgspec.Meta(ge=1, le=limits.CHUNK + 1)]
+StoredSize = Annotated[int, msgspec.Meta(ge=1, le=limits.CHUNK + 1 + limits.CIPHER_OVERHEAD)]
 
 HEADER = record.first_line("pack")
 _FOOTER = 4  # The length of the serialized contents, little-endian.
@@ -28,10 +29,16 @@ class Chunk(NamedTuple):
     def end(self) -> int:
         return self.offset + self.stored
 
-    def decode(self, stored: Bytes) -> Bytes:
-        """Decode the stored bytes and check them against the id."""
+    def decrypt(self, stored: Bytes, cipher: ObjectCipher | None) -> Bytes:
+        """Return the encoded bytes, which are the stored ones unless the pack has a cipher."""
+        if (encoded := cipher.decrypt(stored, self.id) if cipher else stored) is None:
+            raise record.damaged(self._label(), record.NOT_AUTHENTIC)
+        return encoded
+
+    def decode(self, encoded: Bytes) -> Bytes:
+        """Decode the bytes and check them against the id."""
         try:
-            plain = codec.decode(stored, self.size)
+            plain = codec.decode(encoded, self.size)
         except codec.CodecError as error:
             raise record.damaged(self._label(), str(error)) from error
         if chunk_id(plain) != self.id:
@@ -50,22 +57,25 @@ class _Contents(msgspec.Struct):
 class PackBuilder:
     """Collects a pack's parts without copying them. A chunk's place is known once it is added."""
 
-    def __init__(self, id: str | None = None) -> None:
-        self.id = id or keys.fresh_name()
+    def __init__(self, id: str | None = None, cipher: ObjectCipher | None = None) -> None:
+        self.id, self._cipher = id or keys.fresh_name(), cipher
         self.chunks: list[Chunk] = []
         self.size = len(HEADER)
-        self._parts = [HEADER]
+        self._parts: list[Bytes] = [HEADER]
 
-    def add(self, id: bytes, size: int, stored: bytes) -> Chunk:
+    def add(self, id: bytes, size: int, encoded: bytes) -> Chunk:
+        stored = self._cipher.encrypt(encoded, id) if self._cipher else encoded
         chunk = Chunk(id, size, self.id, self.size, len(stored))
         self.chunks.append(chunk)
         self._parts.append(stored)
         self.size = chunk.end
         return chunk
 
-    def finish(self) -> list[bytes]:
+    def finish(self) -> list[Bytes]:
         listed = [(chunk.id, chunk.size, chunk.stored) for chunk in self.chunks]
         contents = record.serialize("contents", _Contents(self.id, listed))
+        if self._cipher:
+            contents = record.encrypt(contents, self._cipher)
         return [*self._parts, contents, len(contents).to_bytes(_FOOTER, "little")]
 
 
@@ -77,10 +87,15 @@ def contents_length(pack: str, tail: bytes, pack_size: int) -> int:
     return length
 
 
-def contents(pack: str, tail: bytes, pack_size: int) -> list[Chunk]:
+def contents(
+    pack: str, tail: bytes, pack_size: int, cipher: ObjectCipher | None = None
+) -> list[Chunk]:
     what = keys.PACKS + pack
     length = contents_length(pack, tail, pack_size)
-    found = record.parse("contents", tail[-length:-_FOOTER], _Contents, what)
+    data = tail[-length:-_FOOTER]
+    if cipher:
+        data = record.decrypt(data, cipher, what)
+    found = record.parse("contents", data, _Contents, what)
     chunks, offset = [], len(HEADER)
     for id, size, stored in found.chunks:
         chunks.append(Chunk(id, size, pack, offset, stored))

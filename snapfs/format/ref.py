@@ -60,16 +60,20 @@ class Target(msgspec.Struct, frozen=True):
     """What a ref points at."""
 
     digest: record.Digest
-    created: record.Count = 0  # Seconds since 1970, by the writer's clock. Only for display.
+    created: record.Count = 0  # Seconds since 1970, by the writer's clock.
     # A copy of the head, for when a collection may be about to delete `snapshots/ID`.
     spare: bytes = b""
+    signature: bytes = b""  # An Ed25519 public key, then its signature. Empty if it is unsigned.
 
     @property
     def id(self) -> str:
         return self.digest.hex()
 
     def serialize(self) -> bytes:
-        return record.serialize("ref", self)
+        fields = msgspec.structs.asdict(self)
+        if not self.signature:
+            del fields["signature"]
+        return record.serialize("ref", fields)
 
     @classmethod
     def parse(cls, data: bytes, what: str) -> "Target":

@@ -51,6 +51,7 @@ class CollectionResult(NamedTuple):
 def collect(
     repository: Repository, pool: Executor, grace: float, dry_run: bool
 ) -> CollectionResult:
+    repository.encryption.check()
     # A segment is written after its packs. So if segments are listed first, the listing of packs
     # has every pack that they name.
     index = repository.list_own(keys.INDEX)
@@ -86,13 +87,14 @@ def collect(
         gone = names_below(keys.DAMAGED, marked_damaged) - packs
         _delete(repository, pool, [keys.DAMAGED + pack for pack in gone])
         _restore_heads(repository, marks.spares)
+    plain = _clear_plain_names(repository, cutoff, dry_run)
     unfinished = repository.clear_unfinished(cutoff, dry_run=dry_run)
     merged = segments.merge(
         repository, pool, index, packs - (marks.hot - marks.cold), dry_run=dry_run
     )
     usage = _usage(repository, pool, marks)
     return CollectionResult(
-        removed=[objects[key] for key in sorted(garbage)],
+        removed=[objects[key] for key in sorted(garbage)] + plain,
         kept=[objects[keys.PACKS + pack] for pack in packs],
         waiting=[objects[keys.PACKS + pack] for pack in packs - marks.named],
         dead_bytes=usage.dead_bytes(packs & marks.named, merged.chunks),
@@ -143,6 +145,14 @@ def _doom(repository: Repository, garbage: set[str]) -> list[str]:
 
 def _delete(repository: Repository, pool: Executor, going: Iterable[str]) -> None:
     list(pool.map(repository.delete, sorted(going)))
+
+
+def _clear_plain_names(repository: Repository, cutoff: float, dry_run: bool) -> list[Listed]:
+    """Delete the old heads and working sets that an earlier release put in an encrypted store."""
+    old = [each for each in repository.list_plain_names().values() if each.modified <= cutoff]
+    for listed in () if dry_run else old:
+        repository.delete_plain_name(listed.key)
+    return old
 
 
 def _restore_heads(repository: Repository, spares: dict[str, Head]) -> None:

@@ -36,7 +36,8 @@ def copy(
         ThreadPoolExecutor(REQUESTS_AHEAD) as pool,
         Reader(source._replace(cache_size=0)) as reader,
     ):
-        snapshot = reader.open(ref, hot=False)
+        named = reader.repository.refs.resolve(ref)
+        snapshot = Snapshot(reader, reader.head(named))
         with (
             reader.repository.pins.renewing(lambda: [snapshot.head]),
             Writer(target, progress) as writer,
@@ -53,7 +54,7 @@ def copy(
             before = trace.counters()["uploaded_bytes"]
             hot = _copy_workset(snapshot, writer.repository, head, pool)
             sent = trace.counters()["uploaded_bytes"] - before
-            done = writer.commit(ref._replace(id=None))
+            done = writer.commit(ref._replace(id=None), signed=named)
     done["uploaded_bytes"] += sent
     return done, hot
 

@@ -100,7 +100,7 @@ def _sharing(snapshot: Snapshot, own: Ref, stored: Mapping[int, int]) -> Sharing
 
     def related(ref: Ref) -> Head | None:
         with suppress(*_UNREADABLE):
-            head = repository.refs.head(repository.refs.resolve(ref))
+            head = repository.refs.head(repository.refs.read(ref))
             return None if packs.isdisjoint(head.packs) else head
         return None
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
 
-from snapfs.errors import CorruptError, NotFoundError
+from snapfs.errors import CorruptError, NotFoundError, PlainObjectError
 from snapfs.format import keys
 from snapfs.format.head import Head
 from snapfs.format.ref import Ref, Target
@@ -74,16 +74,19 @@ class Marks:
 
     def _target(self, ref: Ref) -> Target | None:
         try:
-            return self._repository.refs.resolve(ref)
+            return self._repository.refs.read(ref)
         except NotFoundError:  # It was removed since the listing, which pinned its snapshot.
             return None
         except CorruptError as error:
-            raise _stopped(f"the ref {ref} is damaged", _repair(ref)) from error
+            state = "not encrypted" if isinstance(error, PlainObjectError) else "damaged"
+            raise _stopped(f"the ref {ref} is {state}", _repair(ref)) from error
 
     def _pin(self, key: str) -> list[str]:
         try:
             return self._repository.records.read_key_list(key, "pin")
         except NotFoundError:  # A collection that began later found it expired.
+            return []
+        except PlainObjectError:  # Its writer can't read the store, and so uses nothing in it.
             return []
         except CorruptError as error:
             raise _stopped(f"{key} is damaged", _WAIT) from error

@@ -1,4 +1,4 @@
-"""Giving a snapshot another name, and taking a name away."""
+"""Giving a snapshot another name, signing a name, and taking one away."""
 
 from contextlib import suppress
 
@@ -11,6 +11,7 @@ from snapfs.repository.pins import keys_of
 
 def tag(repository: Repository, source: Ref, new: Ref) -> str:
     """Point `new` at what `source` names, and return its id."""
+    repository.refs.require_movable()
     # A snapshot that a ref was just seen to name is safe for the grace period, because whoever
     # moves that ref pins it. A snapshot that no ref names needs a pin first.
     named = next(iter(_tags(repository, source).values()), None) if source.id else None
@@ -26,12 +27,29 @@ def tag(repository: Repository, source: Ref, new: Ref) -> str:
     return head.id
 
 
+def sign(repository: Repository, ref: Ref) -> str:
+    """Sign what a tag names, whoever put it there, and return its id.
+
+    If `ref` has an id, the tag must name that id.
+    """
+    repository.refs.require_movable()
+    target = repository.refs.read(name := ref._replace(id=None))
+    if ref.id not in (None, target.id):
+        raise NotFoundError(
+            f"{name} names {target.id}, and not {ref.id}, so it was not signed. "
+            f"`snapfs tag {ref} {name}` moves it and signs it."
+        )
+    repository.refs.point(name, repository.refs.head(target), replace=False)
+    return target.id
+
+
 def remove(repository: Repository, ref: Ref, *, every_tag: bool) -> list[Ref]:
     """Remove a tag, and return the refs that were removed.
 
     If `ref` has an id, its tag is removed only if it names that id. With `every_tag`, so is each
     other tag of the name that does.
     """
+    repository.encryption.check()
     found = (
         [t for t in _tags(repository, ref) if every_tag or t.tag == ref.tag] if ref.id else [ref]
     )
@@ -47,6 +65,6 @@ def _tags(repository: Repository, ref: Ref) -> dict[Ref, Target]:
     found = {}
     for each in repository.refs.names(ref.name):
         with suppress(NotFoundError, CorruptError):
-            if (target := repository.refs.resolve(each)).id == ref.id:
+            if (target := repository.refs.read(each)).id == ref.id:
                 found[each] = target
     return found

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from snapfs.errors import CorruptError, NotFoundError
+from snapfs.errors import CorruptError, NotFoundError, PlainObjectError
 from snapfs.format.pack import Chunk
 from snapfs.maintenance import walk
 from snapfs.publish.offload import Offload
@@ -18,6 +18,7 @@ JOB_MODULES = (__name__, "snapfs.chunker.floats")
 
 MISSING = "it is missing"
 UNLISTED = "it is cut short, or its list of contents is damaged"
+PLAIN = "it is not encrypted, so it is never used, and whoever reads the store can read it"
 BAD_START = "its first line is damaged"
 
 
@@ -27,7 +28,7 @@ class PackDamage(NamedTuple):
 
     @property
     def of_whole_pack(self) -> bool:
-        return self.problem in (MISSING, UNLISTED, BAD_START)
+        return self.problem in (MISSING, UNLISTED, PLAIN, BAD_START)
 
 
 def check(
@@ -45,6 +46,8 @@ def check(
         contents = repository.packs.contents(pack)
     except NotFoundError:
         return PackDamage(MISSING, set(used))
+    except PlainObjectError:
+        return PackDamage(PLAIN, set())
     except CorruptError:
         return PackDamage(UNLISTED, set())
     chosen = read(contents)

@@ -9,14 +9,15 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
-from snapfs.errors import CorruptError, NotFoundError, StoreError
+from snapfs.errors import CorruptError, NotFoundError, PlainObjectError, StoreError
 from snapfs.format import keys
 from snapfs.format.head import Head
 from snapfs.format.pack import Chunk
 from snapfs.format.ref import Ref, Target
+from snapfs.format.slot import MARKER
 from snapfs.maintenance import packs, segments
 from snapfs.maintenance.mark import names_below
 from snapfs.maintenance.usage import Usage
@@ -55,6 +56,7 @@ class Verification:
         self.snapshots = self.packs = self.bytes = self.reindexed = 0
 
     def run(self, quick: bool, progress: Progress | None = None) -> None:
+        self._repository.encryption.check()
         self._read_refs()
         self.snapshots = len(self._targets)
         for head in self._heads():
@@ -68,6 +70,8 @@ class Verification:
         whole = self._repository if self._repository.is_writable and not self._only else None
         if whole:
             list(self._pool.map(self._read_pin, whole.list_own(keys.PINS)))
+        if whole and whole.settings.has_key:
+            self._check_encryption()
         index = whole.list_own(keys.INDEX) if whole else {}
         # Unused packs are checked too, because the next publish may reuse their chunks.
         listed = names_below(keys.PACKS, whole.list_own(keys.PACKS)) if whole else set()
@@ -77,6 +81,8 @@ class Verification:
                 self._find_affected()
         try:
             self._mark_damaged()
+            if self.problems.get(MARKER.key):
+                self._repository.slots().write_marker()
             if whole:
                 only_hot = {pack for hot in self._hot.values() for pack in hot} - self._cold
                 indexed = listed - only_hot
@@ -88,12 +94,16 @@ class Verification:
     def _read_refs(self) -> None:
         def read(ref: Ref) -> Target | None:
             try:
-                return self._repository.refs.resolve(ref)
+                target = self._repository.refs.read(ref)
+                if not ref.id and (why := self._repository.refs.trust.objection(ref, target)):
+                    self.problems[ref.key] = f"it is refused, because {why}"
+                return target
             except NotFoundError:
                 if self._only:
                     raise
-            except CorruptError:
-                self.problems[ref.key] = "it is damaged"
+            except CorruptError as error:
+                is_plain = isinstance(error, PlainObjectError)
+                self.problems[ref.key] = packs.PLAIN if is_plain else "it is damaged"
                 self.damaged.append(SnapshotDamage([ref], None, [], metadata=True))
             return None
 
@@ -134,8 +144,30 @@ class Verification:
             self._repository.records.read_key_list(key, "pin")
         except NotFoundError:
             pass
+        except PlainObjectError:
+            self.problems[key] = packs.PLAIN
         except CorruptError:
             self.problems[key] = "it is damaged, which stops `snapfs gc` until it is past --grace"
+
+    def _check_encryption(self) -> None:
+        """Check the marker and the key slots, and name the plain objects that no ref leads to."""
+        repository = self._repository
+
+        def read(key: str) -> None:
+            with suppress(NotFoundError, CorruptError):
+                try:
+                    repository.records.read(key, lambda *_: None)
+                except PlainObjectError:
+                    self.problems[key] = packs.PLAIN
+
+        if not repository.encryption.has_marker():
+            self.problems[MARKER.key] = "the mark of an encrypted store is missing or damaged"
+        for id, slot in repository.slots().every().items():
+            if not slot:
+                self.problems[keys.SLOTS + id] = "it is damaged: add that key again, or remove it"
+        self.problems |= dict.fromkeys(repository.list_plain_names(), packs.PLAIN)
+        for prefix in (keys.INDEX, keys.DOOMED, keys.DAMAGED):
+            list(self._pool.map(read, repository.list_own(prefix)))
 
     def _check_packs(self, names: list[str], quick: bool, progress: Progress | None) -> None:
         def check(pack: str) -> packs.PackDamage | None:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import BinaryIO
 
 from snapfs import launcher
+from snapfs.crypto.secrets import obtain_key
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
 from snapfs.mount import connection, keeper, mountinfo
 from snapfs.mount.plan import MountPlan
@@ -33,6 +34,7 @@ def start(plan: MountPlan) -> Iterator[Status]:
         # This validates the stall timeout early, while there is nothing to clean up.
         deadlines.stall_seconds()
         _check_mountpoint(plan)
+        obtain_key(plan.settings)
         path = location(plan.settings.state, plan.path)
         try:
             status = stack.enter_context(closing(Status.create(path)))

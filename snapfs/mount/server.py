@@ -108,6 +108,7 @@ def _open(reader: Reader, ref: Ref | None, recording: bool, check: bool) -> Snap
 
 def _check(reader: Reader) -> None:
     """Fail now, rather than at the first `ls`, if the store is down or refuses us."""
+    reader.repository.encryption.check()
     try:
         reader.repository.refs.names("snapfs")
     except ReadOnlyError:

@@ -22,6 +22,7 @@ from snapfs.errors import (
     ReadOnlyError,
     SnapfsError,
     UnsupportedError,
+    UntrustedError,
     UsageError,
 )
 from snapfs.format.head import Head
@@ -188,7 +189,9 @@ class StoreFilesystem(ManyTrees):
                 resolve, KNOWN_TAG_TIMEOUT if ref in self._tags else None
             )
             self._tags[ref] = self._inode(f"{ref}@{target.id}")
-        except NotFoundError:
+        except NotFoundError as error:
+            if isinstance(error, UntrustedError):
+                log.warning("%s", error)
             self._tags.pop(ref, None)
             raise
         except (SnapfsError, trio.TooSlowError) as error:
@@ -213,10 +216,10 @@ class StoreFilesystem(ManyTrees):
         def resolve(ref: Ref) -> tuple[str, str] | None:
             try:
                 return ref.tag, f"{ref}@{self._reader.repository.refs.resolve(ref).id}"
-            except NotFoundError:  # Removed since the listing.
-                return None
-            except (CorruptError, UnsupportedError) as error:
+            except (CorruptError, UnsupportedError, UntrustedError) as error:
                 log.warning("%s is left out of its listing: %s", ref, error)
+                return None
+            except NotFoundError:  # Removed since the listing.
                 return None
 
         with ThreadPoolExecutor(RESOLVERS) as pool:

@@ -15,10 +15,13 @@ def republish(repository: Repository, ref: Ref, image_id: str) -> Published | No
 
     Return None if the image must be published in full. That includes an image with packs that are
     missing, damaged or about to be collected, because publishing again is how those are repaired.
+    It also includes a ref that is not trusted, because any head can claim to be the image.
     """
     refs = repository.refs
     with suppress(NotFoundError, CorruptError, UnsupportedError):
-        head = refs.head(refs.resolve(ref))
+        if not refs.trust.may_sign_unasked(ref, target := refs.read(ref)):
+            return None
+        head = refs.head(target)
         if (made := description.of(head).fingerprint) and made.rootfs:
             head = refs.head(refs.resolve(ref._replace(id=made.rootfs)))
         image = description.of(head).image

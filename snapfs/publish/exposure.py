@@ -1,4 +1,4 @@
-"""Warning that a dump holds snapfs's own credentials, with which a reader could write the store.
+"""Finding snapfs's own secrets in a dump: its keys, and credentials for writing to the store.
 
 The search covers all bytes of the dump, not just each process's environment. So it finds a secret
 in any process, in a gVisor sandbox, under any name, and after the workload has copied it or cleared
@@ -12,7 +12,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from mmap import ACCESS_READ, mmap
 
+from snapfs.crypto.secrets import key_secrets
+from snapfs.errors import SnapfsError
 from snapfs.repository import Repository
+from snapfs.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +27,25 @@ WINDOW = 4 << 20
 # The variable's name is looked for up to this many bytes before a secret, since the secret may be
 # only part of the value, as in a URL.
 NAME_DISTANCE = 1024
+
+
+def refuse_keys(
+    settings: Settings,
+    folders: Iterable[str],
+    variables: Iterable[str] = (),
+    *,
+    dereference: bool = False,
+) -> None:
+    """Raise if a dump holds this worker's key or its signing key. Call this before the upload."""
+    secrets = key_secrets(settings)
+    for data in _contents(folders, variables, dereference) if secrets else ():
+        for secret, name in secrets.items():
+            for variable in _holders(data, secret.encode()):
+                where = f", in {variable.decode()}" if variable else ""
+                raise SnapfsError(
+                    f"the workload holds {name}{where}, which no snapshot may hold. Start the "
+                    "workload without it."
+                )
 
 
 def warn_if_exposed(

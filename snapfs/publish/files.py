@@ -22,10 +22,13 @@ class DiskFile(NamedTuple):
     size: int
     allocated: int  # The bytes that it takes on its disk.
     version: tuple[int, ...]
+    inode: tuple[int, int]  # Its device, and its number there.
 
     @classmethod
     def of(cls, path: bytes, seen: os.stat_result) -> "DiskFile":
-        return cls(path, seen.st_size, seen.st_blocks * 512, version(seen))
+        return cls(
+            path, seen.st_size, seen.st_blocks * 512, version(seen), (seen.st_dev, seen.st_ino)
+        )
 
     @property
     def is_sparse(self) -> bool:

@@ -24,7 +24,7 @@ class Offload:
     """Safe to use from many threads."""
 
     def __init__(self, repository: Repository, modules: Sequence[str]) -> None:
-        self._repository = repository
+        self.repository = repository
         self._workers = Workers(repository, modules, UNIT)  # These jobs don't use the arena.
         self.count = self._workers.count
         # A job waits for a free line, since its bytes would otherwise pass through this process.
@@ -60,7 +60,7 @@ class Offload:
     def run_here(self, job: Callable[..., T], *arguments: object) -> T:
         if self._is_closed:
             raise CancelledError
-        return job(Context(self._repository, memoryview(b""), (), lambda _: None, 0), *arguments)
+        return job(Context(self.repository, memoryview(b""), (), lambda _: None, 0), *arguments)
 
     def close(self) -> None:
         """End the workers. No job starts or is repeated after this."""

@@ -29,8 +29,8 @@ UPLOADS = 8
 
 
 class _PlannedPack:
-    def __init__(self) -> None:
-        self.id = keys.fresh_name()
+    def __init__(self, overhead: int) -> None:
+        self.id, self._overhead = keys.fresh_name(), overhead
         self.parts: list[Part] = []
         self.size = len(HEADER)
         self.is_exact = True  # Whether `size` rests on no prediction.
@@ -43,7 +43,8 @@ class _PlannedPack:
             self.is_exact = False
             self.size += max(source.predicted, int(part.size * LEAST_RATIO))
         else:
-            self.size += source.chunk.stored if isinstance(source, InStore) else len(source)
+            self.size += source.encoded_size if isinstance(source, InStore) else len(source)
+        self.size += self._overhead
         self.work += 0 if isinstance(source, bytes) else part.size
         place = Chunk(part.id, part.size, self.id, offset, self.size - offset)
         return place if self.is_exact else None
@@ -61,15 +62,16 @@ class Packer:
         on_stored: Callable[[str, list[Chunk]], None] = lambda pack, chunks: None,
     ) -> None:
         self._offload, self._on_closed, self._on_stored = offload, on_closed, on_stored
+        self._overhead = offload.repository.encryption.overhead
         self._uploads = Stage(network, self._upload, uploads)
         self._open: dict[str, _PlannedPack] = {}
         self._closed: deque[_PlannedPack] = deque()
         self._inexact = 0  # The number of such packs among those that are being uploaded.
         self.uploaded_bytes = 0
 
-    def add(self, id: bytes, size: int, stored: bytes, kind: str) -> Chunk:
+    def add(self, id: bytes, size: int, encoded: bytes, kind: str) -> Chunk:
         """Add an encoded chunk to the open pack of its kind, and return where it will lie."""
-        place = self._add(Part(id, size, stored), kind)
+        place = self._add(Part(id, size, encoded), kind)
         assert place
         return place
 
@@ -93,7 +95,7 @@ class Packer:
         self._note(self._uploads.drain())
 
     def _add(self, part: Part, kind: str) -> Chunk | None:
-        pack = self._open.get(kind) or self._open.setdefault(kind, _PlannedPack())
+        pack = self._open.get(kind) or self._open.setdefault(kind, _PlannedPack(self._overhead))
         place = pack.add(part)
         if pack.size >= PACK_BYTES or len(pack.parts) >= PACK_CHUNKS:
             self._close_pack(kind)
@@ -123,7 +125,7 @@ class Packer:
                 chunks.append(Chunk(part.id, part.size, pack.id, offset, stored))
                 offset += stored
             if left := pack.parts[len(sizes) :]:
-                self._closed.append(rest := _PlannedPack())
+                self._closed.append(rest := _PlannedPack(self._overhead))
                 for part in left:
                     rest.add(part)
                 rest.is_exact = False  # Nobody has been told these chunks' places.

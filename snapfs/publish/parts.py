@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 from snapfs.chunker import codec
 from snapfs.chunker.ids import Bytes, chunk_id
 from snapfs.errors import CorruptError
-from snapfs.format.pack import Chunk, PackBuilder
+from snapfs.format.pack import Chunk
 from snapfs.publish.files import DiskFile, changed
 from snapfs.reader.queue import neighbours
 from snapfs.repository import Repository
@@ -45,39 +45,43 @@ class InStore(NamedTuple):
     store: LentRepository
     chunk: Chunk
 
+    @property
+    def encoded_size(self) -> int:
+        return self.chunk.stored - self.store.repository.encryption.overhead
+
 
 class Part(NamedTuple):
     """A chunk that is to go into a pack."""
 
     id: bytes
     size: int
-    source: bytes | OnDisk | InStore  # Bytes are the chunk's stored form.
+    source: bytes | OnDisk | InStore  # Bytes are the chunk's encoded form.
 
 
 class _Verbatim(Chunk):
-    """Reading such a chunk checks it like any other, but gives its stored bytes."""
+    """Reading such a chunk checks it like any other, but gives its encoded bytes."""
 
-    def decode(self, stored: Bytes) -> Bytes:
-        super().decode(stored)
-        return stored
+    def decode(self, encoded: Bytes) -> Bytes:
+        super().decode(encoded)
+        return encoded
 
 
 def store_pack(context: Context, id: str, parts: list[Part], limit: int) -> tuple[list[int], int]:
     """Store a pack of the first parts, until it has `limit` bytes or there are no more.
 
-    Return their stored sizes, and the pack's size. The same arguments always give the same bytes,
-    so it does no harm if an earlier attempt has already stored the pack.
+    Return their stored sizes, and the pack's size. The same arguments always put the same chunks
+    in the same places, so it does no harm if an earlier attempt has already stored the pack.
     """
-    pack = PackBuilder(id)
-    with trace.span("work", "pack"), closing(_stored_forms(parts)) as forms:
-        for part, stored in zip(parts, forms, strict=True):
-            pack.add(part.id, part.size, stored)
+    pack = context.repository.packs.builder(id)
+    with trace.span("work", "pack"), closing(_encoded_forms(parts)) as forms:
+        for part, encoded in zip(parts, forms, strict=True):
+            pack.add(part.id, part.size, encoded)
             if pack.size >= limit:
                 break
     return [chunk.stored for chunk in pack.chunks], context.repository.packs.write(pack)
 
 
-def _stored_forms(parts: list[Part]) -> Generator[bytes, None, None]:
+def _encoded_forms(parts: list[Part]) -> Generator[bytes, None, None]:
     def holder(part: Part) -> DiskFile | LentRepository | None:
         return None if isinstance(part.source, bytes) else part.source[0]
 

@@ -44,7 +44,7 @@ class Scan:
         dereference: bool = False,
         resolve: bool = True,
     ) -> None:
-        """`leave_out` names folders of snapfs's own, which change as it publishes.
+        """`leave_out` names snapfs's own folders, which change as it publishes, and its keys.
 
         With `dereference`, each symbolic link is replaced by a copy of what it points to. Without
         `resolve`, every file is reached through `path` as it is given, which must be absolute.
@@ -81,7 +81,10 @@ class Scan:
                 self._links.append(name)
         for folder in self._own:
             if folder in self._left_out or links.is_inside(folder, self._root):
-                log.warning("leaving out %s, which snapfs itself writes to", printable(folder))
+                why = (
+                    "is a key of snapfs's" if os.path.isfile(folder) else "snapfs itself writes to"
+                )
+                log.warning("leaving out %s, which %s", printable(folder), why)
 
     def warn_of_outward_links(self) -> None:
         """Don't call this for a root filesystem, whose links all resolve inside the container."""

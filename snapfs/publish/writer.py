@@ -1,9 +1,10 @@
 """Writing one snapshot: file contents in any order, entries in the table's order, then a ref."""
 
+import os
 import stat
 from collections import deque
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 from snapfs.chunker.boundaries import cut
@@ -13,7 +14,7 @@ from snapfs.format.block import Item
 from snapfs.format.entry import Entry, order, problem
 from snapfs.format.head import Head
 from snapfs.format.pack import Chunk
-from snapfs.format.ref import Ref
+from snapfs.format.ref import Ref, Target
 from snapfs.format.table import EntryTable, ItemTable
 from snapfs.publish import sections
 from snapfs.publish.chunks import ChunkSink
@@ -43,8 +44,10 @@ class Writer:
         self._progress = progress
         with ExitStack() as stack:
             stack.callback(self.repository.close)
+            self.repository.refs.require_movable()
             self._sink = ChunkSink(self.repository, stack)
             self._stack = stack.pop_all()
+        self._key_files = _inodes(settings.key_files)
         self._entries = EntryTable(self._store_block)
         self._waiting: deque[tuple[Entry, Content | None]] = deque()
         self._last_key = b""
@@ -64,6 +67,11 @@ class Writer:
 
     def write_file(self, file: DiskFile) -> Content:
         """Add the content of a file on disk. It may be read at any time until `finish` returns."""
+        if file.inode in self._key_files:
+            raise SnapfsError(
+                f"{printable(file.path)} is one of snapfs's own keys, which no snapshot may hold. "
+                "Keep it out of what is published, and away from the workload."
+            )
         total = max(self._done + file.size, self.total or 0)
         if file.size <= SMALL_FILE or not self._sink.offload.expect(total):
             return self.write(file.blocks(0, file.size))
@@ -114,11 +122,16 @@ class Writer:
                 self._sink.finish(self._packs)
         return self._head
 
-    def commit(self, ref: Ref, description: Mapping[str, Any] | None = None) -> Published:
-        """Call `finish` if the caller hasn't, and point `ref` at the snapshot."""
+    def commit(
+        self, ref: Ref, description: Mapping[str, Any] | None = None, signed: Target | None = None
+    ) -> Published:
+        """Call `finish` if the caller hasn't, and point `ref` at the snapshot.
+
+        `signed` is as for `Refs.point`.
+        """
         done = self.finish(description)
         with trace.span("phase", "commit"):
-            sent = self.repository.refs.point(ref, done)
+            sent = self.repository.refs.point(ref, done, signed=signed)
         return {
             "ref": str(ref),
             "id": done.id,
@@ -173,3 +186,11 @@ class Writer:
         assert chunk is not None
         self._packs.add(chunk.pack)
         return chunk
+
+
+def _inodes(paths: Iterable[str]) -> set[tuple[int, int]]:
+    inodes = set()
+    for path in paths:
+        with suppress(OSError):
+            inodes.add(((status := os.stat(path)).st_dev, status.st_ino))
+    return inodes

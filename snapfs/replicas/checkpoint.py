@@ -19,7 +19,7 @@ from snapfs.format import description
 from snapfs.format.ref import Ref
 from snapfs.gpu.errors import EndedError
 from snapfs.publish import tree
-from snapfs.publish.exposure import warn_if_exposed
+from snapfs.publish.exposure import refuse_keys, warn_if_exposed
 from snapfs.publish.spool import spool
 from snapfs.publish.writer import Writer
 from snapfs.restore import registry
@@ -125,6 +125,7 @@ def _resume(step: Step, dump: Dump, _: object, failure: BaseException | None, *_
 
 
 def _store(dump: Dump, steps: Sequence[Step], writer: Writer, ref: Ref) -> Published:
+    refuse_keys(writer.repository.settings, *_searchable(dump))
     trees, total = {}, 0
     for name, source in dump.trees.items():
         trees[name] = source
@@ -142,7 +143,7 @@ def _store(dump: Dump, steps: Sequence[Step], writer: Writer, ref: Ref) -> Publi
     head_bytes = writer.repository.records.write_head(head)
     dump.snapshot = head.id
     try:
-        _warn_if_exposed(dump, writer)
+        warn_if_exposed(writer.repository, *_searchable(dump))
         for step in reversed(steps):
             step.stored(dump)
         done = writer.commit(ref)
@@ -153,11 +154,12 @@ def _store(dump: Dump, steps: Sequence[Step], writer: Writer, ref: Ref) -> Publi
     return done
 
 
-def _warn_if_exposed(dump: Dump, writer: Writer) -> None:
+def _searchable(dump: Dump) -> tuple[list[str], Sequence[str]]:
+    """Return the dump's folders and its container's variables, where a secret may lie."""
     folders = [source for source in dump.trees.values() if isinstance(source, str)]
     container = dump.description.container
     variables = container.spec.get("process", {}).get("env", ()) if container else ()
-    warn_if_exposed(writer.repository, folders, variables)
+    return folders, variables
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from snapfs import launcher, protocol
+from snapfs.crypto.secrets import obtain_key
 from snapfs.errors import FilteredExitError, SnapfsError, StoppedError, UsageError
 from snapfs.replicas import main, messages
 from snapfs.replicas.failures import explained, require_root
@@ -54,6 +55,8 @@ def launch_with(
     plan = request.plan
     _check(plan)
     require_root("starting a replica")
+    if plan.source:
+        obtain_key(request.settings)
     with explained():
         deadlines.stall_seconds()  # A bad value is refused while there is nothing to clean up.
         ours, its = socket.socketpair()

@@ -17,7 +17,7 @@ class Opening:
     def __init__(self, settings: Settings, plan: Plan, source: str) -> None:
         self._ref, self._plan = Ref.parse(source), plan
         self._reader = Reader(settings)
-        require_trust(settings.store, self._ref)
+        require_trust(settings, self._ref)
         self._outcome: SimpleQueue[Snapshot | Exception] = SimpleQueue()
         threading.Thread(target=self._open, name="open", daemon=True).start()
 

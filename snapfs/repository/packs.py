@@ -7,7 +7,8 @@ from snapfs.chunker.ids import Bytes
 from snapfs.errors import CorruptError, NotFoundError
 from snapfs.format import keys, pack, record
 from snapfs.format.pack import Chunk, PackBuilder
-from snapfs.repository.records import retry_if_corrupt
+from snapfs.repository.checks import retry_if_corrupt
+from snapfs.repository.encryption import NoEncryption
 from snapfs.store import require_writable
 from snapfs.store.base import ReadableStore, Stream
 from snapfs.telemetry import trace
@@ -23,8 +24,8 @@ ChunkResult = tuple[Chunk, Bytes | CorruptError]
 
 
 class Packs:
-    def __init__(self, store: ReadableStore) -> None:
-        self._store = store
+    def __init__(self, store: ReadableStore, encryption: NoEncryption) -> None:
+        self._store, self._encryption = store, encryption
 
     def read(
         self,
@@ -60,6 +61,9 @@ class Packs:
         if failure:
             raise failure
 
+    def builder(self, id: str) -> PackBuilder:
+        return PackBuilder(id, self._encryption.cipher(keys.PACKS + id))
+
     def write(self, builder: PackBuilder) -> int:
         """Store a finished pack, and return the number of bytes sent."""
         parts = builder.finish()
@@ -74,7 +78,7 @@ class Packs:
             needed = pack.contents_length(id, tail, size)
             if needed > len(tail):
                 tail, size = self._store.tail(keys.PACKS + id, needed)
-            return pack.contents(id, tail, size)
+            return pack.contents(id, tail, size, self._encryption.cipher(keys.PACKS + id))
 
         return retry_if_corrupt(attempt)
 
@@ -104,6 +108,7 @@ class Packs:
         deadline: float | None = None,
     ) -> Iterator[ChunkResult]:
         id, at = chunks[0].pack, chunks[0].offset
+        cipher = self._encryption.cipher(keys.PACKS + id)
         result: Bytes | CorruptError
         try:
             with self._store.stream(keys.PACKS + id, at, chunks[-1].end - at, deadline) as stream:
@@ -115,7 +120,7 @@ class Packs:
                     at = chunk.end
                     try:
                         with decoding():
-                            result = chunk.decode(stored)
+                            result = chunk.decode(chunk.decrypt(stored, cipher))
                     except CorruptError as error:
                         result = error
                     yield chunk, result

@@ -15,6 +15,7 @@ from snapfs.chunker.ids import chunk_id
 from snapfs.errors import CorruptError, NotFoundError, ReadOnlyError, SnapfsError
 from snapfs.format import keys, record
 from snapfs.format.head import Head
+from snapfs.repository.encryption import NoEncryption
 from snapfs.repository.records import Records
 from snapfs.store import require_writable
 from snapfs.store.base import ReadableStore, Store
@@ -30,8 +31,8 @@ RENEWAL = 3600.0
 
 
 class Pins:
-    def __init__(self, store: ReadableStore, records: Records) -> None:
-        self._store, self._records = store, records
+    def __init__(self, store: ReadableStore, encryption: NoEncryption, records: Records) -> None:
+        self._store, self._encryption, self._records = store, encryption, records
 
     def pin(self, pinned: Iterable[str]) -> None:
         """Keep these keys for the grace period. A snapshot's key keeps all that it uses."""
@@ -64,7 +65,8 @@ class Pins:
         # share one pin. Each period has a new name, because a collection may already have decided
         # to delete the previous pin.
         serialized = record.serialize("pin", sorted(keys_of(head)))
-        name = chunk_id(b"%d %b" % (time.time() // RENEWAL, serialized))[:16].hex()
+        period = b"%d %b" % (time.time() // RENEWAL, serialized)
+        name = chunk_id(self._encryption.blind(period))[:16].hex()
         self._records.write(keys.PINS + name, serialized)
 
     @contextmanager

@@ -1,21 +1,15 @@
-"""Reading and writing records, which are all objects in a store except packs.
-
-A record that fails its check is fetched again, because a bit may have flipped in transit.
-"""
+"""Reading and writing records, which are all objects in a store except packs."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Literal, TypeVar
 
-from snapfs.errors import CorruptError
-from snapfs.format import keys, limits, record
+from snapfs.format import keys, record
 from snapfs.format.head import Head
 from snapfs.format.workset import WorkingSet
+from snapfs.repository.checks import retry_if_corrupt
+from snapfs.repository.encryption import NoEncryption
 from snapfs.store import require_writable
 from snapfs.store.base import ReadableStore
-
-# Bytes that fail their check this many times in a row are damaged in the store itself.
-CHECK_ATTEMPTS = 4
 
 # A record costs a round trip and little else, so commands that need many read this many at once.
 CONNECTIONS = 32
@@ -26,25 +20,24 @@ KeyListKind = Literal["pin", "doomed"]
 
 
 class Records:
-    def __init__(self, store: ReadableStore) -> None:
-        self._store = store
+    def __init__(self, store: ReadableStore, encryption: NoEncryption) -> None:
+        self._store, self._encryption = store, encryption
 
     def read(self, key: str, parse: Callable[[bytes, str], T], deadline: float | None = None) -> T:
         """Fetch a record and return `parse(data, key)`.
 
         `deadline` shortens the store's own retry deadline, in seconds.
         """
-        return retry_if_corrupt(
-            lambda: parse(self._store.get(key, limit=limits.RECORD, deadline=deadline), key)
-        )
+        return retry_if_corrupt(lambda: parse(self._encryption.get(key, deadline), key))
 
     def write(self, key: str, serialized: bytes, *, mutable: bool = False) -> int:
         """Store a record, and return the number of bytes sent.
 
         `mutable` says that the key may be written again, so HTTP caches must not keep it.
         """
-        require_writable(self._store).put(key, [serialized], mutable=mutable)
-        return len(serialized)
+        store, stored = require_writable(self._store), self._encryption.encrypt(key, serialized)
+        store.put(self._encryption.stored_key(key), [stored], mutable=mutable)
+        return len(stored)
 
     def read_head(self, id: str, deadline: float | None = None) -> Head:
         return self.read(keys.SNAPSHOTS + id, lambda data, _: Head(data, id), deadline)
@@ -76,11 +69,3 @@ class Records:
     def damaged_packs(self) -> set[str]:
         marks = require_writable(self._store).list(keys.DAMAGED)
         return {listed.key.removeprefix(keys.DAMAGED) for listed in marks}
-
-
-def retry_if_corrupt(attempt: Callable[[], T]) -> T:
-    """Repeat a read that fails its check, to tell damage in transit from damage in the store."""
-    for _ in range(CHECK_ATTEMPTS - 1):
-        with suppress(CorruptError):
-            return attempt()
-    return attempt()

@@ -3,22 +3,42 @@
 import time
 from contextlib import suppress
 
-from snapfs.errors import CorruptError, NotFoundError, ReadOnlyError, UnsupportedError
+from snapfs.errors import (
+    CorruptError,
+    NotFoundError,
+    ReadOnlyError,
+    UnsupportedError,
+    UntrustedError,
+    UsageError,
+)
 from snapfs.format import keys
 from snapfs.format.head import Head
 from snapfs.format.ref import Ref, Target
+from snapfs.format.slot import MARKER
+from snapfs.repository.encryption import Encryption, NoEncryption
 from snapfs.repository.packs import Packs
 from snapfs.repository.pins import Pins, keys_of
 from snapfs.repository.records import CONNECTIONS, Records
+from snapfs.repository.trust import RefTrust
 from snapfs.store import require_writable
 from snapfs.store.base import ReadableStore, Store
 
-# A ref has fewer bytes than this, unless it holds a spare copy of its head.
-_PLAIN_REF = 160
+# A ref has fewer bytes than this, unless it holds a spare copy of its head. Encryption adds more.
+_BARE_REF, _BARE_ENCRYPTED_REF = 220, 305
 
 
 class Refs:
-    def __init__(self, store: ReadableStore, records: Records, packs: Packs, pins: Pins) -> None:
+    def __init__(
+        self,
+        store: ReadableStore,
+        encryption: NoEncryption,
+        records: Records,
+        packs: Packs,
+        pins: Pins,
+        trust: RefTrust,
+    ) -> None:
+        self._encryption, self.trust = encryption, trust
+        self._is_encrypted = isinstance(encryption, Encryption)
         self._store, self._records, self._packs, self._pins = store, records, packs, pins
 
     def names(self, name: str | None = None) -> list[Ref]:
@@ -28,12 +48,24 @@ class Refs:
                 f"{self._store.url} can't be listed over HTTP. Name a ref, or use s3://."
             )
         listed = self._store.list(f"{keys.REFS}{name}/" if name else keys.REFS)
-        return sorted(ref for item in listed if (ref := Ref.from_key(item.key)))
+        found = sorted(ref for item in listed if (ref := Ref.from_key(item.key)))
+        return [ref for ref in found if not (self._is_encrypted and ref == MARKER)]
 
     def resolve(self, ref: Ref) -> Target:
-        """Return what a ref points at. A ref that carries an id takes no request."""
+        """Return what a ref points at, if this worker may use it. An id takes no request."""
+        target = self.read(ref)
+        if not ref.id and (objection := self.trust.objection(ref, target)):
+            raise UntrustedError(
+                f"the ref {ref} is refused, because {objection}. If you trust what it names, run "
+                f"`snapfs sign {ref}` with an allowed key, or pin the id."
+            )
+        return target
+
+    def read(self, ref: Ref) -> Target:
+        """Return what a ref points at, whoever signed it. That is for upkeep, and never for use."""
         if ref.id:
             return Target(bytes.fromhex(ref.id))
+        self._refuse_marker(ref)
         try:
             return self._records.read(ref.key, Target.parse)
         except NotFoundError as error:
@@ -46,18 +78,29 @@ class Refs:
         except NotFoundError as error:
             if spare := target.spare or self._find_spare(target):
                 return Head(spare, target.id)
+            self._encryption.check()  # An encrypted store has the head under another name.
             raise NotFoundError(
                 f"there is no snapshot {target.id} in {self._store.url}. "
                 "`snapfs ls` shows the snapshots."
             ) from error
 
-    def point(self, ref: Ref, new: Head, *, replace: bool = True) -> int:
+    def require_movable(self) -> None:
+        """Raise now what `point` would raise for this worker's keys, before any work is done."""
+        self.trust.signing_key()
+        self._encryption.check()
+
+    def point(
+        self, ref: Ref, new: Head, *, replace: bool = True, signed: Target | None = None
+    ) -> int:
         """Store a head, then move a ref to it. Return the number of bytes sent.
 
         The head's packs must be newly written or protected by a pin. The snapshot that the ref
         named before is pinned, so that running replicas keep their data. Without `replace`, a
-        stored head with the same id stays as it is.
+        stored head with the same id stays as it is. Without a signing key, the ref gets the time
+        and the signature of `signed`, which must be the same ref in another store.
         """
+        self._refuse_marker(ref)
+        key = self.trust.signing_key()
         wanted = keys_of(new)
         with suppress(NotFoundError):
             wanted |= self._held_by(ref)
@@ -75,16 +118,27 @@ class Refs:
                 self._pins.pin(keys_of(old))
             sent = self._records.write_head(new)
         target = Target(bytes.fromhex(new.id), int(time.time()), spare)
+        if key:
+            target = key.sign(ref, target)
+        elif signed and signed.signature:
+            target = Target(target.digest, signed.created, spare, signed.signature)
         return sent + self._records.write(ref.key, target.serialize(), mutable=True)
 
     def remove(self, ref: Ref) -> None:
         """Delete a ref, even a damaged one, and pin what it named."""
+        self._refuse_marker(ref)
         try:
             held = self._held_by(ref)
         except NotFoundError as error:
             raise self._no_ref(ref) from error
         self._pins.pin(held)
         require_writable(self._store).delete(ref.key)
+
+    def _refuse_marker(self, ref: Ref) -> None:
+        if self._is_encrypted and ref == MARKER:
+            raise UsageError(
+                f"{ref} marks the store as encrypted, and is permanent. Use another name."
+            )
 
     def _held_by(self, ref: Ref) -> set[str]:
         """Return the keys to pin so that what this ref names outlives the ref."""
@@ -109,10 +163,11 @@ class Refs:
 
     def _find_spare(self, target: Target) -> bytes:
         """Search the refs for a head that a collection deleted just as it was published again."""
+        bare = _BARE_ENCRYPTED_REF if self._is_encrypted else _BARE_REF
         with suppress(ReadOnlyError):
             for listed in require_writable(self._store).list(keys.REFS):
                 with suppress(NotFoundError, CorruptError, UnsupportedError):
-                    if listed.size > _PLAIN_REF:
+                    if listed.size > bare:
                         other = self._records.read(listed.key, Target.parse)
                         if other.digest == target.digest and other.spare:
                             return other.spare

@@ -45,8 +45,7 @@ class Finished(NamedTuple):
 
 class CredentialProcess:
     def __init__(self, retry_deadline: float | None) -> None:
-        seconds = DEADLINE if retry_deadline is None else retry_deadline
-        self._deadline = min(max(seconds, LEAST_SECONDS), MAX_SECONDS)
+        self._deadline = deadline(retry_deadline)
         self._failure, self._failed_until = "", 0.0
 
     def run(self, command: list[str], **options: Any) -> Finished:
@@ -56,12 +55,12 @@ class CredentialProcess:
         """
         if time.monotonic() < self._failed_until:
             raise UnavailableError(self._failure)
-        with _terminal() as has_terminal, subprocess.Popen(command, **options) as process:
+        with terminal() as has_terminal, subprocess.Popen(command, **options) as process:
             try:
                 output = self._wait(process, has_terminal)
             finally:
                 if process.poll() is None:
-                    _kill_tree(process.pid)
+                    kill_tree(process.pid)
         return Finished(process.returncode, output)
 
     def _wait(self, process: subprocess.Popen[bytes], has_terminal: bool) -> tuple[bytes, bytes]:
@@ -81,30 +80,36 @@ class CredentialProcess:
         raise UnavailableError(self._failure)
 
 
+def deadline(retry_deadline: float | None) -> float:
+    """Return how many seconds a program gets that has no terminal."""
+    seconds = DEADLINE if retry_deadline is None else retry_deadline
+    return min(max(seconds, LEAST_SECONDS), MAX_SECONDS)
+
+
 @contextmanager
-def _terminal() -> Iterator[bool]:
+def terminal() -> Iterator[bool]:
     """Yield whether there is a terminal. If the block raises, restore the terminal's modes."""
     with ExitStack() as stack:
         try:
-            terminal = stack.enter_context(open("/dev/tty", "rb", buffering=0))
-            modes = termios.tcgetattr(terminal)
+            tty = stack.enter_context(open("/dev/tty", "rb", buffering=0))
+            modes = termios.tcgetattr(tty)
         except (OSError, termios.error):
-            terminal = None
+            tty = None
         try:
-            yield terminal is not None or os.isatty(0)
+            yield tty is not None or os.isatty(0)
         except BaseException:
             # A program that is killed at a password prompt leaves the terminal's echo off.
             with suppress(OSError, termios.error):
-                if terminal and os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
-                    termios.tcsetattr(terminal, termios.TCSANOW, modes)
+                if tty and os.tcgetpgrp(tty.fileno()) == os.getpgrp():
+                    termios.tcsetattr(tty, termios.TCSANOW, modes)
             raise
 
 
-def _kill_tree(pid: int) -> None:
+def kill_tree(pid: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         # Stop it first, so that it can't start a new child while its children are being killed.
         os.kill(pid, signal.SIGSTOP)
         with suppress(OSError):
             for child in processes.children(pid):
-                _kill_tree(child)
+                kill_tree(child)
         os.kill(pid, signal.SIGKILL)

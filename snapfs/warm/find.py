@@ -12,12 +12,14 @@ from snapfs.errors import (
     SnapfsError,
     StoreError,
     UnsupportedError,
+    UntrustedError,
     UsageError,
 )
 from snapfs.format import description, keys
 from snapfs.format.ref import Ref
 from snapfs.reader import Reader, Snapshot
 from snapfs.replicas.trust import warning_of_plain_http
+from snapfs.repository.trust import MOVES_NO_REF
 from snapfs.restore.description import Fingerprint
 from snapfs.settings import Settings
 from snapfs.warm import failures, fit, names
@@ -79,7 +81,7 @@ def find(settings: Settings, recipe: Recipe) -> Found:
             from snapfs.oci import RootfsSource
 
             source = stack.enter_context(
-                RootfsSource(recipe.rootfs, settings, own_folders(settings))
+                RootfsSource(recipe.rootfs, settings, own_folders(settings) + settings.key_files)
             )
         reader = stack.enter_context(Reader(settings))
         finder = _Finder(reader, recipe, source)
@@ -122,6 +124,8 @@ class _Finder:
             self._unstorable = f"the store {reader.repository.url} is read-only."
         elif self._ref.id:
             self._unstorable = "the ref is pinned to an id."
+        elif not reader.repository.refs.trust.may_move_refs:
+            self._unstorable = MOVES_NO_REF
 
     def open(self, ref: Ref) -> Snapshot:
         snapshot = self._reader.open(ref, hot=False)
@@ -129,8 +133,10 @@ class _Finder:
         return snapshot
 
     def without_ref(self, error: SnapfsError) -> Found:
-        known = self._rootfs.last_id
-        is_new = isinstance(error, NotFoundError) and not (known and self._has_vanished())
+        if isinstance(error, UntrustedError):
+            return self._with_refused_ref(error)
+        known, was_container = self._rootfs.last_id, self._rootfs.was_container
+        is_new = isinstance(error, NotFoundError) and not (was_container and self._has_vanished())
         if is_new:
             reason, rootfs = f"there is no snapshot of {self._ref} yet.", None
         else:
@@ -139,10 +145,10 @@ class _Finder:
                 self._unstorable = self._unstorable or f"{self._ref} could not be looked up."
         if self._source and not (rootfs and self._rootfs.must_use_last()):
             return self._cold(self._publish(), reason, is_new)
-        if not (rootfs or is_new) and self._needs_rootfs():
+        if not (rootfs or is_new) and (was_container or self._needs_rootfs()):
             raise error
         found = self._settle_rootfs(rootfs)
-        if is_new and known:
+        if is_new and was_container:
             reason, is_new = f"the container {self._ref} is no longer in the store.", False
         if not (rootfs or is_new or self._recipe.served):
             reason += (
@@ -150,6 +156,20 @@ class _Finder:
                 "To forbid that, give --runtime runc or --rootfs."
             )
         return self._cold(found, reason, is_new)
+
+    def _with_refused_ref(self, error: UntrustedError) -> Found:
+        """Start cold as if the ref were missing, but only with code that the caller has named."""
+        if self._source:
+            return self._cold(self._publish(), str(error), is_new=False)
+        is_container = self._rootfs.was_container or self._needs_rootfs()
+        with suppress(SnapfsError):  # The head may lie, but it can only prevent a start here.
+            head = self._reader.head(self._reader.repository.refs.read(self._ref))
+            is_container |= names.rootfs_of(head) is not None
+        if is_container:
+            raise UntrustedError(
+                f"{error} Its root filesystem isn't trusted either, so a cold start needs --rootfs."
+            )
+        return self._cold(self._settle_rootfs(None), str(error), is_new=False)
 
     def _has_vanished(self) -> bool:
         """Return whether a directory store is gone altogether, as when its disk isn't mounted."""
@@ -262,7 +282,7 @@ class _Finder:
             except StoreError as error:
                 self._unstorable = str(error)
         spare = os.path.join(self._settings.state, "spare-store")
-        rootfs = self._rootfs.publish(self._settings._replace(store=spare))
+        rootfs = self._rootfs.publish(self._settings.for_scratch_store(spare))
         return Found(self._recipe.key(rootfs), spare, rootfs, None, unstorable=self._unstorable)
 
     def _compare(self, stored: str | None) -> Found:
@@ -275,11 +295,15 @@ class _Finder:
     def _candidate(self, newest: Snapshot, key: str) -> Snapshot | None:
         if names.has_key(newest.head, key):
             return newest
-        with suppress(NotFoundError):
-            if not self._ref.id:
-                other = self.open(names.for_key(self._ref, key))
-                return other if names.has_key(other.head, key) else None
-        return None
+        if self._ref.id:
+            return None
+        try:
+            other = self.open(names.for_key(self._ref, key))
+        except UntrustedError:
+            raise  # It is the reason for the cold start.
+        except NotFoundError:
+            return None
+        return other if names.has_key(other.head, key) else None
 
     def untried(self, found: Found) -> Snapshot | None:
         """Return any snapshot that fits. The newest may have been passed over for a spare."""
@@ -298,7 +322,7 @@ class _Finder:
             try:
                 if self._is_worth_trying(other := self.open(tag), found):
                     return other
-            except (CorruptError, UnsupportedError):
+            except (CorruptError, UnsupportedError, UntrustedError):
                 continue
             except SnapfsError:  # The tags are used in order, so none follows a missing one.
                 break

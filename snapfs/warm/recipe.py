@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from snapfs.crypto.secrets import environment_without_keys
 from snapfs.errors import NotFoundError, SnapfsError
 from snapfs.format.ref import Ref
 from snapfs.restore.defaults import READY_TIMEOUT
@@ -63,7 +64,8 @@ class Recipe(NamedTuple):
 
     def inherited_env(self) -> dict[str, str]:
         """Return the environment variables that a cold start on the host inherits."""
-        return {k: v for k, v in os.environ.items() if not self.clean_env or k in KEPT_VARIABLES}
+        variables = environment_without_keys().items()
+        return {k: v for k, v in variables if not self.clean_env or k in KEPT_VARIABLES}
 
     def may_start_cold(self, rootfs: str | None) -> bool:
         """Return whether a cold start is allowed.

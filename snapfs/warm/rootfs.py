@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING
 
+from snapfs.crypto import files
 from snapfs.errors import SnapfsError
 from snapfs.format import description
 from snapfs.format.ref import Ref
@@ -36,17 +37,24 @@ class RefRootfs:
         self._note = os.path.join(reader.settings.state, "fingerprints", f"{name}.rootfs")
         self.last_id: str | None = None
         self._last_origin: str | None = None
+        # The note also says which signers were allowed then. With others, its rootfs isn't trusted.
+        self._signers = _signers(reader.settings)
+        self.was_container = False
         with suppress(OSError, ValueError, TypeError), open(self._note, "rb") as file:
-            self.last_id, self._last_origin = json.load(file)
+            last_id, last_origin, *signers = json.load(file)
+            self.was_container = bool(last_id)
+            if signers == self._signers:
+                self.last_id, self._last_origin = last_id, last_origin
 
     def remember(self, rootfs: str | None) -> str | None:
         """Note that the ref has the rootfs with this id, and return its origin if that is known."""
         origin = self._origin or (self._last_origin if rootfs == self.last_id else None)
-        if (rootfs, origin) != (self.last_id, self._last_origin):
+        noted = self.was_container, self.last_id, self._last_origin
+        if (bool(rootfs), rootfs, origin) != noted:
             with suppress(OSError):
                 os.makedirs(os.path.dirname(self._note), 0o700, exist_ok=True)
                 with open(self._note, "w", encoding="ascii") as file:
-                    file.write(json.dumps([rootfs, origin]))
+                    file.write(json.dumps([rootfs, origin, *self._signers]))
         return origin
 
     def must_use_last(self) -> bool:
@@ -88,9 +96,9 @@ class RefRootfs:
         if self._source.remote:  # Its origin may be unknown so far, or only the one from last time.
             self._origin = self._source.origin()
         with Writer(settings) as writer:
-            files, image = self._source.load(writer)
+            tree_of_files, image = self._source.load(writer)
             name = self._ref._replace(id=None)
-            whole = tree.merge({b"rootfs": files})
+            whole = tree.merge({b"rootfs": tree_of_files})
             described = description.to_json(Description(image=image))
             return tree.publish_tree(writer, name, whole, described)["id"]
 
@@ -104,7 +112,8 @@ class RefRootfs:
         settings = self._reader.settings
         os.makedirs(settings.state, 0o700, exist_ok=True)
         with TemporaryDirectory(prefix="rootfs-", dir=settings.state) as folder:
-            return self.publish(settings._replace(store=f"{folder}/store", cache=f"{folder}/cache"))
+            scratch = settings.for_scratch_store(f"{folder}/store")
+            return self.publish(scratch._replace(cache=f"{folder}/cache"))
 
     def _image_id(self, newest: Snapshot, rootfs: str | None) -> Iterator[str]:
         """Yield the id of the image that the rootfs is. It may take a request, so it comes last."""
@@ -114,3 +123,10 @@ class RefRootfs:
             image = description.of(newest.head).image
             if newest.head.kind == "image" and image and image.id:
                 yield image.id
+
+
+def _signers(settings: Settings) -> list[str]:
+    """Return a hash of `allowed_signers`, or nothing if that isn't set."""
+    if not (path := settings.allowed_signers):
+        return []
+    return [identify(files.read(path, "allowed_signers", is_secret=False))]

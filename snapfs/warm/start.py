@@ -45,7 +45,7 @@ def start(
     on_ready: Callable[[Running], None] | None,
 ) -> Running:
     require_root("starting a replica")
-    require_trust(settings.store, recipe.ref)
+    require_trust(settings, recipe.ref)
     began = time.monotonic()
     with explained():
         recipe, found = _find(settings, recipe._replace(exclude=settings.exclude))
@@ -100,7 +100,7 @@ def _find(settings: Settings, recipe: Recipe) -> tuple[Recipe, Found]:
 
 def _is_container(settings: Settings, recipe: Recipe) -> bool:
     with Reader(settings) as reader, suppress(NotFoundError):
-        return names.rootfs_of(reader.open(recipe.ref, hot=False).head) is not None
+        return names.rootfs_of(reader.head(reader.repository.refs.read(recipe.ref))) is not None
     return False
 
 
@@ -138,7 +138,9 @@ def _start_cold(
     log.log(
         logging.WARNING if found.is_surprise else logging.INFO, "starting cold: %s", found.reason
     )
-    settings, plan = settings._replace(store=found.store), replace(plan, command=[*recipe.command])
+    if found.store != settings.store:
+        settings = settings.for_scratch_store(found.store)
+    plan = replace(plan, command=[*recipe.command])
     if found.rootfs:
         source = f"{recipe.ref.name}@{found.rootfs}"
         plan = replace(

@@ -21,7 +21,7 @@ class NoWorker(Exception):
 
 
 class Context(NamedTuple):
-    repository: Repository  # A worker's has the credentials of the deciding process.
+    repository: Repository  # A worker's has the credentials and keys of the deciding process.
     memory: memoryview  # The whole arena. A job may touch only the ranges that it was given.
     fds: Sequence[int]  # Descriptors that came with the job. The job must not close them.
     report: Callable[[Any], None]  # Passes an early result to the caller's `on_report`.

@@ -86,6 +86,8 @@ def main() -> None:
     for module in setup.modules:
         import_module(module)
     Repository.open(setup.settings).close()  # This imports the store's own modules.
+    if setup.settings.has_key:
+        import_module("snapfs.crypto.cipher")
     gc.freeze()
     memory, children, server = memoryview(mmap(arena, 0)), [], os.getpid()
     try:

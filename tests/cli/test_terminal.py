@@ -13,7 +13,16 @@ import snapfs
 from snapfs.cli import build_parser
 
 PARSER = build_parser()
-(COMMANDS,) = (action.choices for action in PARSER._actions if isinstance(action.choices, dict))
+
+
+def commands(parser):
+    """Yield each command that can be run with its name, the ones in a group included."""
+    for choices in (action.choices for action in parser._actions):
+        for name, command in choices.items() if isinstance(choices, dict) else ():
+            yield from [(name, command)] if command.get_default("run") else commands(command)
+
+
+COMMANDS = dict(commands(PARSER))
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -71,7 +71,7 @@ def test_a_store_is_measured(link, bucket, tmp_path):
     link.shape(delay=0.11, total_rate=40e6)
     link.inject("deny", None, method="PUT")
     found = by_check(store.check(settings.load(bucket), None))
-    assert [item["status"] for item in found.values()] == ["warning"] * 3
+    assert [item["status"] for item in found.values()] == ["warning"] * 3 + ["absent"] * 3
     assert "AccessDenied" in found["store"]["detail"]
     assert float(found["latency"]["detail"].split()[0]) >= 110
 

@@ -259,7 +259,7 @@ def has_ended(pid):
 @pytest.mark.parametrize("own", ["", f"{ROLE}[profile base]\n"], ids=["own", "a role's source"])
 def test_a_hung_program_is_killed_with_its_children(own, bucket, home, monkeypatch):
     monkeypatch.setattr("snapfs.store.program.LEAST_SECONDS", 0)
-    monkeypatch.setattr("snapfs.store.program._terminal", lambda: nullcontext(False))
+    monkeypatch.setattr("snapfs.store.program.terminal", lambda: nullcontext(False))
     # On a busy machine, a queued request can be late. A period of zero must still fail the test.
     monkeypatch.setattr("snapfs.store.program.SHARED_FAILURE_SECONDS", 60 * SHARED_FAILURE_SECONDS)
     program = f"sh -c 'sleep 60 & echo $$ $! >> {home}/pids; wait'"

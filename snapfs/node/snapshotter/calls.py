@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from snapfs.errors import CorruptError, NotFoundError, SnapfsError, UsageError
+from snapfs.errors import CorruptError, NotFoundError, SnapfsError, UntrustedError, UsageError
 from snapfs.node.containerd import MANIFEST_LABEL
 from snapfs.node.images import CHAIN_FILE, is_pause
 from snapfs.node.snapshotter.layers import (
@@ -152,8 +152,11 @@ class Snapshotter:
         subject = f"layer {chain} of {new.labels.get(IMAGE_LABEL, 'an image')}"
         try:
             id = self._lookups.find(chain, namespace, new.labels.get(MANIFEST_LABEL, ""))
-        except NotFoundError:
-            log.info("pulling %s: the store doesn't have it", subject)
+        except NotFoundError as error:
+            if isinstance(error, UntrustedError):
+                log.warning("pulling %s: %s", subject, error)
+            else:
+                log.info("pulling %s: the store doesn't have it", subject)
             self._metrics.count("missing")
             return ""
         except SnapfsError as error:

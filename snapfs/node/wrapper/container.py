@@ -17,6 +17,7 @@ from snapfs.restore.linux.namespaces import entered
 # The label `reason` of the metric. docs/kubernetes.md explains each.
 Reason = Literal[
     "no-snapshot",
+    "untrusted",
     "off",
     "annotation",
     "unsupported",

@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 import msgspec
 
 from snapfs import protocol
-from snapfs.errors import CorruptError, NotFoundError, SnapfsError, StoreError
+from snapfs.errors import CorruptError, NotFoundError, SnapfsError, StoreError, UntrustedError
 from snapfs.node import starts
 from snapfs.node.wrapper import history, log
 from snapfs.node.wrapper.changes import ChangesStep
@@ -124,6 +124,8 @@ class Restoring:
         replica, runtime = self._replica, self._runtime
         try:
             self._snapshot = stages.use_snapshot(replica, opening, self._recorder)
+        except UntrustedError as error:
+            raise ColdStartError("untrusted", str(error)) from None
         except NotFoundError:
             raise ColdStartError("no-snapshot", "no snapshot fits this container yet.") from None
         self._check()

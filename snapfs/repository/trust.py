@@ -1,0 +1,66 @@
+"""Which refs a worker may use and move, by its `allowed_signers` and its `signing_key`.
+
+Both files are read anew for each ref, so that a long-lived mount follows a change to them.
+"""
+
+from typing import TYPE_CHECKING
+
+from snapfs.errors import ReadOnlyError
+from snapfs.format.ref import Ref, Target
+from snapfs.settings import Settings
+
+if TYPE_CHECKING:
+    from snapfs.crypto.signatures import SigningKey
+
+MOVES_NO_REF = (
+    "this worker checks signatures and has no signing_key, so it moves no ref. To publish from "
+    "here, set signing_key."
+)
+
+
+class RefTrust:
+    def __init__(self, settings: Settings) -> None:
+        self._allowed, self._signing = settings.allowed_signers, settings.signing_key
+        self.may_move_refs = bool(self._signing or not self._allowed)
+
+    def signing_key(self) -> "SigningKey | None":
+        """Return the key for moving a ref, if one is set. Raise if no ref may be moved."""
+        if not self.may_move_refs:
+            raise ReadOnlyError(MOVES_NO_REF)
+        if not self._signing:
+            return None
+        from snapfs.crypto.signatures import SigningKey
+
+        return SigningKey(self._signing)
+
+    def signer(self, ref: Ref, target: Target) -> str | None:
+        """Return the fingerprint of the key that signed a ref, whether or not it is allowed."""
+        if not target.signature:
+            return None
+        from snapfs.crypto import signatures
+
+        public = signatures.signer_of(ref, target)
+        return signatures.fingerprint(public) if public else None
+
+    def objection(self, ref: Ref, target: Target) -> str | None:
+        """Say why this worker refuses a ref, or return None if it doesn't."""
+        if not self._allowed:
+            return None
+        from snapfs.crypto import signatures
+        from snapfs.crypto.signers import AllowedSigners
+
+        allowed = AllowedSigners(self._allowed)
+        if not target.signature:
+            return "it is not signed"
+        if not (public := signatures.signer_of(ref, target)):
+            return "its signature was made for another name, snapshot or time"
+        why = allowed.objection(public)
+        return why and f"it is signed by the key {signatures.fingerprint(public)}, which {why}"
+
+    def may_sign_unasked(self, ref: Ref, target: Target) -> bool:
+        """Say whether a shortcut may sign what a ref names, though nobody has looked at that."""
+        if self._allowed or not (key := self.signing_key()):
+            return not self.objection(ref, target)
+        from snapfs.crypto import signatures
+
+        return signatures.signer_of(ref, target) == key.public
