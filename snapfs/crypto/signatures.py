@@ -29,8 +29,10 @@ class SigningKey:
         # It is slow to load, and checking a signature doesn't need it.
         from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
-        text = files.read(path, "signing_key", is_secret=True)
         what = f"signing_key {printable(path)}"
+        if path.endswith(".pub"):
+            raise UsageError(f"{what} is a public key. Give the file without .pub.")
+        text = files.read(path, "signing_key", is_secret=True)
         try:
             key = load_ssh_private_key(text.encode(), password=None)
         except (TypeError, ValueError, UnsupportedAlgorithm) as error:
@@ -39,8 +41,6 @@ class SigningKey:
                     f"{what} has a passphrase, and snapfs signs without a person present. "
                     f"Give it a key without one: {_MAKE_ONE}"
                 ) from None
-            if text.lstrip().startswith("ssh-"):
-                raise UsageError(f"{what} is a public key. Give the file without .pub.") from None
             raise UsageError(
                 f"{what} is damaged, or is not a private key in OpenSSH's format. {_MAKE_ONE}"
             ) from None
