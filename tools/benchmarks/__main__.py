@@ -23,6 +23,7 @@ from tools.benchmarks import (
     fleet,
     forks,
     herd,
+    keys,
     report,
     restores,
     role,
@@ -46,6 +47,7 @@ SHAPED = {
     "whole-heap": restores.whole_heap,
     "herd": herd.herd,
     "role": role.role,
+    "keys": keys.first_answer,
     "large-heap": restores.large_heap,
     "generations": restores.generations,
     "forks": forks.forks,
@@ -70,6 +72,7 @@ FAST = {
     "fast-restore": fast.restore,
     "fast-mapped": fast.mapped,
     "fast-checkpoint": fast.checkpoint,
+    "fast-keys": keys.rates,
 }
 SCENARIOS = SHAPED | FAST
 

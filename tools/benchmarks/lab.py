@@ -189,7 +189,7 @@ class Lab:
 
     def __init__(self, folder: Path, stack: ExitStack, runs: int, only, traces) -> None:
         self.folder, self.cleanup = folder, stack
-        self._runs, self._only, self.traces = runs, only, traces
+        self.runs, self._only, self.traces = runs, only, traces
         self.measured_env: dict[str, str] = {}  # What a trial's settings have in place of `env`'s.
         self.other_links: list[Link] = []  # Their requests and bytes count too.
         ignored = "AWS_", "SNAPFS_"
@@ -243,7 +243,7 @@ class Lab:
     ) -> dict[str, Result]:
         """Run the contenders in turns. One that fails loses its figures, and the others go on."""
         results = {name: Result(name) for name in contenders}
-        runs = runs or self._runs
+        runs = runs or self.runs
         for _ in range(runs):
             for name, contender in contenders.items():
                 result = results[name]
