@@ -47,3 +47,26 @@ def test_a_moved_tag_shows_at_once_and_only_reads_pass(cached, tmp_path):
             urllib.request.urlopen(urllib.request.Request(f"{cached}/{path}", method=method))
         with refusal.value:
             assert refusal.value.status == status
+
+
+def test_an_encrypted_store_is_cached_but_a_removed_key_fails_at_once(cached, keys, link, tmp_path):
+    (tmp_path / "file").write_bytes(DATA)
+    admin, other = snapfs.Client(), tmp_path / "other-key"
+    admin.init()
+    admin.publish("model", tmp_path / "file")
+    other_id = admin.key_new(other)["id"]
+    admin.key_add(other)
+
+    def work(name):
+        snapfs.Client(cached, tmp_path / f"{name}-cache", key_file=other).extract(
+            "model", tmp_path / name
+        )
+        return (tmp_path / name / "file").read_bytes()
+
+    assert work("first") == DATA
+    link.reset()
+    assert work("second") == DATA
+    assert link.counters().fetched_bytes < 10_000
+    admin.key_remove(other_id)
+    with pytest.raises(snapfs.LockedError, match="doesn't open the store"):
+        work("third")

@@ -14,6 +14,7 @@ from snapfs import settings
 from snapfs.format.ref import Ref
 from snapfs.node import images
 from snapfs.repository import Repository
+from snapfs.store import open_writable
 from tests.mount.waiting import until
 
 POLICIES = Path(__file__).parents[2] / "tools" / "deploy" / "policies"
@@ -111,6 +112,47 @@ def test_a_node_writes_only_the_refs_of_pods_and_of_their_images(role, tmp_path)
                 client.tag("pods.default:key", ref)
         with denied():
             client.rm("pods.default:key")
+
+
+@pytest.mark.minio
+def test_only_a_keyholder_changes_the_keys_of_an_encrypted_store(
+    role, keys, minio, bucket, tmp_path
+):
+    (source := tmp_path / "file").write_bytes(b"data")
+    _, _, name, prefix = bucket.split("/")
+    other = snapfs.Client().key_new(tmp_path / "other")
+    with role("publisher") as client, denied():
+        client.init()
+    with role("keyholder") as client:
+        client.init()
+        client.key_add(other["file"])
+        with denied():
+            client.publish("model", source)
+    with role("publisher") as client:
+        client.publish("model", source)
+        client.sign("model")
+    with role("node") as client:
+        client.publish("pods.default:key", source)
+    with role("worker") as client:
+        assert client.prefetch("model")["bytes"] == 4
+    minio.client.delete_object(Bucket=name, Key=f"{prefix}/refs/_snapfs/encrypted")
+    with role("collector") as client:
+        client.verify()
+        minio.client.head_object(Bucket=name, Key=f"{prefix}/refs/_snapfs/encrypted")
+        client.rm("pods.default:key")
+        client.gc(grace=0)
+        assert [row["name"] for row in client.ls()] == ["model"]
+
+    for which in ("worker", "publisher", "node", "collector"):
+        with role(which) as client, closing(open_writable(bucket)) as store:
+            assert len(client.key_list()) == 2
+            with denied():
+                store.put(f"keys/{keys.id}", [b"other"], mutable=True)
+            with denied():
+                store.delete(f"keys/{keys.id}")
+    with role("keyholder") as client:
+        client.key_remove(other["id"])
+        assert [key["id"] for key in client.key_list()] == [keys.id]
 
 
 @pytest.mark.minio

@@ -10,15 +10,16 @@ from tools.nodes.release import DEPLOY
 REQUIRED = "image.repository=example.test/snapfs", "store.url=s3://bucket/prefix"
 
 
-def helm(*arguments):
-    command = [tool("node/bin/helm"), *arguments, DEPLOY / "chart"]
+def helm(*arguments, chart=DEPLOY / "chart"):
+    command = [tool("node/bin/helm"), *arguments, chart]
     env = {"HOME": "/nonexistent", "KUBECONFIG": "/nonexistent"}
     return subprocess.run(command, env=env, capture_output=True, text=True)
 
 
-def render(*values, flags=()):
+def render(*values, flags=(), **options):
     """Return the chart's resources by their kinds."""
-    done = helm("template", *flags, *(f"--set={value}" for value in (*REQUIRED, *values)))
+    chosen = [f"--set={value}" for value in (*REQUIRED, *values)]
+    done = helm("template", *flags, *chosen, **options)
     assert done.returncode == 0, done.stderr
     return {item["kind"]: item for item in yaml.safe_load_all(done.stdout) if item}
 

@@ -15,6 +15,7 @@ from tools.nodes.containerd import CONFIG
 from tools.nodes.node import until
 
 ROOT, SECRET = "/opt/snapfs", "/etc/snapfs-secret"
+KEY_ITEM, SIGNING_ITEM = "/etc/snapfs-key/key", "/etc/snapfs-signing-key/signing-key"
 _VALUES, _READY = "/run/pod-values.json", "/run/pod-ready"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import yaml
@@ -13,6 +14,9 @@ from tests.node.chart import REQUIRED, helm, installer_values, render
 from tools.nodes.release import DEPLOY
 
 MUTATING = "--api-versions=admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy"
+
+KEY = f"snapfs-key-{'1' * 16}-{'2' * 64}"
+SIGNERS = "ci ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAI" + "A" * 43
 
 
 def read(resources, folder):
@@ -57,6 +61,55 @@ def test_text_stays_text_and_numbers_stay_whole(tmp_path):
     assert (found.settings["cache_size"], found.metrics) == (50_000_000_000, "0.0.0.0:9750")
     (container,) = resources["DaemonSet"]["spec"]["template"]["spec"]["containers"]
     assert container["image"] == "example.test/snapfs:20270101"
+
+
+def test_keys_reach_the_pod_only_as_files_and_not_for_a_removal(tmp_path):
+    signers = f"# Ours.\r\n{SIGNERS} a comment\r\n"
+    (tmp_path / "signers").write_text(signers)
+    chosen = "credentials.secret=store", "encryption.secret=one", "signing.secret=two.a"
+    resources = render(*chosen, flags=[f"--set-file=signing.allowedSigners={tmp_path}/signers"])
+    found, pod = read(resources, tmp_path), resources["DaemonSet"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    volumes = {volume["name"]: volume.get("secret") for volume in pod["volumes"]}
+    mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
+    assert [mounted[path] for path in (found.secret, found.key_secret, found.signing_secret)] == [
+        {"secretName": name, "defaultMode": 0o400} for name in ("store", "one", "two.a")
+    ]
+    assert found.allowed_signers == signers and not {"env", "envFrom"} & container.keys()
+    pod = render(*chosen, "remove=true")["DaemonSet"]["spec"]["template"]["spec"]
+    assert [volume["name"] for volume in pod["volumes"]] == ["values"]
+
+
+def test_an_upgrade_can_reuse_the_values_of_a_chart_that_knew_no_keys(tmp_path):
+    """With --reuse-values, helm takes the old chart's defaults in place of the new one's."""
+    chart = shutil.copytree(DEPLOY / "chart", tmp_path / "chart")
+    defaults = yaml.safe_load((chart / "values.yaml").read_text())
+    del defaults["encryption"], defaults["signing"]
+    (chart / "values.yaml").write_text(json.dumps(defaults))
+    assert render(chart=chart) == render()
+
+
+@pytest.mark.parametrize(
+    ("chosen", "cause"),
+    [
+        (f"encryption.secret={KEY}", "The value encryption holds a key"),
+        (f"encryption.command=echo {KEY}", "The value encryption holds a key"),
+        (f"env.MY_KEY={KEY}", "The value env holds a key"),
+        ("signing.allowedSigners=-----BEGIN OPENSSH PRIVATE KEY-----", "signing holds a key"),
+        ("encryption.secret=a,encryption.command=b", "only one of"),
+        ("encryption.key=a", "'key' not allowed"),
+        ("signing.secret=/root/key", "signing.secret must be the name of a Secret"),
+        ("signing.allowedSigners=", "needs a line such as"),
+        ("signing.allowedSigners=true", "needs a line such as"),
+        (f"signing.allowedSigners=# {SIGNERS}", "needs a line such as"),
+        (f"signing.allowedSigners={SIGNERS.removeprefix('ci ')}", "needs a line such as"),
+        ("encryption.secret=a,settings.Key-Command=b", "Remove settings.Key-Command"),
+        (f"signing.allowedSigners={SIGNERS},env.SNAPFS_CONFIG=/a", "Remove env.SNAPFS_CONFIG"),
+    ],
+)
+def test_helm_refuses_values_that_expose_a_key_or_leave_one_unused(chosen, cause):
+    done = helm("template", *(f"--set={value}" for value in (*REQUIRED, chosen)))
+    assert done.returncode and cause in done.stderr and KEY not in done.stderr
 
 
 @pytest.mark.parametrize(

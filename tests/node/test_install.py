@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.node.installer import ROOT, SECRET, Installer, make_tree
-from tools.nodes import images
+from tests.node.installer import KEY_ITEM, ROOT, SECRET, SIGNING_ITEM, Installer, make_tree
+from tools.nodes import images, keys
 from tools.nodes.containerd import CONFIG, CRI
 from tools.nodes.kubernetes import ContainerdService
 from tools.nodes.node import Node, tool
@@ -160,3 +160,35 @@ def test_the_secret_reaches_the_node_only_for_root_and_follows_a_rotation(instal
     node.write(f"{SECRET}/AWS_SECRET_ACCESS_KEY", "new")
     installer.pod.wait_for(lambda: copy.read_text().endswith("= new\n"))
     assert installer.config.read_bytes() == before and not installer.ready()
+
+
+def test_a_node_is_ready_only_with_a_key_that_opens_its_store(trees, tmp_path):
+    first, second = keys.make(tmp_path / "first"), keys.make(tmp_path / "second")
+    signers = first.allowed_signers.read_text().strip()
+    chosen = "encryption.secret=a", "signing.secret=b", f"signing.allowedSigners={signers}"
+    with on_new_node(tmp_path, trees[0]) as installer:
+        node, copy = installer.node, installer.node.path(f"{ROOT}/etc/key")
+        admin = first.variables() | {"SNAPFS_STORE": "/var/lib/store", "SNAPFS_CONFIG": os.devnull}
+        node.run("snapfs", "init", env=admin)
+        node.write(SIGNING_ITEM, first.signing_key.read_text())
+        assert "`key` of encryption.secret is missing" in installer.refusal(*chosen)
+
+        node.write(KEY_ITEM, first.key_file.read_text())
+        installer.run(*chosen)
+        assert first.id in node.run(f"{ROOT}/bin/snapfs", "key", "list").stdout
+        node.write(KEY_ITEM, second.key_file.read_text())
+        log = installer.wait_for_log(f"keeping the old key: the key {second.id} doesn't open")
+        assert copy.read_text() == first.key_file.read_text()
+        assert not any(each.key_file.read_text()[-33:-1] in log for each in (first, second))
+
+        installer.start()
+        installer.wait_for_log("waiting: the store /var/lib/store is encrypted")
+        assert not installer.ready() and not copy.exists()
+
+        installer.start(f"encryption.command=cat {second.key_file}")
+        installer.wait_for_log(f"waiting: the key {second.id} doesn't open")
+        assert not installer.ready()
+
+        # A key that no longer fits doesn't keep snapfs on the node.
+        installer.run("remove=true")
+        assert not node.path(ROOT).exists()

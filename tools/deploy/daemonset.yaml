@@ -3,7 +3,11 @@
 #
 #   kubectl create secret generic snapfs --from-file=credentials
 #
-# Where a role gives access instead, remove SNAPFS_AWS_PROFILE. A pod then reads snapshots with:
+# Where a role gives access instead, remove SNAPFS_AWS_PROFILE. For an encrypted store, add
+# --from-file=key, and to check signatures, --from-file=allowed_signers. Then uncomment the variable
+# of each below. Don't give this pod an fsGroup: snapfs refuses a key that a group can read.
+#
+# A pod then reads snapshots with:
 #
 #   volumes:      [{name: snapfs, hostPath: {path: /mnt/snapfs}}]
 #   volumeMounts: [{name: snapfs, mountPath: /snapfs, mountPropagation: HostToContainer}]
@@ -36,6 +40,8 @@ spec:
             - {name: SNAPFS_STORE, value: "s3://BUCKET/PREFIX"}
             - {name: SNAPFS_AWS_PROFILE, value: snapfs}
             - {name: AWS_SHARED_CREDENTIALS_FILE, value: /run/secrets/snapfs/credentials}
+            # - {name: SNAPFS_KEY_FILE, value: /run/secrets/snapfs/key}
+            # - {name: SNAPFS_ALLOWED_SIGNERS, value: /run/secrets/snapfs/allowed_signers}
             - {name: SNAPFS_CACHE_SIZE, value: 50G}
             - {name: SNAPFS_LOG_FORMAT, value: json}
             - {name: SNAPFS_METRICS, value: "0.0.0.0:9750"}

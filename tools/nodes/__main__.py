@@ -1,8 +1,8 @@
 """Bring up a one-node Kubernetes cluster with an S3 server and a registry, and test snapfs in it.
 
-The test installs the Helm chart, scales a Deployment, updates it, pulls its image lazily, restarts
-the DaemonSet and containerd under it, and removes snapfs again. The cluster runs in namespaces of
-its own, and is gone when this command ends.
+The test installs the Helm chart on an encrypted, signed store, scales a Deployment, updates it,
+replaces the key, pulls the image lazily, restarts the DaemonSet and containerd under it, and
+removes snapfs again. The cluster runs in namespaces of its own, and is gone when this command ends.
 """
 
 import argparse
@@ -33,6 +33,9 @@ def parse() -> argparse.Namespace:
         "--image", type=Path, metavar="FILE",
         help="an archive from tools/deploy/build-image, in place of a new build",
     )  # fmt: skip
+    parser.add_argument(
+        "--plain", action="store_true", help="neither encrypt the store nor sign refs"
+    )
     return parser.parse_args()
 
 
@@ -70,7 +73,7 @@ def main() -> None:
             site = Site(folder, stack, version=args.containerd, runc=args.runc)
         try:
             if args.keep != "bare":
-                lifecycle.run(site, image, only_install=args.keep == "installed")
+                lifecycle.run(site, image, only_install=args.keep == "installed", plain=args.plain)
         except Exception:
             failed = True
             print(site.diagnosis(), file=sys.stderr)

@@ -1,5 +1,6 @@
 """snapfs's whole life in a cluster, from the build of its image to its removal."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,13 +8,14 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from tools.nodes import keys
 from tools.nodes.containerd import CONFIG
 from tools.nodes.deployment import Deployment, WebPod
 from tools.nodes.node import until
 from tools.nodes.release import DEPLOY, Release
 from tools.nodes.site import Site
 
-_RELEASES, _CACHE = "/opt/snapfs/releases", "/var/cache/snapfs"
+_RELEASES, _ETC, _CACHE = "/opt/snapfs/releases", "/opt/snapfs/etc", "/var/cache/snapfs"
 
 
 @contextmanager
@@ -30,8 +32,8 @@ def build_image(archive: Path) -> Path:
     return archive
 
 
-def run(site: Site, archive: Path, only_install: bool) -> None:
-    life = Life(site, archive)
+def run(site: Site, archive: Path, only_install: bool, plain: bool) -> None:
+    life = Life(site, archive, plain)
     for stage in [life.install] if only_install else life.stages():
         with step(stage.__doc__.rstrip(".")):
             stage()
@@ -40,23 +42,30 @@ def run(site: Site, archive: Path, only_install: bool) -> None:
 class Life:
     """The stages, in order. The docstring of each is its title."""
 
-    def __init__(self, site: Site, archive: Path) -> None:
+    def __init__(self, site: Site, archive: Path, plain: bool) -> None:
         self.site, self.cluster, self.node = site, site.cluster, site.cluster.node
         self.release, self.web = Release(site, archive), Deployment(site)
         self.original = self.node.path(CONFIG).read_bytes()
+        self.keys = None if plain else keys.make(site.folder / "keys")
         self.origin = ""  # That of the pod whose snapshot the next pods should come from.
         self.elder: WebPod  # A pod that is to outlive what happens next.
 
     def stages(self):
         return (
             *(self.install, self.examine, self.start_cold, self.scale_up, self.update),
-            *(self.pull_lazily, self.restart_daemonset, self.upgrade, self.restart_containerd),
+            self.pull_lazily,
+            *((self.search_for_secrets, self.replace_key) if self.keys else ()),
+            *(self.restart_daemonset, self.upgrade, self.restart_containerd),
+            *((self.revoke_signer,) if self.keys else ()),
             *(self.remove, self.run_without),
         )
 
     def install(self) -> None:
         """Install the chart."""
-        self.release.install()
+        if self.keys:
+            self.site.store_env |= self.keys.variables()
+            self._snapfs("init")
+        self.release.install(self.keys)
         assert self.release.restarts() == 0, self.release.log()
 
     def examine(self) -> None:
@@ -117,6 +126,37 @@ class Life:
         assert self.web.reads_new_file(self.elder)
         assert asked() == 0
 
+    def search_for_secrets(self) -> None:
+        """Search the store for plain data, and the cluster for the keys."""
+        refs = self._snapfs("ls")
+        assert {ref["name"] for ref in refs} == {"pods.default", "node-images"}, refs
+        assert all(ref["signer"] and not ref["refused"] for ref in refs), refs
+        # Random bytes don't compress, so a plain pack would have them as they are.
+        sample = bytes.fromhex(self.elder.ask("Path('/data/0').read_bytes()[:32].hex()"))
+        for name, data in self.site.objects():
+            assert sample not in data and not any(ref["id"] in name for ref in refs), name
+
+        for path in self.keys[1:]:
+            copy = self.node.path(_ETC) / path.name
+            assert copy.read_bytes() == path.read_bytes() and copy.stat().st_mode & 0o077 == 0
+        seen = [self.release.visible(), self.elder.log(), self.elder.ask("str(os.environ)")]
+        seen += self.node.processes().values()
+        signing_key = self.keys.signing_key.read_text().splitlines()[4]
+        for secret in (self.keys.key_file.read_text()[-65:-1], signing_key):
+            assert not any(secret in text for text in seen)
+
+    def replace_key(self) -> None:
+        """Replace the store's key under a running pod."""
+        old, new = self.keys, keys.make(self.site.folder / "new-keys")
+        self._snapfs("key", "add", new.key_file)
+        self.release.change_keys(new.key_file, old.signing_key)
+        copy = self.node.path(_ETC) / "key"
+        until(lambda: copy.read_text() == new.key_file.read_text(), self.release.log, 120, 0.5)
+        self.site.store_env["SNAPFS_KEY_FILE"] = str(new.key_file)
+        self._snapfs("key", "remove", old.id)
+        self._check_survival(2)
+        (self.elder,) = self.web.scale(1)
+
     def restart_daemonset(self) -> None:
         """Restart the DaemonSet under a running pod."""
         with self._containerd_untouched():
@@ -141,6 +181,17 @@ class Life:
         (self.elder,) = self.web.scale(1)
         self._check_restored(self.elder)
 
+    def revoke_signer(self) -> None:
+        """Allow only another signer: the running pod goes on, and a new one starts cold."""
+        signers = keys.make(self.site.folder / "other-keys").allowed_signers.read_text().strip()
+        self.release.upgrade("signing.secret=", f"signing.allowedSigners={signers}")
+        self.release.wait()
+        assert not (self.node.path(_ETC) / "signing-key").exists()
+        before = self._snapfs("ls")
+        (pod,) = [pod for pod in self.web.scale(2) if pod.name != self.elder.name]
+        assert pod.origin() != self.origin and "allowed_signers" in pod.log(), pod.log()
+        assert self.web.reads_new_file(self.elder) and self._snapfs("ls") == before
+
     def remove(self) -> None:
         """Remove snapfs, which waits for the last pod, and then leaves nothing."""
         self.release.upgrade("remove=true")
@@ -164,6 +215,13 @@ class Life:
         """Run the same image under runc."""
         (pod,) = self.web.create()
         assert pod.origin() != self.origin and self.web.reads_new_file(pod)
+
+    def _snapfs(self, *words: object):
+        """Run a command as the store's administrator, and return its result."""
+        own = {"SNAPFS_CONFIG": os.devnull, "SNAPFS_CACHE": str(self.site.folder / "cache")}
+        return json.loads(
+            self.node.run("snapfs", "--json", *words, env=self.site.store_env | own).stdout
+        )
 
     def _adopt(self, pod: WebPod) -> None:
         pod.wait_for_log("snapfs: stored snapshot")

@@ -4,6 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
+from tools.nodes.keys import Keys
 from tools.nodes.site import Site
 
 DEPLOY = Path(__file__).resolve().parents[1] / "deploy"
@@ -25,12 +26,18 @@ class Release:
         for tag in ("first", "next"):
             self._repository = site.push(f"{layout}:{tag}", f"snapfs:{tag}").rpartition(":")[0]
 
-    def install(self) -> None:
+    def install(self, keys: Keys | None) -> None:
+        """Install the chart. With `keys`, the store must be encrypted."""
         kubectl, env = self._cluster.kubectl, self._site.store_env
         kubectl("create", "namespace", "snapfs")
         kubectl("label", "namespace", "snapfs", "pod-security.kubernetes.io/enforce=privileged")
-        keys = [f"--from-literal={name}={env[name]}" for name in _KEYS]
-        kubectl(_IN, "create", "secret", "generic", "store", *keys)
+        credentials = [f"--from-literal={name}={env[name]}" for name in _KEYS]
+        kubectl(_IN, "create", "secret", "generic", "store", *credentials)
+        flags = []
+        if keys:
+            self._put_keys(keys.key_file, keys.signing_key)
+            flags += ["--set=encryption.secret=keys", "--set=signing.secret=keys"]
+            flags += [f"--set-file=signing.allowedSigners={keys.allowed_signers}"]
         self._helm(
             "install",
             f"image.repository={self._repository}",
@@ -42,8 +49,19 @@ class Release:
             "env.AWS_EC2_METADATA_DISABLED=true",
             "metrics.enabled=true",
             "settings.log_level=info",
+            flags=flags,
         )
         self.wait()
+
+    def change_keys(self, key: Path, signing_key: Path) -> None:
+        self._put_keys(key, signing_key)
+        # kubelet updates a pod's volumes once a minute, and whenever the pod changes.
+        self._cluster.kubectl(_IN, "annotate", "pods", "--all", "example.test/keys=changed")
+
+    def visible(self) -> str:
+        """Return what can be seen of the chart without the right to read Secrets."""
+        resources = self._cluster.kubectl(_IN, "get", "all,configmaps,events", "--output=yaml")
+        return resources + self.log() + self.doctor()
 
     def upgrade(self, *values: str) -> None:
         self._helm("upgrade", *values, flags=["--reuse-values"])
@@ -71,6 +89,11 @@ class Release:
 
     def metrics(self) -> str:
         return self._cluster.node.get(f"http://127.0.0.1:{METRICS_PORT}/metrics")
+
+    def _put_keys(self, key: Path, signing_key: Path) -> None:
+        items = f"--from-file=key={key}", f"--from-file=signing-key={signing_key}"
+        create = "create", "secret", "generic", "keys", *items, "--dry-run=client", "--output=json"
+        self._cluster.apply(json.loads(self._cluster.kubectl(_IN, *create)))
 
     def _helm(self, verb: str, *values: str, flags=()) -> None:
         chosen = [f"--set={value}" for value in values]

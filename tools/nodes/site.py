@@ -1,5 +1,6 @@
 """A cluster, and what a company has beside one: an S3 server and a registry."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -27,6 +28,13 @@ class Site:
         """Push an OCI layout's image, DIR[:TAG], as NAME:TAG, and return the name that pods use."""
         self._registry.push(layout, name)
         return f"{self.registry_host}/{name}"
+
+    def objects(self) -> Iterator[tuple[str, bytes]]:
+        """Yield the name and the bytes of every object in the store."""
+        bucket = self.store.split("/")[2]
+        for listing in self.s3.client.get_paginator("list_objects_v2").paginate(Bucket=bucket):
+            for name in (item["Key"] for item in listing.get("Contents", ())):
+                yield name, self.s3.client.get_object(Bucket=bucket, Key=name)["Body"].read()
 
     def diagnosis(self) -> str:
         """Return the state of the cluster and the ends of its logs, to explain a failure."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from snapfs import settings
 from snapfs.errors import UsageError
 from snapfs.node.install import files
+from snapfs.node.install.keys import NodeKeys
 from snapfs.node.install.values import InstallValues
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,13 @@ _AUTHORITIES = (
 )
 
 
-def write(values: InstallValues, release: Path, secret: Path | None, runc: str) -> None:
-    """Write the settings, and make `release` the one that new containers use."""
+def write(
+    values: InstallValues, release: Path, secret: Path | None, keys: NodeKeys, runc: str
+) -> dict[str, str]:
+    """Write the settings, and make `release` the one that new containers use.
+
+    Return the variables that the launchers set.
+    """
     etc, programs = Path(values.root, "etc"), Path(values.root, "bin")
     for folder in (etc, programs):
         folder.mkdir(0o700, exist_ok=True)
@@ -42,7 +48,7 @@ def write(values: InstallValues, release: Path, secret: Path | None, runc: str) 
         "SNAPFS_CRIU": f"{release}/bin/criu",
         "SSL_CERT_FILE": next(filter(os.path.exists, _AUTHORITIES), own),
     }
-    chosen = values.settings
+    chosen = values.settings | keys.settings()
     if runc:
         env["SNAPFS_RUNC"] = runc
     copied = copy_secret(secret, etc)
@@ -51,11 +57,17 @@ def write(values: InstallValues, release: Path, secret: Path | None, runc: str) 
         chosen = {"aws_profile": PROFILE} | chosen
     if "ca.crt" in copied:
         env["AWS_CA_BUNDLE"] = f"{etc}/ca.crt"
-    _write_settings(etc / "config.toml", chosen)
-    lines = [f"export {name}={shlex.quote(value)}" for name, value in (env | values.env).items()]
+    text = _checked_settings(etc / "config.new", chosen)
+    # In this order, the settings never name a file that is missing.
+    keys.write()
+    files.write(etc / "config.toml", text)
+    keys.remove_unused()
+    env |= values.env
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
     for name in ("snapfs", "snapfs-runc"):
         script = "\n".join(["#!/bin/sh", *lines, f'exec {release}/bin/{name} "$@"', ""])
         files.write(programs / name, script.encode(), 0o700)
+    return env
 
 
 def copy_secret(secret: Path | None, etc: Path) -> set[str]:
@@ -90,10 +102,9 @@ def _read_secret(secret: Path) -> dict[str, bytes]:
     return found
 
 
-def _write_settings(path: Path, chosen: dict[str, object]) -> None:
-    """Replace the settings only with ones that load, since running pods depend on them."""
+def _checked_settings(draft: Path, chosen: dict[str, object]) -> bytes:
+    """Return the text of a settings file. It must load, since running pods depend on it."""
     data = "".join(f"{files.toml_line(*item)}\n" for item in chosen.items()).encode()
-    draft = path.with_suffix(".new")
     try:
         files.write(draft, data)
         settings.load(config=draft)
@@ -102,4 +113,4 @@ def _write_settings(path: Path, chosen: dict[str, object]) -> None:
         raise UsageError(f"the chart's values give a wrong setting: {cause}") from None
     finally:
         draft.unlink(missing_ok=True)
-    files.write(path, data)
+    return data

@@ -14,9 +14,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from snapfs.errors import SnapfsError
-from snapfs.node.install import daemon, handler, launchers, records, releases
+from snapfs.node.install import daemon, handler, launchers, records, releases, unlock
 from snapfs.node.install.configure import Configuration, RestartError
 from snapfs.node.install.folders import Installation
+from snapfs.node.install.keys import NodeKeys
 from snapfs.node.install.values import InstallValues
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,8 @@ START_SECONDS = 120  # The service may first wait for a store that doesn't answe
 STOP_SECONDS = 20  # The service gives its calls 5 s, and then stops its publisher.
 # A launcher that has just been started may not have reached its release's Python yet.
 PRUNE_SECONDS = 10.0
+# Each try to open the store may run `key_command`, and a KMS charges for that.
+UNLOCK_SECONDS = 10.0
 
 
 class InstallerPod:
@@ -35,6 +38,10 @@ class InstallerPod:
         self._containerd = daemon.find(values.containerd.socket)
         self._snapfs = Path(values.root, "bin/snapfs")
         self._secret = pod_root / values.secret.lstrip("/") if values.secret else None
+        self._keys = NodeKeys(values, pod_root)
+        # What the launchers set, once they have this pod's values. Until then the node keeps its
+        # keys, which belong to the earlier settings.
+        self._variables: dict[str, str] = {}
         # The wrapper inherits containerd's environment, and the service must reach the same store.
         inherited = self._containerd.environ.items()
         self._env = {name: value for name, value in inherited if name.lower().endswith("_proxy")}
@@ -46,6 +53,7 @@ class InstallerPod:
         with self._service() as service:
             if written and self._attempt(self._add_handler):
                 self._until(self._lacks_handler, service)
+                self._until(self._locked, service, UNLOCK_SECONDS)
                 self._ready.touch()
                 log.info("snapfs %s is installed in %s", self._release.name, self._values.root)
             self._keep_pruning(service)
@@ -106,7 +114,7 @@ class InstallerPod:
         installation.create(Path(values.socket).parent, 0o700)
         base = handler.base(self._containerd.dump(), values.containerd.inherit)
         runc = base.get("options", {}).get("BinaryName", "")
-        launchers.write(values, self._release, self._secret, runc)
+        self._variables = launchers.write(values, self._release, self._secret, self._keys, runc)
 
     def _add_handler(self) -> None:
         values, installation = self._values, self._installation
@@ -158,7 +166,10 @@ class InstallerPod:
                 service.kill()
 
     def _until(
-        self, obstacle: Callable[[], str], service: "subprocess.Popen[bytes] | None" = None
+        self,
+        obstacle: Callable[[], str],
+        service: "subprocess.Popen[bytes] | None" = None,
+        seconds: float = POLL_SECONDS,
     ) -> None:
         """Wait until there is no obstacle, and log each new one."""
         while True:
@@ -168,7 +179,11 @@ class InstallerPod:
             except SnapfsError as error:
                 found = str(error)
             self._warn(f"waiting: {found}")
-            self._pause(service)
+            self._pause(service, seconds)
+
+    def _locked(self, key_file: Path | None = None) -> str:
+        other = {"SNAPFS_KEY_FILE": str(key_file)} if key_file else {}
+        return unlock.obstacle(self._env | self._variables | other)
 
     def _lacks_handler(self) -> str:
         if handler.NAME in records.handlers(self._values.containerd.socket):
@@ -207,7 +222,7 @@ class InstallerPod:
     def _pause(
         self, service: "subprocess.Popen[bytes] | None", seconds: float = POLL_SECONDS
     ) -> None:
-        """Wait a moment. Then check the service, and copy the Secret if it has changed."""
+        """Wait a moment. Then check the service, and copy the Secrets that have changed."""
         time.sleep(seconds)
         if service and service.poll() is not None:
             raise SnapfsError(f"`snapfs node` has ended with status {service.returncode}.")
@@ -216,6 +231,8 @@ class InstallerPod:
                 launchers.copy_secret(self._secret, Path(self._values.root, "etc"))
             except (OSError, SnapfsError) as error:
                 self._warn(f"keeping the old credentials: {error}")
+        if self._variables:
+            self._keys.follow(self._locked)
 
 
 def _listens(address: str) -> bool:

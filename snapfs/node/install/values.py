@@ -29,7 +29,12 @@ class InstallValues(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     socket: str = "/run/snapfs/snapshotter.sock"
     env: dict[str, str] = {}
     metrics: str = ""
-    secret: str = ""  # The folder of the pod at which the Secret is mounted.
+    # The pod's folders at which the Secrets are mounted. The first has the store's credentials.
+    secret: str = ""
+    key_secret: str = ""
+    signing_secret: str = ""
+    key_command: str = ""
+    allowed_signers: str = ""  # The text of that file.
     remove: bool = False
     containerd: ContainerdValues = msgspec.field(default_factory=ContainerdValues)
 

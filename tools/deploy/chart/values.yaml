@@ -15,6 +15,17 @@ credentials:
   # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Without one, snapfs uses the node's role.
   secret: ""
 
+# For an encrypted store, set one of these. No key ever belongs in the values.
+encryption:
+  secret: "" # A Secret whose item `key` is a file from `snapfs key new`.
+  command: "" # A shell command that prints the key. It runs on the node, as root.
+
+signing:
+  secret: "" # A Secret whose item `signing-key` is an OpenSSH Ed25519 key. Nodes sign their refs with it.
+  # The text of an allowed signers file. Nodes then use only the refs that its keys have signed.
+  # Only `false` turns that off, so that an empty file can't do it by accident.
+  allowedSigners: false
+
 cache:
   folder: /var/cache/snapfs
   size: 20G

@@ -1,4 +1,4 @@
-{{- $secret := and (not .Values.remove) .Values.credentials.secret }}
+{{- $secrets := include "snapfs.secrets" . | fromYaml }}
 {{- $values := include "snapfs.values" . }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -62,8 +62,8 @@ spec:
           resources: {{ toJson .Values.resources }}
           volumeMounts:
             - {name: values, mountPath: /etc/snapfs-values, readOnly: true}
-            {{- if $secret }}
-            - {name: secret, mountPath: /etc/snapfs-secret, readOnly: true}
+            {{- range $name, $_ := $secrets }}
+            - {name: {{ $name }}, mountPath: /etc/snapfs-{{ $name }}, readOnly: true}
             {{- end }}
       volumes:
         - name: values
@@ -71,7 +71,7 @@ spec:
             items:
               - path: values.json
                 fieldRef: {fieldPath: "metadata.annotations['snapfs.io/values']"}
-        {{- with $secret }}
-        - name: secret
-          secret: {secretName: {{ quote . }}, defaultMode: 256}
+        {{- range $name, $secret := $secrets }}
+        - name: {{ $name }}
+          secret: {secretName: {{ quote $secret }}, defaultMode: 256}
         {{- end }}
