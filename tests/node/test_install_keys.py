@@ -64,7 +64,7 @@ def test_the_values_turn_each_file_on_and_off(node):
         ("key", lambda _: b"\n", "`key` of encryption.secret is empty"),
         ("key", lambda data: data[:-5], "`key` of encryption.secret holds a key that is damaged"),
         ("signing-key", None, "`signing-key` of signing.secret is missing"),
-        ("signing-key", lambda _: b"ssh-ed25519 AAAA", "signing.secret is a public key"),
+        ("signing-key", lambda data: data[:200], "`signing-key` of signing.secret is damaged"),
     ],
 )
 def test_a_bad_item_changes_nothing_in_an_upgrade_or_a_rotation(node, item, damage, cause, caplog):
