@@ -59,14 +59,17 @@ def from_file(path: str, setting: str = "key_file") -> Key:
 def of(settings: Settings) -> Key:
     """Return the key of settings that have one. It is obtained once for each command."""
     keyring = settings.keyring or Keyring()
-    if not keyring.key and settings.key_file:
-        keyring.key = from_file(settings.key_file).secret.hex()
-    elif not keyring.key:
+    if remembered := keyring.key:
+        return Key(bytes.fromhex(remembered))
+    if settings.key_file:
+        key = from_file(settings.key_file)
+    else:
         from snapfs.crypto import command  # It is slow to load.
 
         text = command.output(settings.key_command, settings.retry_deadline)
-        keyring.key = _parse(text, "the output of key_command", LockedError).secret.hex()
-    return Key(bytes.fromhex(keyring.key))
+        key = _parse(text, "the output of key_command", LockedError)
+    keyring.key = key.secret.hex()
+    return key
 
 
 def _parse(text: str, what: str, failure: type[SnapfsError]) -> Key:

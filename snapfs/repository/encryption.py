@@ -151,6 +151,14 @@ class Encryption(NoEncryption):
         return NameCipher(self.master())
 
     def _unlock(self, deadline: float | None) -> bytes:
+        if self._keyring.key:
+            with suppress(LockedError):
+                return self._open_slot(deadline)
+            # A mount or a node runs for long, and its key may have been replaced meanwhile.
+            self._keyring.key = ""
+        return self._open_slot(deadline)
+
+    def _open_slot(self, deadline: float | None) -> bytes:
         from snapfs.crypto import key as user_key
 
         with self._getting_key:

@@ -6,6 +6,8 @@ import shlex
 import pytest
 
 from snapfs import Client, LockedError, NotFoundError, SnapfsError, UsageError, settings
+from snapfs.format.ref import Ref
+from snapfs.repository import Repository
 from snapfs.store import program
 from snapfs.telemetry import logs
 from tests.keyed import new_key
@@ -165,12 +167,18 @@ def test_a_key_in_the_place_of_a_path_or_a_command_is_refused_and_not_repeated(k
 
 
 def test_settings_never_show_a_key(key):
-    from snapfs.repository import Repository
-
     with Repository.open(chosen := settings.load(key_file=key)) as repository:
         master = repository.encryption.grant().hex()
     assert (chosen.keyring.key, *chosen.keyring.masters.values()) == (secret_of(key), master)
     assert secret_of(key) not in repr(chosen) and master not in repr(chosen)
+
+
+def test_a_process_that_holds_a_wrong_key_takes_the_one_that_replaces_it(key, tmp_path):
+    with Repository.open(settings.load(key_file=new_key(tmp_path / "own"))) as repository:
+        with pytest.raises(LockedError):
+            repository.encryption.check()
+        key.replace(tmp_path / "own")
+        assert repository.refs.resolve(Ref("tree"))
 
 
 def test_the_stronger_source_chooses_between_a_file_and_a_command(tmp_path, monkeypatch):
