@@ -1,8 +1,11 @@
-"""The tree in the sample stores beside this file: one store for each version of the format.
+"""The tree in the sample stores beside this file: one for each version and feature of the format.
 
-A store is written once, by the release that introduces its version, and never again:
+A store is written once, by the release that introduces its version or feature, and never again:
 
     python -m tests.stores.sample tests/stores/vN
+
+`v1-encrypted` was written the same way, after `snapfs init`, with `test-only.key` as its key. The
+key in `test-only.allowed_signers` signed its ref, and the private half was then thrown away.
 """
 
 import stat
