@@ -19,6 +19,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          fetch-depth: 0 # Some tests run an earlier release, which they take from the history.
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
