@@ -12,6 +12,9 @@ from snapfs import Client, StoreError, UnavailableError
 from snapfs.format.ref import Ref
 from snapfs.store import retry
 from tests.snapshots import MIB, noise, read, reader, write
+from tests.stores.kinds import encrypted_only, on_both_kinds
+
+encrypted = on_both_kinds()
 
 DATA = noise(MIB)
 
@@ -38,6 +41,7 @@ def test_every_verb_gets_past(fault, where, link, bucket, tmp_path, monkeypatch)
         monkeypatch.setattr(retry, "MIN_TIMEOUT", 0.2)
     (tmp_path / "data").write_bytes(DATA)
     client, mirror = Client(), Client(f"{bucket}-mirror")
+    mirror.init()
     hits = 0
     for verb in (
         lambda: client.publish("a", tmp_path / "data"),
@@ -61,6 +65,15 @@ def test_every_verb_gets_past(fault, where, link, bucket, tmp_path, monkeypatch)
     assert hits >= 2
     assert (done["ok"], done["problems"]) == (True, [])
     assert (tmp_path / "out" / "data").read_bytes() == DATA
+
+
+@encrypted_only
+def test_a_key_slot_that_was_damaged_in_transit_is_fetched_again(link):
+    write("a", {"f": DATA})
+    link.reset()
+    link.inject("flip", 2, path="/keys/")
+    assert read("a", "f", cache_size=0) == DATA
+    assert link.counters().faults == 2
 
 
 def test_a_short_outage_only_delays_a_reader(link):
@@ -95,6 +108,7 @@ def test_a_long_outage_moves_no_name_and_deletes_nothing(link, home, monkeypatch
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_a_copy_whose_source_stalls(number, link, cli, tmp_path, monkeypatch):
     write("a", {"f": DATA})
+    Client(tmp_path).init()
     monkeypatch.setenv("SNAPFS_RETRY_DEADLINE", "1h")
     link.inject("stall", None, method="GET", path="/packs/")
     copying = subprocess.Popen(
@@ -134,6 +148,7 @@ def test_a_refusal_ends_a_command_at_once(link):
 def test_the_commands_from_a_shell(cli, home, tmp_path):
     id = write("a", {"f": DATA})["id"]
     assert cli("tag", "a", "b:1").stdout == f"b:1 {id}\n"
+    cli("init", "--store", tmp_path)
     assert cli.json("copy", "b:1", tmp_path)["id"] == id
     assert cli("rm", "b:1", "--store", tmp_path).stdout == "removed b:1\n"
     done = cli("gc", "--store", tmp_path, "--grace", "0s", "--dry-run")

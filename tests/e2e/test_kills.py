@@ -1,23 +1,37 @@
 """Kills a command at each of its writes to a directory store, and then runs it again."""
 
 import itertools
-import multiprocessing
+import multiprocessing.forkserver
 import shutil
 import signal
 
-from snapfs import Client
+import pytest
+
+from snapfs import Client, settings
 from tests.e2e import dying
 from tests.snapshots import MIB, noise, read, write
+from tests.stores.kinds import on_both_kinds
+
+encrypted = on_both_kinds()
 
 OLD, NEW = noise(MIB, 1), noise(6 * MIB, 2)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fork_server():
+    """Start it before any test sets keys, because every fork gets the server's environment."""
+    crypto = ["snapfs.crypto.cipher", "cryptography.hazmat.primitives.serialization"]
+    multiprocessing.set_forkserver_preload([dying.__name__, *crypto])
+    multiprocessing.forkserver.ensure_running()
 
 
 def kills(home, verb, *arguments, **options):
     """Kill a command just before and just after each write, from the same initial state."""
     forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload([dying.__name__])
     shutil.copytree(home, start := home.with_name(f"{home.name}-start"))
     chosen = {"store": home / "store", "cache": home / "cache", "config": "/dev/null"}
+    for name in ("key_file", "signing_key", "allowed_signers"):
+        chosen[name] = getattr(settings.load(), name)
     for moment in itertools.count():
         process = forks.Process(target=dying.call, args=(moment, chosen, verb, arguments, options))
         process.start()
@@ -53,13 +67,14 @@ def test_a_killed_publish_leaves_a_whole_snapshot_and_its_repeat_reuses_the_rest
 
 def test_a_killed_copy_leaves_a_whole_snapshot_and_its_repeat_reuses_the_rest(home):
     write("a", {"data": OLD})
-    Client().copy("a", mirror := home / "mirror")
+    Client(mirror := home / "mirror").init()
+    Client().copy("a", mirror)
     write("a", {"data": NEW})
     for _ in kills(home, "copy", "a", mirror):
         check_repeat(mirror, lambda: Client().copy("a", mirror))
 
 
-def test_a_killed_gc_loses_nothing_and_the_next_one_finishes(home):
+def test_a_killed_gc_loses_nothing_and_the_next_one_finishes(home, encrypted):
     write("gone", {"data": NEW[:MIB]})
     write("a", {"data": OLD})
     Client().rm("gone")
@@ -70,4 +85,6 @@ def test_a_killed_gc_loses_nothing_and_the_next_one_finishes(home):
         Client().gc(grace=0)
         assert read("a", "data", cache_size=0) == OLD
         left = sorted(p.parent.name for p in (home / "store").rglob("*") if p.is_file())
-        assert left == ["a", "index", "packs", "snapshots"]
+        assert left == sorted(
+            ["a", "index", "packs", "snapshots", *["_snapfs", "keys"] * encrypted]
+        )

@@ -26,12 +26,16 @@ from snapfs import Client, NotFoundError, SnapfsError
 from snapfs.format import keys
 from snapfs.format.ref import Target
 from snapfs.maintenance import collect
-from snapfs.repository import Repository, pins
+from snapfs.repository import Repository, pins, slots
+from snapfs.repository.encryption import Encryption
 from snapfs.repository.pins import Pins
 from snapfs.repository.refs import Refs
 from snapfs.settings import load
 from tests import snapshots
 from tests.maintenance.schedule import Command, Inline, MemoryStore
+from tests.stores.kinds import on_both_kinds
+
+encrypted = on_both_kinds()
 
 # The grace period is in ticks of the store's clock. No command lasts longer than one tick.
 GRACE = 4
@@ -63,6 +67,8 @@ class Fleet(RuleBasedStateMachine):
         self.numbers = itertools.count()
         keys.fresh_name = lambda: f"{next(self.numbers):032x}"
         shutil.rmtree(os.environ["SNAPFS_CACHE"], ignore_errors=True)
+        Client().init()
+        self.permanent = dict(self.store.objects)  # The marker and the key slot, if there is a key.
 
     @initialize(
         tree=trees, kept=st.sampled_from([None, None, 0, 1]), before=st.sampled_from(range(5))
@@ -135,7 +141,7 @@ class Fleet(RuleBasedStateMachine):
         Client().gc(grace=GRACE)
         self.store.clock += GRACE
         Client().gc(grace=GRACE)
-        assert not self.store.objects
+        assert self.store.objects == self.permanent
 
     def start(self, work, pause, allowed=()):
         def run():
@@ -179,23 +185,30 @@ class Fleet(RuleBasedStateMachine):
         for row in range(1, head.entries):
             chunk = head.root.table(row).chunk(0)
             with self.store.stream(keys.PACKS + chunk.pack, chunk.offset, chunk.stored) as stream:
-                files[head.root.entry(row).path.decode()] = chunk.decode(stream.read(chunk.stored))
+                cipher = self.repository.encryption.cipher(keys.PACKS + chunk.pack)
+                encoded = chunk.decrypt(stream.read(chunk.stored), cipher)
+            files[head.root.entry(row).path.decode()] = chunk.decode(encoded)
         return files
 
 
 @pytest.fixture
-def fleet(monkeypatch):
+def fleet(encrypted, monkeypatch):
     stores = {"/source": MemoryStore("/source")}
     monkeypatch.setattr("snapfs.store._directory", stores.get)
     monkeypatch.setattr(keys, "fresh_name", keys.fresh_name)
     monkeypatch.setattr(collect, "SAFE_GRACE", GRACE)
     for module in ("concurrent.futures", "snapfs.publish.chunks", "snapfs.maintenance.copy"):
         monkeypatch.setattr(f"{module}.ThreadPoolExecutor", Inline)
+    # A key slot is read on the command's own thread, where the schedule can pause it. The master
+    # key is fixed, because it decides the hidden names, and so the order of a listing.
+    monkeypatch.setattr(Encryption, "_begun", lambda self, request: request)
+    monkeypatch.setattr(slots, "os", SimpleNamespace(urandom=bytes))
     clock = SimpleNamespace(time=lambda: stores[os.environ["SNAPFS_STORE"]].clock * pins.RENEWAL)
     monkeypatch.setattr(pins, "time", clock)
     monkeypatch.setattr(collect, "time", SimpleNamespace(time=lambda: 0))
     with monkeypatch.context() as patch:
         patch.setenv("SNAPFS_STORE", "/source")
+        assert Client().init()["encrypted"] == encrypted
         ids = [snapshots.write(f"t{n}", tree)["id"] for n, tree in enumerate(TREES)]
     monkeypatch.setattr(Fleet, "stores", stores)
     monkeypatch.setattr(Fleet, "ids", ids)

@@ -8,6 +8,9 @@ from snapfs.format.ref import Ref
 from snapfs.publish import workset
 from snapfs.telemetry import trace
 from tests.snapshots import MIB, flip, noise, read, reader, write
+from tests.stores.kinds import on_both_kinds, plain_only
+
+encrypted = on_both_kinds()
 
 FILES = {"first": noise(MIB, 1), "d/second": noise(MIB, 2), "third": noise(MIB, 3)}
 MANY = {f"{number:04}": b"%d" % number for number in range(2500)}
@@ -74,7 +77,8 @@ def test_damage_to_a_pack_as_a_whole(damage, quick, files, client, objects):
 @pytest.mark.parametrize("kind", ["refs", "snapshots", "packs"])
 def test_damaged_metadata(kind, client, objects):
     write("a", MANY)
-    metadata = next(path for path in objects("packs") if b"2499" not in path.read_bytes()[:20_000])
+    with reader(cache_size=0) as opened:
+        metadata = objects.path / "packs" / opened.open(Ref("a")).head.root.chunk(0).pack
     flip(metadata if kind == "packs" else objects(kind)[0], 40)
     done = client.verify(quick=True)
     assert [each["metadata"] for each in done["damaged"]] == [True]
@@ -133,6 +137,7 @@ def test_an_object_past_its_limit_is_refused_unread(kind, client, objects):
     assert trace.counters()["fetched_bytes"] - before < 100_000
 
 
+@plain_only
 def test_a_wrong_store_is_not_called_whole(cli, bucket, tmp_path):
     for store in (f"{bucket}/typo", tmp_path, tmp_path / "absent"):
         done = cli("verify", "--store", store)

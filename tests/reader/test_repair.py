@@ -14,6 +14,9 @@ from snapfs.reader.whole import read_all
 from snapfs.repository import pins
 from tests.mount.waiting import until
 from tests.snapshots import MIB, noise, reader, write
+from tests.stores.kinds import on_both_kinds
+
+encrypted = on_both_kinds()
 
 DATA = noise(2 * MIB)
 FILES = {"memory/data": DATA, **{f"small/{number}": b"%d" % number for number in range(8)}}
