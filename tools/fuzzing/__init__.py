@@ -21,5 +21,6 @@ class Target(NamedTuple):
 
 
 def targets():
-    modules = (import_module(f"{__name__}.{name}") for name in ("stored", "images", "inputs"))
+    names = "stored", "keys", "images", "inputs"
+    modules = (import_module(f"{__name__}.{name}") for name in names)
     return {name: target for module in modules for name, target in module.TARGETS.items()}

@@ -34,7 +34,16 @@ def fuzz(name, target, seconds):
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     flags = [*LIMITS, f"-max_total_time={seconds}", f"-artifact_prefix={FOLDER / name}/"]
-    atheris.Setup([name, *flags, str(corpus)], lambda data: target(data))
+
+    def run(data):
+        try:
+            target(data)
+        except Exception:
+            # libFuzzer saves the input from an exit handler, which a forked process doesn't run.
+            (FOLDER / name / "finding").write_bytes(data)
+            raise
+
+    atheris.Setup([name, *flags, str(corpus)], run)
     atheris.Fuzz()
 
 

@@ -91,6 +91,7 @@ def main():
     parser.add_argument("--restores", type=int, default=200)
     parser.add_argument("--calling", type=int, default=100, help="restores with memory calls")
     parser.add_argument("--bulk", type=int, default=30, help="large reads by worker processes")
+    parser.add_argument("--encrypt", action="store_true", help="use encrypted, signed stores")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if os.geteuid():
@@ -110,6 +111,8 @@ def main():
         link = stack.enter_context(Link(server.port))
         os.environ.update(server.environment(link.endpoint))
         rig = Rig(folder, server)
+        if args.encrypt:
+            rig.encrypt_and_sign()
         for fault, chance in FAULTS.items():
             link.inject(fault, None, chance=chance)
 

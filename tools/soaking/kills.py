@@ -9,7 +9,10 @@ import time
 from contextlib import closing
 
 from snapfs import Client, NotFoundError, settings
+from snapfs.crypto import key
+from snapfs.format import keys
 from snapfs.format.ref import Ref
+from snapfs.format.slot import MARKER
 from snapfs.reader import Reader
 from snapfs.store import open_store
 from tools.soaking import victim
@@ -86,7 +89,9 @@ class StoreKills:
             # If the link garbled an object's entry in a listing, `gc` would rightly keep it.
             self._rig.snapfs("gc", "--store", store, "--grace", "0", faults=False)
             with closing(open_store(store)) as opened:
-                left = [listed.key for listed in opened.list("")]
+                left = {listed.key for listed in opened.list("")}
+            if (chosen := settings.load(store)).has_key:
+                left -= {MARKER.key, keys.SLOTS + key.of(chosen).id}
             require(not left, f"{store} still holds {left}")
 
 

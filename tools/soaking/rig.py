@@ -20,6 +20,8 @@ SNAPFS = [sys.executable, "-m", "snapfs"]
 HEAP_SERVER = Path(__file__).resolve().parent.parent / "workloads" / "heap_server.py"
 # Several times the retry deadline. Whatever takes longer hangs.
 HANG = 300
+# The stores in the soak's bucket.
+STORES = "main", "mirror", "checkpoints", "replicas", "mounts", "bulk"
 
 
 class Failure(Exception):
@@ -38,6 +40,21 @@ class Rig:
         self.counts = Counter()
         self.failures = []
         self._lock = threading.Lock()
+
+    def encrypt_and_sign(self):
+        """Make every store encrypted, and have every later command sign and check refs."""
+        key, signing, signers = (self.folder / name for name in ("key", "signing-key", "signers"))
+        self.snapfs("key", "new", key)
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", signing], check=True)
+        signers.write_text(f"soak {signing.with_suffix('.pub').read_text()}")
+        os.environ.update(
+            SNAPFS_KEY_FILE=str(key),
+            SNAPFS_SIGNING_KEY=str(signing),
+            SNAPFS_ALLOWED_SIGNERS=str(signers),
+        )
+        for store in STORES:
+            done = self.snapfs("init", "--store", f"{self.bucket}/{store}")
+            self.count("encrypted stores", done["encrypted"])
 
     def count(self, what, more=1):
         with self._lock:
