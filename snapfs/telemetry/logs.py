@@ -10,13 +10,14 @@ import re
 import time
 
 from snapfs.settings import Settings
-from snapfs.text import printable
+from snapfs.text import KEY_PATTERN, printable
 
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 # A shorter value can only be a test server's key, and redacting it would mangle ordinary words.
 _SHORTEST_SECRET = 8
 
 _SECRET_PATTERNS = (
+    KEY_PATTERN,
     r"(://)[^/\s]+(?=@)",  # A URL's user and password.
     r"(https?://[^\s?]*\?)[^\s'\"]+",  # A URL's query, which is where signatures go.
     r"(\b(?:signature|credential|x-amz-security-token)=)[^\s,&'\"]+",
