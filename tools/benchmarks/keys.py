@@ -91,6 +91,7 @@ def rates(lab: FastLab):
             done = trial.snapfs("publish", WEIGHTS, weights.path.parent, *store)
         expect((done["id"], done["new_bytes"]), (lab.published["id"], lab.size))
 
+    results = {}
     try:
         _snapfs(lab, local, "init")
         with server.running("/check") as pid:
@@ -104,7 +105,9 @@ def rates(lab: FastLab):
             "publish": publish,
             "restore a heap and read it": server.restore("heap", "/check"),
         }
-        results = lab.take_turns(_paired(cases, stores))
+        # Each case has its own turns, so that both of its rows run after the same kind of work.
+        for case, work in cases.items():
+            results |= lab.take_turns(_paired({case: work}, stores))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     targets = [
