@@ -36,7 +36,7 @@ def first_answer(lab: LinkLab):
         server.record(ref)
         _copy(lab, ref, stores[KEYED])
         cases[f"restore a {name}"] = server.restore(ref)
-    cases["restore it by its id"] = server.restore(f"{ref}@{id}")
+        cases[f"restore a {name} by its id"] = server.restore(f"{ref}@{id}")
 
     ready = "--ready", server.url("/answer")
     command = sys.executable, WORKLOADS / "heap_server.py", server.port, SMALL_HEAP_MIB
@@ -58,7 +58,7 @@ def first_answer(lab: LinkLab):
             with lab.trial() as trial:
                 trial.env |= settings
                 run(trial, is_restored)
-    cases["`run` it"] = run
+    cases["`run` a 4 MiB heap"] = run
 
     results = lab.race("worker", _paired(cases, stores), lab.runs * MORE_RUNS)
     targets = [
