@@ -53,5 +53,13 @@ class LockedError(StoreError):
     """The key is missing, wrong or out of reach, or a key is set and the store is plain."""
 
 
+class WrongKeyError(LockedError):
+    """The settings don't fit the store: no key for an encrypted one, or a key that isn't its."""
+
+
+class NoStoreError(LockedError):
+    """A key is set, and the store is empty: it has had no `init`, or its disk isn't mounted."""
+
+
 class UnavailableError(StoreError):
     """The store kept failing until the retry deadline. It may work again later."""

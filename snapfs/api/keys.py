@@ -101,7 +101,7 @@ class KeyVerbs(Verbs):
 
     def sign(self, ref: str) -> Signed:
         """Sign what a ref names now. As `name:tag@id`, it is signed only if it names that id."""
-        from snapfs.crypto.signatures import fingerprint
+        from snapfs.crypto.ssh import fingerprint
         from snapfs.format.ref import Ref
         from snapfs.maintenance import names
         from snapfs.repository import Repository

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 from snapfs import settings
 from snapfs.api.base import StrPath, Verbs
-from snapfs.errors import UsageError
+from snapfs.errors import NoStoreError, UsageError, WrongKeyError
 from snapfs.quantities import parse_duration
 from snapfs.results import Progress, Published
 
@@ -219,7 +219,10 @@ class MaintenanceVerbs(Verbs):
                     f"--{side}-key-command for the other, or --{side}-plain if it is not encrypted."
                 )
         with Repository.open(other, writable=True, url=url) as target:
-            done, hot = copy(source, name, target.settings, progress)
+            with _naming_flags("to"):
+                target.encryption.check()
+            with _naming_flags("from"):
+                done, hot = copy(source, name, target.settings, progress)
         return Copied(**done, store=target.url, working_set=hot)
 
     @contextmanager
@@ -236,6 +239,24 @@ class MaintenanceVerbs(Verbs):
         finally:
             repository.close()  # This comes first, so that the pool's requests stop retrying.
             pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _naming_flags(side: str) -> Iterator[None]:
+    """If one side of a copy has the wrong key, advise its flags in place of the settings."""
+    try:
+        yield
+    except (WrongKeyError, NoStoreError) as error:
+        is_new = isinstance(error, NoStoreError) and side == "to"
+        raise type(error)(
+            f"{str(error).partition('. ')[0]}. "
+            + (
+                "Run `snapfs init` there first"
+                if is_new
+                else f"Give its key with --{side}-key-file"
+            )
+            + f", or give --{side}-plain if it is to be plain."
+        ) from None
 
 
 def _side(

@@ -108,7 +108,7 @@ class ReplicaVerbs(Verbs):
         plan = Plan(
             ref=name,
             cwd=working_directory(),
-            inherited_env=environment_without_keys(),
+            inherited_env=environment_without_keys(self._settings.signing_key),
             source=name,
             detach=bool(detach),
             eager=bool(eager),

@@ -22,7 +22,7 @@ from snapfs.cli import (
     trees,
     warm,
 )
-from snapfs.cli.command import Commands, formatter, overrides
+from snapfs.cli.command import Commands, Parser, formatter, overrides
 from snapfs.errors import SnapfsError
 from snapfs.telemetry import logs
 
@@ -42,7 +42,7 @@ GROUPS = [
 
 
 def build_parser(words: Sequence[str] | None = None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="snapfs", description=snapfs.__doc__.splitlines()[0], formatter_class=formatter
     )
     parser.add_argument("--version", action="version", version=f"snapfs {snapfs.__version__}")

@@ -3,10 +3,11 @@
 import argparse
 import os
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NoReturn
 
 from snapfs.api.client import Client
 from snapfs.settings import LOG_FORMATS, LOG_LEVELS
+from snapfs.telemetry import logs
 
 _SETTINGS = (
     "store",
@@ -20,7 +21,12 @@ _SETTINGS = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(logs.redact(message))  # It may quote a key that was given as an argument.
+
+
+class _CommandParser(Parser):
     """A parser that also accepts a flag between two positional arguments, if one is optional."""
 
     _retrying = False
@@ -74,9 +80,9 @@ class Commands:
         return parser
 
 
-def _add_commands(parser: argparse.ArgumentParser) -> "argparse._SubParsersAction[_Parser]":
+def _add_commands(parser: argparse.ArgumentParser) -> "argparse._SubParsersAction[_CommandParser]":
     return parser.add_subparsers(
-        title="commands", metavar="COMMAND", required=True, parser_class=_Parser
+        title="commands", metavar="COMMAND", required=True, parser_class=_CommandParser
     )
 
 

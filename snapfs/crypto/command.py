@@ -1,4 +1,4 @@
-"""Running `key_command`. No message shows the command or its output: either may hold a secret."""
+"""Running `key_command`. No message shows the command or its stdout: either may hold a secret."""
 
 import os
 import subprocess
@@ -40,12 +40,16 @@ def output(command: str, retry_deadline: float | None) -> str:
         raise LockedError(f"can't run key_command: {error.strerror}. {_TRY}") from None
     if status := process.returncode:
         ended = f"failed with status {status}" if status > 0 else f"was killed by signal {-status}"
-        said = printable(" ".join(redact(errors).split())[-SHOWN:])
-        raise LockedError(f"key_command {ended}{f' ({said})' if said else ''}. {_TRY}")
-    return out
+        raise LockedError(f"key_command {ended}{_said(errors)}. {_TRY}")
+    return out.decode(errors="replace")
 
 
-def _read(process: subprocess.Popen[bytes], seconds: float) -> list[str]:
+def _said(errors: bytes) -> str:
+    text = " ".join(redact(errors.decode(errors="replace")).split())
+    return f" ({printable(text[-SHOWN:])})" if text else ""
+
+
+def _read(process: subprocess.Popen[bytes], seconds: float) -> list[bytes]:
     """Wait for the process to end, and return its stdout and its stderr."""
     texts = {pipe.fileno(): b"" for pipe in (process.stdout, process.stderr) if pipe}
     open_pipes, deadline = set(texts), time.monotonic() + seconds
@@ -58,14 +62,15 @@ def _read(process: subprocess.Popen[bytes], seconds: float) -> list[str]:
         has_ended = process.poll() is not None
         ready = syscalls.readable(open_pipes, 0 if has_ended else POLL_SECONDS)
         if has_ended and not ready:
-            return [text.decode(errors="replace") for text in texts.values()]
+            return list(texts.values())
         for fd in ready:
             texts[fd] += (data := os.read(fd, MAX_OUTPUT))
             if not data:
                 open_pipes.remove(fd)
             if len(texts[fd]) > MAX_OUTPUT:
                 raise LockedError("key_command printed over 64 KiB. It must print only the key.")
+    _, errors = texts.values()
     raise LockedError(
-        f"key_command didn't finish in {seconds:g} s. Run it by hand to see why, or wait longer "
-        "with SNAPFS_RETRY_DEADLINE."
+        f"key_command didn't finish in {seconds:g} s{_said(errors)}. Run it by hand to see why, "
+        "or wait longer with SNAPFS_RETRY_DEADLINE."
     )

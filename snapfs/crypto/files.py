@@ -21,7 +21,9 @@ def read(path: str, setting: str, *, is_secret: bool) -> str:
                 raise UsageError(f"{what} is not a regular file. Save the key in one.")
             data = file.read(MAX_SIZE + 1)
     except OSError as error:
-        raise UsageError(f"can't read {what}: {error.strerror}. Check the path.") from None
+        raise UsageError(
+            f"can't read {what}: {error.strerror}. Check the path and its owner."
+        ) from None
     if is_secret and mode & 0o077:
         raise UsageError(
             f"other users have access to {what}: its mode is {stat.S_IMODE(mode):03o}. "

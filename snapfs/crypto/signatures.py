@@ -4,7 +4,6 @@ The signed bytes are those of OpenSSH's SSHSIG, in the namespace `snapfs`. So `s
 can check a ref, and no signature for another purpose, such as a login or a commit, passes for one.
 """
 
-import base64
 import hashlib
 import re
 from contextlib import suppress
@@ -13,13 +12,10 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from msgspec.structs import replace
 
-from snapfs.crypto import files
+from snapfs.crypto import files, ssh
 from snapfs.errors import UsageError
 from snapfs.format.ref import Ref, Target
 from snapfs.text import printable
-
-NAMESPACE = "snapfs"
-KEY_TYPE = "ssh-ed25519"
 
 _MAKE_ONE = "`ssh-keygen -t ed25519 -N '' -f FILE` makes one."
 
@@ -62,23 +58,7 @@ def signer_of(ref: Ref, target: Target) -> bytes | None:
     return None
 
 
-def encoded(public: bytes) -> str:
-    """Return a public key as it stands in a .pub file, after its type."""
-    return base64.b64encode(_strings(KEY_TYPE.encode(), public)).decode()
-
-
-def fingerprint(public: bytes) -> str:
-    """Return what `ssh-keygen -l` shows for a public key."""
-    digest = hashlib.sha256(_strings(KEY_TYPE.encode(), public)).digest()
-    return "SHA256:" + base64.b64encode(digest).decode().rstrip("=")
-
-
 def _signed_bytes(ref: Ref, target: Target) -> bytes:
     message = f"ref {ref.name}:{ref.tag}\nsnapshot {target.id}\ntime {target.created}\n"
     digest = hashlib.sha512(message.encode()).digest()
-    return b"SSHSIG" + _strings(NAMESPACE.encode(), b"", b"sha512", digest)
-
-
-def _strings(*values: bytes) -> bytes:
-    """Encode values as the SSH protocol does."""
-    return b"".join(len(value).to_bytes(4, "big") + value for value in values)
+    return b"SSHSIG" + ssh.strings(ssh.NAMESPACE.encode(), b"", b"sha512", digest)

@@ -1,6 +1,5 @@
 """The file `allowed_signers`, in the format of ssh-keygen(1): `principals [options] type key`."""
 
-import calendar
 import re
 import time
 from fnmatch import fnmatchcase
@@ -8,7 +7,7 @@ from math import inf
 from typing import NamedTuple
 
 from snapfs.crypto import files
-from snapfs.crypto.signatures import KEY_TYPE, NAMESPACE, encoded
+from snapfs.crypto.ssh import KEY_TYPE, NAMESPACE, encoded
 from snapfs.errors import UsageError
 from snapfs.text import printable
 
@@ -37,7 +36,7 @@ class AllowedSigners:
         """Read the file. Certificate authorities and keys of other types allow nothing."""
         text = files.read(path, "allowed_signers", is_secret=False)
         self.signers: list[Signer] = []
-        for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        for number, line in enumerate(map(str.strip, text.split("\n")), 1):
             try:
                 if line and not line.startswith("#") and (signer := _parse(line)):
                     self.signers.append(signer)
@@ -47,13 +46,15 @@ class AllowedSigners:
                     f"A line is like: ci@example.com {KEY_TYPE} AAAAC3Nz..."
                 ) from None
 
+    def valid_keys(self) -> list[str]:
+        """Return the keys that are allowed now."""
+        return sorted({signer.key for signer in self.signers if signer.is_valid()})
+
     def objection(self, public: bytes) -> str | None:
         """Say why a key is not allowed, or return None if it is."""
-        key = encoded(public)
-        lines = [signer for signer in self.signers if signer.key == key]
-        if any(signer.is_valid() for signer in lines):
+        if (key := encoded(public)) in self.valid_keys():
             return None
-        if lines:
+        if any(signer.key == key for signer in self.signers):
             return "is outside the time for which allowed_signers makes it valid"
         return f"allowed_signers doesn't list for the namespace {NAMESPACE}"
 
@@ -89,6 +90,8 @@ def _covers_namespace(patterns: list[str]) -> bool:
 
 
 def _time(text: str) -> float:
+    import calendar  # It is slow to load, and few files have times.
+
     if match := re.fullmatch(r"(?i)(\d{8}|\d{12}|\d{14})(z|utc)?", text):
         try:
             parsed = time.strptime(match[1].ljust(14, "0"), "%Y%m%d%H%M%S")

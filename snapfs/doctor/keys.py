@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from snapfs.crypto import key as store_key
+from snapfs.crypto.signers import AllowedSigners
+from snapfs.crypto.ssh import fingerprint
 from snapfs.doctor.finding import Finding, failure, finding
 from snapfs.errors import CorruptError, NotFoundError, SnapfsError, UnsupportedError
 from snapfs.format.ref import Ref
@@ -20,9 +23,8 @@ def encryption(repository: Repository) -> Finding:
     if not repository.settings.has_key:
         fix = "To encrypt snapshots, run `snapfs init` on a new store with key_file set."
         return finding("encryption", "absent", "the store is plain", fix)
-    from snapfs.crypto import key
-
-    return finding("encryption", "ok", f"the key {key.of(repository.settings).id} opens the store")
+    id = store_key.of(repository.settings).id
+    return finding("encryption", "ok", f"the key {id} opens the store")
 
 
 def signatures(repository: Repository, ref: Ref | None) -> Iterator[Finding]:
@@ -42,18 +44,10 @@ def _signing(repository: Repository) -> Finding:
     if not (settings.signing_key and (key := repository.refs.trust.signing_key())):
         effect = "moves no ref" if settings.allowed_signers else "doesn't sign refs"
         return finding("signing", "absent", f"this worker {effect}", "To sign, set signing_key.")
-    from snapfs.crypto.signatures import fingerprint
-    from snapfs.crypto.signers import AllowedSigners
-
     detail = f"refs are signed by {fingerprint(key.public)}"
-    with suppress(SnapfsError):  # The next check reports that.
-        if settings.allowed_signers and (
-            why := AllowedSigners(settings.allowed_signers).objection(key.public)
-        ):
-            fix = (
-                "This worker will refuse its own snapshots, unless allowed_signers allows the key."
-            )
-            return finding("signing", "warning", f"{detail}, which {why}", fix)
+    if why := repository.refs.trust.objection_to_own(key):
+        fix = "This worker will refuse its own snapshots, unless allowed_signers allows the key."
+        return finding("signing", "warning", f"{detail}, which {why}", fix)
     return finding("signing", "ok", detail)
 
 
@@ -61,9 +55,7 @@ def _signers(repository: Repository, ref: Ref | None) -> Finding:
     if not (path := repository.settings.allowed_signers):
         fix = "To use only signed refs, set allowed_signers."
         return finding("signers", "absent", "whoever can write the store chooses what runs", fix)
-    from snapfs.crypto.signers import AllowedSigners
-
-    if not (count := len({each.key for each in AllowedSigners(path).signers if each.is_valid()})):
+    if not (count := len(AllowedSigners(path).valid_keys())):
         fix = "Add a line like: ci@example.com ssh-ed25519 AAAAC3Nz..."
         detail = f"{path} allows no Ed25519 key now, so every ref is refused"
         return finding("signers", "problem", detail, fix)

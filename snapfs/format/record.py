@@ -5,7 +5,7 @@ from typing import Annotated, Protocol, TypeVar
 import msgspec
 
 from snapfs.chunker.ids import ID_SIZE, Bytes, chunk_id
-from snapfs.errors import CorruptError, LockedError, PlainObjectError, UnsupportedError
+from snapfs.errors import CorruptError, PlainObjectError, UnsupportedError, WrongKeyError
 from snapfs.text import printable
 
 VERSION = 1
@@ -41,8 +41,8 @@ def first_line(kind: str, *features: str) -> bytes:
     return " ".join([f"snapfs {VERSION}", kind, *features]).encode() + b"\n"
 
 
-def serialize(kind: str, body: object, *, encrypted: bool = False) -> bytes:
-    data = first_line(kind, *[ENCRYPTED] * encrypted) + encode(body)
+def serialize(kind: str, body: object, *features: str) -> bytes:
+    data = first_line(kind, *features) + encode(body)
     return data + chunk_id(data)
 
 
@@ -59,7 +59,7 @@ def parse(kind: str, data: bytes, shape: type[T], what: str) -> T:
 def encrypt(serialized: bytes, cipher: ObjectCipher) -> bytes:
     """Wrap a plain record in an encrypted one of the same kind."""
     kind = serialized[: serialized.index(b"\n")].split()[2].decode()
-    return serialize(kind, cipher.encrypt(serialized, kind.encode()), encrypted=True)
+    return serialize(kind, cipher.encrypt(serialized, kind.encode()), ENCRYPTED)
 
 
 def decrypt(data: bytes, cipher: ObjectCipher, what: str) -> bytes:
@@ -103,8 +103,8 @@ def damaged(what: str, why: str) -> CorruptError:
     )
 
 
-def locked(what: str) -> LockedError:
-    return LockedError(f"{what} is encrypted, and no key is set. Set key_file or key_command.")
+def locked(what: str) -> WrongKeyError:
+    return WrongKeyError(f"{what} is encrypted, and no key is set. Set key_file or key_command.")
 
 
 def _unsupported(what: str, need: str) -> UnsupportedError:

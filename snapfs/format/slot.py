@@ -6,9 +6,9 @@ from snapfs.format import record
 from snapfs.format.ref import Ref
 
 # A ref that no command moves or removes. A release that can't decrypt stops at its feature, so that
-# release's `gc` deletes nothing.
+# release's `gc` deletes nothing. It is encrypted, so it also shows which master key is the store's.
 MARKER = Ref("_snapfs", "encrypted")
-MARKER_RECORD = record.serialize("ref", b"", encrypted=True)
+MARKER_RECORD = record.serialize("ref", None)
 
 
 class KeySlot(msgspec.Struct, frozen=True):

@@ -87,14 +87,15 @@ def collect(
         gone = names_below(keys.DAMAGED, marked_damaged) - packs
         _delete(repository, pool, [keys.DAMAGED + pack for pack in gone])
         _restore_heads(repository, marks.spares)
-    plain = _clear_plain_names(repository, cutoff, dry_run)
+    if not dry_run:
+        _clear_plain_names(repository, cutoff)
     unfinished = repository.clear_unfinished(cutoff, dry_run=dry_run)
     merged = segments.merge(
         repository, pool, index, packs - (marks.hot - marks.cold), dry_run=dry_run
     )
     usage = _usage(repository, pool, marks)
     return CollectionResult(
-        removed=[objects[key] for key in sorted(garbage)] + plain,
+        removed=[objects[key] for key in sorted(garbage)],
         kept=[objects[keys.PACKS + pack] for pack in packs],
         waiting=[objects[keys.PACKS + pack] for pack in packs - marks.named],
         dead_bytes=usage.dead_bytes(packs & marks.named, merged.chunks),
@@ -147,12 +148,11 @@ def _delete(repository: Repository, pool: Executor, going: Iterable[str]) -> Non
     list(pool.map(repository.delete, sorted(going)))
 
 
-def _clear_plain_names(repository: Repository, cutoff: float, dry_run: bool) -> list[Listed]:
+def _clear_plain_names(repository: Repository, cutoff: float) -> None:
     """Delete the old heads and working sets that an earlier release put in an encrypted store."""
-    old = [each for each in repository.list_plain_names().values() if each.modified <= cutoff]
-    for listed in () if dry_run else old:
-        repository.delete_plain_name(listed.key)
-    return old
+    for key, listed in repository.list_plain_names().items():
+        if listed.modified <= cutoff:
+            repository.delete_plain_name(key)
 
 
 def _restore_heads(repository: Repository, spares: dict[str, Head]) -> None:

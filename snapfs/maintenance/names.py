@@ -39,7 +39,13 @@ def sign(repository: Repository, ref: Ref) -> str:
             f"{name} names {target.id}, and not {ref.id}, so it was not signed. "
             f"`snapfs tag {ref} {name}` moves it and signs it."
         )
-    repository.refs.point(name, repository.refs.head(target), replace=False)
+    if target.signature and not (ref.id or repository.refs.trust.signer(name, target)):
+        raise SnapfsError(
+            f"{name} has a signature that was made for another name, snapshot or time, so someone "
+            f"has copied or changed it. If you trust what it names, sign {name}@{target.id}."
+        )
+    repository.refs.head(target)  # A ref to a missing or damaged snapshot is not signed.
+    repository.refs.sign(name, target)
     return target.id
 
 

@@ -79,10 +79,15 @@ class Verification:
             self._check_packs(sorted(listed | self._usage.packs.keys()), quick, progress)
             if self._damage or self._usage.unreadable:
                 self._find_affected()
+        if packs.PLAIN in self.problems.values():
+            log.warning(
+                "the store has objects that are not encrypted, as an earlier release writes them. "
+                "Upgrade it, and `snapfs rm` each such ref. `snapfs gc` then deletes the others."
+            )
         try:
             self._mark_damaged()
             if self.problems.get(MARKER.key):
-                self._repository.slots().write_marker()
+                self._repository.slots().restore_marker()
             if whole:
                 only_hot = {pack for hot in self._hot.values() for pack in hot} - self._cold
                 indexed = listed - only_hot
@@ -160,7 +165,7 @@ class Verification:
                 except PlainObjectError:
                     self.problems[key] = packs.PLAIN
 
-        if not repository.encryption.has_marker():
+        if not repository.encryption.is_marker_whole():
             self.problems[MARKER.key] = "the mark of an encrypted store is missing or damaged"
         for id, slot in repository.slots().every().items():
             if not slot:

@@ -26,7 +26,7 @@ from snapfs.errors import (
     UsageError,
 )
 from snapfs.format.head import Head
-from snapfs.format.ref import Ref
+from snapfs.format.ref import Ref, Target
 from snapfs.mount.filesystem import (
     INODE_BITS,
     NODE_BITS,
@@ -77,7 +77,7 @@ class StoreFilesystem(ManyTrees):
 
     def __init__(self, reader: Reader, journal: Journal) -> None:
         super().__init__(reader, journal)
-        self._tags: dict[Ref, int] = {}  # The latest answer for each tag.
+        self._tags: dict[Ref, Target] = {}  # The latest answer for each tag.
         self._used: set[str] = set()  # The snapshots in which a file has been opened.
         self._listings: dict[int, list[tuple[bytes, int]]] = {}
         self._opened: dict[int, Snapshot] = {}  # The snapshot of each open file, by its handle.
@@ -188,17 +188,18 @@ class StoreFilesystem(ManyTrees):
             target = await self._in_thread(
                 resolve, KNOWN_TAG_TIMEOUT if ref in self._tags else None
             )
-            self._tags[ref] = self._inode(f"{ref}@{target.id}")
+            self._tags[ref] = target
         except NotFoundError as error:
             if isinstance(error, UntrustedError):
                 log.warning("%s", error)
             self._tags.pop(ref, None)
             raise
         except (SnapfsError, trio.TooSlowError) as error:
-            if ref not in self._tags:
+            last = self._tags.get(ref)
+            if not last or self._reader.repository.refs.trust.objection(ref, last):
                 raise
             log.warning("%s stays on its last snapshot: %s", ref, str(error) or "the store is slow")
-        return self._tags[ref]
+        return self._inode(f"{ref}@{self._tags[ref].id}")
 
     def _names(self, name: str) -> Sequence[Ref] | None:
         """List all refs or one name's tags. Return None where the store can't be listed."""

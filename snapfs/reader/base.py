@@ -9,7 +9,7 @@ from typing import Self
 from snapfs.cache.disk import DiskCache, object_key
 from snapfs.cache.memory import MemoryCache
 from snapfs.chunker.ids import Bytes
-from snapfs.errors import CorruptError, NotFoundError, SnapfsError, UnavailableError
+from snapfs.errors import CorruptError, NoStoreError, NotFoundError, SnapfsError, UnavailableError
 from snapfs.format import keys, limits
 from snapfs.format.block import MetadataBlock
 from snapfs.format.head import Head
@@ -98,7 +98,7 @@ class BaseReader:
             if not cached:
                 raise
             head = self.repository.refs.head(target)
-        except NotFoundError:
+        except (NotFoundError, NoStoreError):
             with suppress(CorruptError):
                 # A directory store looks empty while its filesystem isn't mounted.
                 if cached and self.repository.is_local:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from snapfs import launcher, protocol
-from snapfs.crypto.secrets import obtain_key
+from snapfs.crypto.secrets import obtain_key, refuse_shared
 from snapfs.errors import FilteredExitError, SnapfsError, StoppedError, UsageError
 from snapfs.replicas import main, messages
 from snapfs.replicas.failures import explained, require_root
@@ -55,6 +55,7 @@ def launch_with(
     plan = request.plan
     _check(plan)
     require_root("starting a replica")
+    refuse_shared(request.settings, (volume.source for volume in plan.volumes))
     if plan.source:
         obtain_key(request.settings)
     with explained():

@@ -10,12 +10,20 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 
-from snapfs.errors import CorruptError, LockedError, NotFoundError
+from snapfs.errors import (
+    CorruptError,
+    LockedError,
+    NoStoreError,
+    NotFoundError,
+    StoreError,
+    UnavailableError,
+    WrongKeyError,
+)
 from snapfs.format import keys, limits, record
 from snapfs.format.slot import MARKER, KeySlot
 from snapfs.repository.checks import retry_if_corrupt
 from snapfs.settings import Keyring, Settings
-from snapfs.store.base import ReadableStore
+from snapfs.store.base import ReadableStore, Store
 
 if TYPE_CHECKING:
     from snapfs.crypto.cipher import Cipher, NameCipher
@@ -29,25 +37,44 @@ HIDDEN = keys.SNAPSHOTS, keys.WORKSETS
 class NoEncryption:
     """The interface, and its meaning for a worker without a key. Safe to use from many threads."""
 
+    is_on = False
     overhead = 0  # How many bytes encryption adds to a chunk.
 
     def __init__(self, store: ReadableStore) -> None:
         self._store = store
 
     def check(self) -> None:
-        """Raise `LockedError` unless the store is of the kind that the settings expect."""
-        if self.has_marker():
+        """Raise `LockedError` unless the store is the one that the settings expect."""
+        try:
+            is_encrypted = self.has_marker()
+        except UnavailableError:
+            raise
+        except StoreError:  # A plain store's policy may allow only some refs to be read.
+            return
+        if is_encrypted:
             raise record.locked(f"the store {self._store.url}")
 
     def has_marker(self) -> bool:
-        def attempt() -> bool:
-            data = self._store.get(MARKER.key, limit=limits.RECORD)
-            return record.is_encrypted(data, MARKER.key)
-
+        """Say whether the store is marked as encrypted. A damaged marker counts."""
         try:
+            return self._read_marker() is not None
+        except CorruptError:
+            return True
+
+    def is_marker_whole(self) -> bool:
+        with suppress(CorruptError):
+            return self._read_marker() is not None
+        return False
+
+    def _read_marker(self) -> bytes | None:
+        def attempt() -> bytes | None:
+            data = self._store.get(MARKER.key, limit=limits.RECORD)
+            # In a plain store, it is a name like any other.
+            return data if record.is_encrypted(data, MARKER.key) else None
+
+        with suppress(NotFoundError):
             return retry_if_corrupt(attempt)
-        except (NotFoundError, CorruptError):  # In a plain store, it is a name like any other.
-            return False
+        return None
 
     def get(self, key: str, deadline: float | None) -> bytes:
         """Fetch a record, and return it as a plain store would hold it."""
@@ -83,6 +110,7 @@ class NoEncryption:
 class Encryption(NoEncryption):
     """The master key is fetched at its first use. A failure to get it is a `StoreError`."""
 
+    is_on = True
     overhead = limits.CIPHER_OVERHEAD
 
     def __init__(self, store: ReadableStore, settings: Settings) -> None:
@@ -92,7 +120,21 @@ class Encryption(NoEncryption):
         self._getting_key = threading.Lock()
 
     def check(self) -> None:
-        self.master()
+        marker = self._begun(self._read_marker)
+        cipher = self.cipher(MARKER.key)
+        try:
+            data = marker()
+        except CorruptError:  # `verify` replaces a marker that is damaged or missing.
+            return
+        try:
+            if data:
+                record.decrypt(data, cipher, MARKER.key)
+        except CorruptError:
+            raise WrongKeyError(
+                f"this key's slot and the marker in {self._store.url} come from different stores. "
+                f"Use a key of this store's own. If this is one, delete {MARKER.key} there, and "
+                "run `snapfs verify`."
+            ) from None
 
     def master(self, deadline: float | None = None) -> bytes:
         # No lock is held during the request, or the threads' deadlines would add up in an outage.
@@ -179,18 +221,34 @@ class Encryption(NoEncryption):
         )
 
     def _no_slot(self, id: str) -> LockedError:
-        url = self._store.url
-        if not self.has_marker():
-            return LockedError(
-                f"a key is set, but the store {url} is not encrypted, so it is refused. For a new "
-                "store, run `snapfs init`. For a plain one, unset key_file and key_command."
+        url, is_marked = self._store.url, self.has_marker()
+        if self._is_empty(keys.SLOTS) and is_marked:
+            return WrongKeyError(
+                f"the encrypted store {url} has no key slot, so no key opens it. Restore "
+                f"{keys.SLOTS} there from a backup. If it has no data yet, run `snapfs init` again."
             )
-        is_web = url.startswith("http")
-        return LockedError(
-            f"the key {id} doesn't open the store {url}"
-            + (f", or its server doesn't pass on {keys.SLOTS}" if is_web else "")
-            + ". Use one that does, with which `snapfs key add` can add this one."
+        if is_marked:
+            is_web = not isinstance(self._store, Store)
+            return WrongKeyError(
+                f"the key {id} doesn't open the store {url}"
+                + (f", or its server doesn't pass on {keys.SLOTS}" if is_web else "")
+                + ". Use one that does, with which `snapfs key add` can add this one."
+            )
+        if self._is_empty(keys.REFS):
+            return NoStoreError(
+                f"a key is set, but there is no encrypted store at {url}. Check --store, and that "
+                "its disk is mounted. For a new store, run `snapfs init`."
+            )
+        return WrongKeyError(
+            f"a key is set, but the store {url} is not encrypted, so it is refused. If it is meant "
+            "to be plain, unset key_file and key_command."
         )
+
+    def _is_empty(self, prefix: str) -> bool:
+        """Say whether a prefix is known to be empty. Not every store can be listed."""
+        with suppress(StoreError):
+            return isinstance(self._store, Store) and not any(self._store.list(prefix))
+        return False
 
     def _begun(self, request: Callable[[], T]) -> Callable[[], T]:
         """Send a request on a thread, and return a function that waits for its result."""

@@ -1,5 +1,6 @@
 """Reading, moving and removing refs."""
 
+import logging
 import time
 from contextlib import suppress
 
@@ -7,6 +8,7 @@ from snapfs.errors import (
     CorruptError,
     NotFoundError,
     ReadOnlyError,
+    SnapfsError,
     UnsupportedError,
     UntrustedError,
     UsageError,
@@ -15,13 +17,15 @@ from snapfs.format import keys
 from snapfs.format.head import Head
 from snapfs.format.ref import Ref, Target
 from snapfs.format.slot import MARKER
-from snapfs.repository.encryption import Encryption, NoEncryption
+from snapfs.repository.encryption import NoEncryption
 from snapfs.repository.packs import Packs
 from snapfs.repository.pins import Pins, keys_of
 from snapfs.repository.records import CONNECTIONS, Records
 from snapfs.repository.trust import RefTrust
 from snapfs.store import require_writable
 from snapfs.store.base import ReadableStore, Store
+
+log = logging.getLogger(__name__)
 
 # A ref has fewer bytes than this, unless it holds a spare copy of its head. Encryption adds more.
 _BARE_REF, _BARE_ENCRYPTED_REF = 220, 305
@@ -38,7 +42,6 @@ class Refs:
         trust: RefTrust,
     ) -> None:
         self._encryption, self.trust = encryption, trust
-        self._is_encrypted = isinstance(encryption, Encryption)
         self._store, self._records, self._packs, self._pins = store, records, packs, pins
 
     def names(self, name: str | None = None) -> list[Ref]:
@@ -49,7 +52,7 @@ class Refs:
             )
         listed = self._store.list(f"{keys.REFS}{name}/" if name else keys.REFS)
         found = sorted(ref for item in listed if (ref := Ref.from_key(item.key)))
-        return [ref for ref in found if not (self._is_encrypted and ref == MARKER)]
+        return [ref for ref in found if not (self._encryption.is_on and ref == MARKER)]
 
     def resolve(self, ref: Ref) -> Target:
         """Return what a ref points at, if this worker may use it. An id takes no request."""
@@ -86,8 +89,12 @@ class Refs:
 
     def require_movable(self) -> None:
         """Raise now what `point` would raise for this worker's keys, before any work is done."""
-        self.trust.signing_key()
+        key = self.trust.signing_key()
         self._encryption.check()
+        if key and self.trust.objection_to_own(key):
+            log.warning(
+                "allowed_signers doesn't allow signing_key, so this worker refuses what it signs."
+            )
 
     def point(
         self, ref: Ref, new: Head, *, replace: bool = True, signed: Target | None = None
@@ -124,6 +131,15 @@ class Refs:
             target = Target(target.digest, signed.created, spare, signed.signature)
         return sent + self._records.write(ref.key, target.serialize(), mutable=True)
 
+    def sign(self, ref: Ref, target: Target) -> None:
+        """Sign a ref, unless it has moved since it was seen to have this target."""
+        key = self.trust.signing_key()
+        assert key
+        if (now := self.read(ref)).id != target.id:
+            raise SnapfsError(f"{ref} has just moved to {now.id}, so it was not signed. Try again.")
+        signed = key.sign(ref, Target(now.digest, int(time.time()), now.spare))
+        self._records.write(ref.key, signed.serialize(), mutable=True)
+
     def remove(self, ref: Ref) -> None:
         """Delete a ref, even a damaged one, and pin what it named."""
         self._refuse_marker(ref)
@@ -135,7 +151,7 @@ class Refs:
         require_writable(self._store).delete(ref.key)
 
     def _refuse_marker(self, ref: Ref) -> None:
-        if self._is_encrypted and ref == MARKER:
+        if self._encryption.is_on and ref == MARKER:
             raise UsageError(
                 f"{ref} marks the store as encrypted, and is permanent. Use another name."
             )
@@ -163,7 +179,7 @@ class Refs:
 
     def _find_spare(self, target: Target) -> bytes:
         """Search the refs for a head that a collection deleted just as it was published again."""
-        bare = _BARE_ENCRYPTED_REF if self._is_encrypted else _BARE_REF
+        bare = _BARE_ENCRYPTED_REF if self._encryption.is_on else _BARE_REF
         with suppress(ReadOnlyError):
             for listed in require_writable(self._store).list(keys.REFS):
                 with suppress(NotFoundError, CorruptError, UnsupportedError):

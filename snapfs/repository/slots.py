@@ -47,15 +47,16 @@ class KeySlots:
             return None
         with self._claimed() as confirm:
             self._require_new()
+            confirm()
             # The marker comes first. Until a slot follows, nothing can be published, and `init` can
             # run again.
-            self.write_marker()
+            self._write_marker(master := os.urandom(user_key.SIZE))
             confirm()
-            self._write(key, os.urandom(user_key.SIZE))
+            self._write(key, master)
         return key
 
-    def write_marker(self) -> None:
-        self._store.put(MARKER.key, [MARKER_RECORD], mutable=True)
+    def restore_marker(self) -> None:
+        self._write_marker(self._master())
 
     def every(self) -> dict[str, KeySlot | None]:
         """Return each key's slot by its id, or None where it is damaged."""
@@ -101,7 +102,12 @@ class KeySlots:
                 f"the store {self._store.url} is not encrypted, so it has no keys. Run "
                 "`snapfs init` with key_file set on a new store, and `snapfs copy` snapshots there."
             )
+        self._encryption.check()
         return self._encryption.master()
+
+    def _write_marker(self, master: bytes) -> None:
+        marker = record.encrypt(MARKER_RECORD, Cipher(master, MARKER.key))
+        self._store.put(MARKER.key, [marker], mutable=True)
 
     def _ids(self) -> list[str]:
         names = (listed.key.removeprefix(keys.SLOTS) for listed in self._store.list(keys.SLOTS))
@@ -121,10 +127,13 @@ class KeySlots:
                 "key open it, run `snapfs key add`."
             )
         if any(listed.key != MARKER.key for prefix in _DATA for listed in self._store.list(prefix)):
-            raise SnapfsError(
-                f"the store {url} already has data, and was left as it is. To encrypt its "
-                "snapshots, run `snapfs init` on a new store, and `snapfs copy` them there."
+            way_out = (
+                f"It is encrypted, and has lost {keys.SLOTS}. Restore that from a backup."
+                if self._encryption.has_marker()
+                else "To encrypt its snapshots, run `snapfs init` on a new store, and "
+                "`snapfs copy` them there."
             )
+            raise SnapfsError(f"the store {url} already has data, and was left as it is. {way_out}")
 
     @contextmanager
     def _claimed(self) -> Iterator[Callable[[], None]]:

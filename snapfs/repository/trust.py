@@ -3,9 +3,10 @@
 Both files are read anew for each ref, so that a long-lived mount follows a change to them.
 """
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from snapfs.errors import ReadOnlyError
+from snapfs.errors import ReadOnlyError, UsageError
 from snapfs.format.ref import Ref, Target
 from snapfs.settings import Settings
 
@@ -37,16 +38,16 @@ class RefTrust:
         """Return the fingerprint of the key that signed a ref, whether or not it is allowed."""
         if not target.signature:
             return None
-        from snapfs.crypto import signatures
+        from snapfs.crypto import signatures, ssh
 
         public = signatures.signer_of(ref, target)
-        return signatures.fingerprint(public) if public else None
+        return ssh.fingerprint(public) if public else None
 
     def objection(self, ref: Ref, target: Target) -> str | None:
         """Say why this worker refuses a ref, or return None if it doesn't."""
         if not self._allowed:
             return None
-        from snapfs.crypto import signatures
+        from snapfs.crypto import signatures, ssh
         from snapfs.crypto.signers import AllowedSigners
 
         allowed = AllowedSigners(self._allowed)
@@ -55,10 +56,19 @@ class RefTrust:
         if not (public := signatures.signer_of(ref, target)):
             return "its signature was made for another name, snapshot or time"
         why = allowed.objection(public)
-        return why and f"it is signed by the key {signatures.fingerprint(public)}, which {why}"
+        return why and f"it is signed by the key {ssh.fingerprint(public)}, which {why}"
+
+    def objection_to_own(self, key: "SigningKey") -> str | None:
+        """Say why this worker refuses the refs that it signs itself, if it does."""
+        from snapfs.crypto.signers import AllowedSigners
+
+        with suppress(UsageError):  # The first use of a ref reports that.
+            if self._allowed:
+                return AllowedSigners(self._allowed).objection(key.public)
+        return None
 
     def may_sign_unasked(self, ref: Ref, target: Target) -> bool:
-        """Say whether a shortcut may sign what a ref names, though nobody has looked at that."""
+        """Say whether snapfs may sign what a ref names anew, though no user has asked for that."""
         if self._allowed or not (key := self.signing_key()):
             return not self.objection(ref, target)
         from snapfs.crypto import signatures

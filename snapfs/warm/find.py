@@ -14,8 +14,10 @@ from snapfs.errors import (
     UnsupportedError,
     UntrustedError,
     UsageError,
+    WrongKeyError,
 )
 from snapfs.format import description, keys
+from snapfs.format.head import Head
 from snapfs.format.ref import Ref
 from snapfs.reader import Reader, Snapshot
 from snapfs.replicas.trust import warning_of_plain_http
@@ -88,7 +90,7 @@ def find(settings: Settings, recipe: Recipe) -> Found:
         try:
             with warning_of_plain_http(reader.repository, recipe.ref):
                 newest = finder.open(recipe.ref)
-        except UsageError:
+        except (UsageError, WrongKeyError):  # Unlike an outage, these don't pass.
             raise
         except SnapfsError as error:
             # A pinned id can't fall back to a cold start, since only its head says what to run.
@@ -150,26 +152,40 @@ class _Finder:
         found = self._settle_rootfs(rootfs)
         if is_new and was_container:
             reason, is_new = f"the container {self._ref} is no longer in the store.", False
-        if not (rootfs or is_new or self._recipe.served):
-            reason += (
-                " The command runs on the host, not in a container. "
-                "To forbid that, give --runtime runc or --rootfs."
-            )
+        if not (rootfs or is_new):
+            reason += self._on_host()
         return self._cold(found, reason, is_new)
 
     def _with_refused_ref(self, error: UntrustedError) -> Found:
         """Start cold as if the ref were missing, but only with code that the caller has named."""
+        head = None
+        with suppress(SnapfsError):  # The head may lie, so it can only prevent a start here.
+            head = self._reader.head(self._reader.repository.refs.read(self._ref))
+        if head:
+            self._refuse_files(head)
         if self._source:
             return self._cold(self._publish(), str(error), is_new=False)
-        is_container = self._rootfs.was_container or self._needs_rootfs()
-        with suppress(SnapfsError):  # The head may lie, but it can only prevent a start here.
-            head = self._reader.head(self._reader.repository.refs.read(self._ref))
-            is_container |= names.rootfs_of(head) is not None
-        if is_container:
+        if not head or names.rootfs_of(head) or self._rootfs.was_container or self._needs_rootfs():
             raise UntrustedError(
                 f"{error} Its root filesystem isn't trusted either, so a cold start needs --rootfs."
             )
-        return self._cold(self._settle_rootfs(None), str(error), is_new=False)
+        return self._cold(self._settle_rootfs(None), f"{error}{self._on_host()}", is_new=False)
+
+    def _on_host(self) -> str:
+        """Return the warning for a cold start when it isn't known that the ref is no container."""
+        if self._recipe.served:
+            return ""
+        return (
+            " The command runs on the host, not in a container. "
+            "To forbid that, give --runtime runc or --rootfs."
+        )
+
+    def _refuse_files(self, head: Head) -> None:
+        if head.kind == "files":
+            raise UsageError(
+                f"{self._ref} holds plain files, which a snapshot would replace. Choose another "
+                "ref, or to run a container from them, publish them with --rootfs."
+            )
 
     def _has_vanished(self) -> bool:
         """Return whether a directory store is gone altogether, as when its disk isn't mounted."""
@@ -179,11 +195,7 @@ class _Finder:
         return not os.path.isdir(f"{repository.url}/{keys.REFS}")
 
     def with_ref(self, newest: Snapshot) -> Found:
-        if newest.head.kind == "files":
-            raise UsageError(
-                f"{self._ref} holds plain files, which a snapshot would replace. Choose another "
-                "ref, or to run a container from them, publish them with --rootfs."
-            )
+        self._refuse_files(newest.head)
         rootfs = names.rootfs_of(newest.head)
         is_current = self._rootfs.is_current(newest)
         if is_current:

@@ -97,9 +97,9 @@ def _beside(ref: Ref, suffix: str) -> Ref:
 
 
 def _held(refs: Refs, ref: Ref) -> Head | None:
-    """Return the head that a ref names, or None if it is missing or can't be read."""
+    """Return the head that a ref names, or None if it is missing, unreadable or untrusted."""
     with suppress(NotFoundError, CorruptError, UnsupportedError):
-        head = refs.head(refs.resolve(ref))
-        description.of(head)
-        return head
+        if refs.trust.may_sign_unasked(ref, target := refs.read(ref)):
+            description.of(head := refs.head(target))
+            return head
     return None

@@ -55,6 +55,7 @@ class Recipe(NamedTuple):
     clean_env: bool = False
     restore_only: bool = False
     exclude: Sequence[str] = ()  # What a process's snapshot must not carry.
+    signing_key: str = ""  # The worker's own, which the workload must not inherit.
     is_unconfined: bool = False  # Whether a cold start may use what CRIU can't dump.
     profile: Json | None = None  # A container's seccomp profile, in OCI's format.
     # The error to raise if the ref turns out not to be a container.
@@ -64,7 +65,7 @@ class Recipe(NamedTuple):
 
     def inherited_env(self) -> dict[str, str]:
         """Return the environment variables that a cold start on the host inherits."""
-        variables = environment_without_keys().items()
+        variables = environment_without_keys(self.signing_key).items()
         return {k: v for k, v in variables if not self.clean_env or k in KEPT_VARIABLES}
 
     def may_start_cold(self, rootfs: str | None) -> bool:

@@ -11,7 +11,6 @@ from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from snapfs.crypto import files
 from snapfs.errors import SnapfsError
 from snapfs.format import description
 from snapfs.format.ref import Ref
@@ -96,9 +95,9 @@ class RefRootfs:
         if self._source.remote:  # Its origin may be unknown so far, or only the one from last time.
             self._origin = self._source.origin()
         with Writer(settings) as writer:
-            tree_of_files, image = self._source.load(writer)
+            files, image = self._source.load(writer)
             name = self._ref._replace(id=None)
-            whole = tree.merge({b"rootfs": tree_of_files})
+            whole = tree.merge({b"rootfs": files})
             described = description.to_json(Description(image=image))
             return tree.publish_tree(writer, name, whole, described)["id"]
 
@@ -126,7 +125,9 @@ class RefRootfs:
 
 
 def _signers(settings: Settings) -> list[str]:
-    """Return a hash of `allowed_signers`, or nothing if that isn't set."""
+    """Return a hash of the keys that are allowed now, or nothing if all refs are."""
     if not (path := settings.allowed_signers):
         return []
-    return [identify(files.read(path, "allowed_signers", is_secret=False))]
+    from snapfs.crypto.signers import AllowedSigners
+
+    return [identify(AllowedSigners(path).valid_keys())]

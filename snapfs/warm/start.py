@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
+from snapfs.crypto.secrets import refuse_shared
 from snapfs.errors import NotFoundError, SnapfsError, StoppedError, UsageError
 from snapfs.reader import Reader
 from snapfs.replicas.failures import explained, require_root
@@ -48,7 +49,8 @@ def start(
     require_trust(settings, recipe.ref)
     began = time.monotonic()
     with explained():
-        recipe, found = _find(settings, recipe._replace(exclude=settings.exclude))
+        recipe = recipe._replace(exclude=settings.exclude, signing_key=settings.signing_key)
+        recipe, found = _find(settings, recipe)
     lookup = time.monotonic() - began
     plan = Plan(
         ref=str(recipe.ref),
@@ -91,7 +93,7 @@ def _find(settings: Settings, recipe: Recipe) -> tuple[Recipe, Found]:
     if not found.rootfs and recipe.host_refusal:
         raise recipe.host_refusal
     if found.rootfs and recipe.contained:
-        recipe = recipe.contained
+        recipe = recipe.contained._replace(signing_key=recipe.signing_key)
         served.refuse_own_folders(recipe, settings)
         if recipe.ref.id:  # Only this form has the volumes, which a pinned id is checked against.
             found = find(settings, recipe)
@@ -138,6 +140,8 @@ def _start_cold(
     log.log(
         logging.WARNING if found.is_surprise else logging.INFO, "starting cold: %s", found.reason
     )
+    # The launch checks this too, but the settings for a scratch store name no keys.
+    refuse_shared(settings, (volume.source for volume in plan.volumes))
     if found.store != settings.store:
         settings = settings.for_scratch_store(found.store)
     plan = replace(plan, command=[*recipe.command])

@@ -139,7 +139,7 @@ BAD_COMMANDS = {
     "holds no key": "echo hello",
     "cut short": "head -c 80 {}",
     "over 64 KiB": "yes",
-    "didn't finish in 0.2 s": "sleep 60",
+    r"didn't finish in 0.2 s \(waiting\)": "echo waiting >&2; sleep 60",
     "didn't finish": "exec sleep 60 >&- 2>&-",
 }
 
@@ -160,7 +160,7 @@ def test_a_key_in_the_place_of_a_path_or_a_command_is_refused_and_not_repeated(k
     for name, value in (("KEY_FILE", line), ("KEY_COMMAND", f"echo {line}")):
         message = cli.fails("ls", status=2, env={f"SNAPFS_{name}": value})
         assert name in message and secret_of(key) not in message
-    for command in ("add", "remove"):
+    for command in ("add", "remove", "list"):
         message = cli.fails("key", command, line, status=2, env={"SNAPFS_KEY_FILE": str(key)})
         assert secret_of(key) not in message
     assert logs.redact(f"a {line} b") == "a snapfs-key-*** b"

@@ -11,6 +11,7 @@ from snapfs import (
     Client,
     CorruptError,
     NotFoundError,
+    SnapfsError,
     StoreError,
     UntrustedError,
     UsageError,
@@ -22,7 +23,9 @@ from snapfs.oci.unchanged import republish
 from snapfs.publish import tree as trees
 from snapfs.publish.writer import Writer
 from snapfs.repository import Repository
+from snapfs.repository.refs import Refs
 from tests.keyed import new_key, new_signing_key, protect, signer_line
+from tests.mount.waiting import until
 
 
 @pytest.fixture
@@ -97,6 +100,30 @@ def test_a_signature_holds_for_one_name_tag_id_and_time(signer, checker, tree, h
         (refs / path).write_bytes(forged.serialize())
         with pytest.raises(UntrustedError, match="made for another name"):
             checker.inspect(path.replace("/", ":"))
+    with pytest.raises(SnapfsError, match="copied or changed"):
+        signer.sign("tree:v2")
+    signer.sign(f"tree:v2@{target.id}")
+    assert checker.inspect("tree:v2")
+
+
+def test_sign_does_not_undo_a_publish(signer, tree, monkeypatch):
+    Client().publish("tree", tree)
+    (tree / "file").write_text("newer")
+    head, newer = Refs.head, []
+
+    def publish_first(*arguments):
+        newer.append(Client().publish("tree", tree)["id"])
+        return head(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(SnapfsError, match="has just moved"):
+        patch.setattr(Refs, "head", publish_first)
+        signer.sign("tree")
+    assert [row["id"] for row in signer.ls()] == newer
+
+
+def test_a_signer_that_refuses_its_own_refs_is_warned(allowed, tree, tmp_path, caplog):
+    Client(signing_key=new_signing_key(tmp_path / "k"), allowed_signers=allowed).publish("a", tree)
+    assert "refuses what it signs" in caplog.text
 
 
 def test_in_an_encrypted_store_a_ref_under_another_name_is_damage(
@@ -155,7 +182,9 @@ def test_a_collection_keeps_what_a_refused_ref_names(checker, tree, tmp_path):
     assert checker.gc(grace=0)["packs"] == 1
 
 
-def test_a_mount_of_the_store_follows_a_change_of_signers(signer, checker, allowed, tree, tmp_path):
+def test_a_mount_of_the_store_follows_a_change_of_signers(
+    signer, checker, allowed, tree, tmp_path, home
+):
     signer.publish("tree:signed", tree)
     Client().publish("tree:unsigned", tree)
     (path := tmp_path / "mount").mkdir()
@@ -167,6 +196,9 @@ def test_a_mount_of_the_store_follows_a_change_of_signers(signer, checker, allow
             assert "tree:unsigned is refused" in file.read()
         allowed.write_text("")
         assert os.listdir(path / "tree") == []
+        # Nor does the last answer stand in for a ref that can't be read.
+        (home / "store/refs/tree/signed").write_bytes(b"damage")
+        until(lambda: not os.path.exists(path / "tree/signed"))
     finally:
         checker.unmount(path)
 
@@ -200,7 +232,7 @@ def test_options_mean_what_they_mean_to_ssh_keygen(options, signer, checker, key
 def test_a_file_of_signers_works_as_people_save_it(signer, checker, key, allowed, tree, tmp_path):
     signer.publish("tree", tree)
     others = [new_signing_key(tmp_path / "other"), new_signing_key(tmp_path / "ec", "-t", "ecdsa")]
-    allowed.write_text("".join(map(signer_line, others)))
+    allowed.write_text("".join(map(signer_line, others)) + f"# off:\u2028{signer_line(key)}")
     with pytest.raises(UntrustedError, match=r"key SHA256:\S+, which allowed_signers doesn't list"):
         checker.inspect("tree")
     own = signer_line(key).replace("ci@example.com", '"Build server"\t').strip()

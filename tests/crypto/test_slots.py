@@ -152,9 +152,39 @@ def test_the_marker_is_hidden_and_permanent(monkeypatch, tmp_path, tree, home):
             call(name)
     client.gc(grace=0)
     assert path.read_bytes() == marker
+    path.write_bytes(marker[:-1])
+    with monkeypatch.context() as patch, pytest.raises(LockedError, match="no key is set"):
+        patch.delenv("SNAPFS_KEY_FILE")
+        Client().rm("other")
     path.unlink()
     assert [problem["key"] for problem in client.verify()["problems"]] == ["refs/_snapfs/encrypted"]
-    assert path.read_bytes() == marker
+    assert path.exists() and client.verify()["problems"] == []
+
+
+def test_the_slot_of_another_store_changes_nothing(keys, tree, home, objects):
+    Client(key_file=keys[0]).init()
+    Client(home / "other", key_file=keys[1]).init()
+    shutil.copytree(home / "other/keys", home / "store/keys", dirs_exist_ok=True)
+    client, before = Client(key_file=keys[1]), objects()
+    for call in (lambda: client.publish("a", tree), lambda: client.key_remove(id_of(keys[0]))):
+        with pytest.raises(LockedError, match="different stores"):
+            call()
+    assert objects() == before
+
+
+def test_a_store_that_has_lost_its_slots_or_its_disk_says_so(monkeypatch, tmp_path, tree, home):
+    protect(monkeypatch, tmp_path, sign=False)
+    client = Client()
+    id = client.publish("tree", tree)["id"]
+    client.prefetch("tree")
+    shutil.rmtree(home / "store/keys")
+    for call in (client.ls, client.init):
+        with pytest.raises(SnapfsError, match="from a backup"):
+            call()
+    shutil.rmtree(home / "store")
+    with pytest.raises(LockedError, match="its disk is mounted"):
+        client.ls()
+    assert client.extract(f"tree@{id}", tmp_path / "out")["id"] == id
 
 
 def test_in_a_plain_store_the_markers_name_is_like_any_other(tree):
@@ -173,18 +203,18 @@ def test_a_copy_keeps_the_id_and_needs_a_key_or_a_flag_for_each_side(cli, keys, 
     Client(second, key_file=keys[1]).init()
     own = {"SNAPFS_KEY_FILE": str(keys[0])}
 
-    assert "no key is set" in cli.fails("copy", "tree", first)
+    assert "--to-key-file" in cli.fails("copy", "tree", first)
     assert "--from-plain" in cli.fails("copy", "tree", first, "--to-key-file", keys[0], status=2)
-    assert "not encrypted" in cli.fails("copy", "tree", first, env=own)
+    assert "--from-plain" in cli.fails("copy", "tree", first, env=own)
     assert cli.json("copy", "tree", first, "--from-plain", env=own)["id"] == id
 
-    assert "doesn't open" in cli.fails("copy", "tree", second, "--store", first, env=own)
+    assert "--to-key-file" in cli.fails("copy", "tree", second, "--store", first, env=own)
     flags = "--store", first, f"--to-key-command=cat {keys[1]}"
     assert cli.json("copy", "tree", second, *flags, env=own)["id"] == id
 
     flags = "--store", second, "--from-key-file", keys[1]
     assert "--to-plain" in cli.fails("copy", "tree", plain, *flags, status=2)
-    assert "not encrypted" in cli.fails("copy", "tree", plain, *flags, env=own)
+    assert "--to-plain" in cli.fails("copy", "tree", plain, *flags, env=own)
     assert not plain.exists()
     assert cli.json("copy", "tree", plain, *flags, "--to-plain")["id"] == id
     Client(plain, tmp_path / "empty").extract(f"tree@{id}", tmp_path / "out")

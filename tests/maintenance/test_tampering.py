@@ -12,7 +12,7 @@ from snapfs.crypto import key as user_key
 from snapfs.format import keys, record
 from snapfs.format.pack import PackBuilder
 from snapfs.format.ref import Ref
-from snapfs.format.slot import MARKER, MARKER_RECORD, KeySlot
+from snapfs.format.slot import MARKER, KeySlot
 from snapfs.publish import workset
 from snapfs.repository import Repository
 from tests import keyed
@@ -209,9 +209,8 @@ def test_a_key_slot_opens_nothing_and_another_key_repairs_it(store, change, home
 def test_the_marker_is_never_needed_for_a_read_and_verify_restores_it(store, change, how):
     key = change("marker")
     assert read("a", "data") == DATA["a"]
-    assert [row["name"] for row in Client().ls()] == list(DATA)
-    # Only its first line has a meaning, so any whole record with that line serves as the marker.
-    is_lost = how in ("flipped", "plain")
-    assert problems() == ({key} if is_lost else set())
-    assert (store.path("marker").read_bytes() == MARKER_RECORD) == is_lost
-    assert store.repository.encryption.has_marker()
+    if how not in ("flipped", "plain"):  # It is whole, so it may be another store's.
+        with pytest.raises(LockedError, match=f"delete {key}"):
+            problems()
+        store.path("marker").unlink()
+    assert problems() == {key} and problems() == set()

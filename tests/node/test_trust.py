@@ -1,6 +1,5 @@
 """A node with keys uses only the pods' snapshots and the images that an allowed key has signed."""
 
-
 import snapfs
 from tests.keyed import protect
 from tests.node.lazy import IDLE, LazyNode, registry_of_images

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from snapfs.chunker.ids import chunk_id
-from snapfs.crypto import key, signatures
+from snapfs.crypto import key, signatures, ssh
 from snapfs.crypto.cipher import Cipher, NameCipher
 from snapfs.crypto.signers import AllowedSigners
 from snapfs.errors import LockedError, UsageError
@@ -22,7 +22,7 @@ from snapfs.format.ref import Target as RefTarget
 from snapfs.format.slot import KeySlot
 from snapfs.repository.encryption import Encryption
 from snapfs.restore.linux import syscalls
-from snapfs.settings import Keyring, Settings
+from snapfs.settings import Settings
 from tools.fuzzing import Target
 from tools.fuzzing.stored import CUT, REFUSALS, body_of, serialize
 
@@ -59,15 +59,10 @@ def allowed_signers(data):
             assert PUBLIC in data
 
 
-def encryption(stored):
-    """Return the encryption of a store that answers every request with these bytes."""
-    store = SimpleNamespace(url="store", local=True, get=lambda *_, **__: stored)
-    keyring = Keyring(KEY.secret.hex())
-    return Encryption(store, Settings("store", "", 0, "", key_file="key", keyring=keyring))
-
-
 def key_slot(data):
-    assert encryption(serialize("key", data)).master() == MASTER
+    store = SimpleNamespace(url="store", local=True, get=lambda *_, **__: serialize("key", data))
+    with private_file(KEY.line.encode()) as path:
+        assert Encryption(store, Settings("store", "", 0, "", key_file=path)).master() == MASTER
 
 
 def encrypted_record(data):
@@ -87,7 +82,7 @@ def signature(data):
 
 
 SIGNER = signing_key(PRIVATE_KEY)
-PUBLIC = signatures.encoded(SIGNER.public).encode()
+PUBLIC = ssh.encoded(SIGNER.public).encode()
 _SIGNED = SIGNER.sign(Ref("a", "b"), RefTarget(bytes.fromhex(ID), 1))
 _WRAPPED = bytes(Cipher(KEY.secret, SLOT).encrypt(MASTER, b""))
 _SLOT = KeySlot(_WRAPPED, 1, bytes(Cipher(MASTER, SLOT).encrypt(b"", _WRAPPED)))

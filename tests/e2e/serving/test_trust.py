@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import snapfs
-from tests.keyed import new_signing_key, protect, signer_line, signing_variables
+from tests.keyed import new_key, new_signing_key, protect, signer_line, signing_variables
 from tests.ports import free_port
 from tests.restore.runtimes.rootfs import make_rootfs
 from tools import nginx
@@ -42,12 +42,13 @@ def test_a_model_is_restored_from_an_encrypted_store_and_never_sees_a_key(
     monkeypatch.delenv("SNAPFS_KEY_FILE")
     monkeypatch.setenv("SNAPFS_KEY_COMMAND", f"echo >>{tmp_path}/runs; printenv FROM_VAULT")
     monkeypatch.setenv("FROM_VAULT", line)
+    monkeypatch.setenv("FROM_CI", (tmp_path / "signing-key").read_text())
     monkeypatch.setenv("SNAPFS_LOG_LEVEL", "debug")
     monkeypatch.setenv("SNAPFS_CACHE_SIZE", "0")
     cold, restored = serve("model.py:Model"), serve("model.py:Model")
     assert (cold["restored"], restored["restored"]) == (False, True)
     assert (tmp_path / "runs").read_text() == "\n\n"
-    hidden = {"FROM_VAULT", "SNAPFS_KEY_COMMAND", "SNAPFS_SIGNING_KEY"}
+    hidden = {"FROM_VAULT", "FROM_CI", "SNAPFS_KEY_COMMAND", "SNAPFS_SIGNING_KEY"}
     assert not hidden & {*cold.call("variables"), *restored.call("variables")}
 
     cli("extract", "model", tmp_path / "out")
@@ -97,6 +98,26 @@ def test_a_refused_process_starts_cold_and_only_a_signer_replaces_it(cli, both, 
     assert cli.json("run", "nap", *NAP, env=checker)["id"] == own["id"]
 
 
+def test_a_signer_signs_no_planted_snapshot_on_the_side_and_replaces_no_files(cli, both, tmp_path):
+    planted = cli.json("run", "nap", *NAP)["id"]
+    cli("run", "nap", *NAP, "1", env={"SNAPFS_SIGNING_KEY": both["SNAPFS_SIGNING_KEY"]})
+    assert planted not in [row["id"] for row in cli.json("ls")]
+    snapfs.Client().publish("files", tmp_path / "allowed-signers")
+    assert "holds plain files" in cli.fails("run", "files", *NAP, env=both, status=2)
+
+
+def test_nothing_starts_with_the_wrong_key_or_with_a_key_in_a_volume(cli, tmp_path, monkeypatch):
+    protect(monkeypatch, tmp_path)
+    snapfs.Client().publish("web", rootfs=make_rootfs(tmp_path / "root"))
+    command = "--", "echo", "started"
+    for key, message in (("", "no key is set"), (new_key(tmp_path / "wrong"), "doesn't open")):
+        done = cli("run", "web", *command, env={"SNAPFS_KEY_FILE": str(key)}, status=125)
+        assert message in done.stderr and not done.stdout
+    for flags in ([], ["--rootfs=root"]):
+        words = "run", "web", *flags, "--volume=.:/data", *command
+        assert "Move the key" in cli.fails(*words, env={"SNAPFS_SIGNING_KEY": ""}, status=2)
+
+
 def test_a_container_never_starts_from_a_root_filesystem_that_is_not_trusted(
     cli, both, checker, tmp_path, home
 ):
@@ -113,6 +134,10 @@ def test_a_container_never_starts_from_a_root_filesystem_that_is_not_trusted(
     path.write_bytes(b"damage")
     assert not cli("run", "web", *command, env=checker, status=125).stdout
     path.write_bytes(planted)
+    (home / "store/snapshots").rename(home / "heads")
+    new = {name: str(tmp_path / name) for name in ("SNAPFS_STATE", "SNAPFS_CACHE")}
+    assert not cli("run", "web", *command, env=checker | new, status=125).stdout
+    (home / "heads").rename(home / "store/snapshots")
 
     # With a root filesystem from the caller, a checker starts cold and leaves the ref alone.
     done = cli("run", "web", "--rootfs=own", *command, env=checker)
