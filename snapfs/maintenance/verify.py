@@ -165,7 +165,7 @@ class Verification:
                 except PlainObjectError:
                     self.problems[key] = packs.PLAIN
 
-        if not repository.encryption.is_marker_whole():
+        if not repository.slots().is_marker_whole():
             self.problems[MARKER.key] = "the mark of an encrypted store is missing or damaged"
         for id, slot in repository.slots().every().items():
             if not slot:

@@ -4,31 +4,17 @@ The settings decide which of the two a worker uses, and the store has no say. So
 never accepts a plain object, whoever has changed the store.
 """
 
-import threading
-from collections.abc import Callable
-from contextlib import suppress
-from queue import SimpleQueue
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
-from snapfs.errors import (
-    CorruptError,
-    LockedError,
-    NoStoreError,
-    NotFoundError,
-    StoreError,
-    UnavailableError,
-    WrongKeyError,
-)
+from snapfs.errors import StoreError, UnavailableError
 from snapfs.format import keys, limits, record
-from snapfs.format.slot import MARKER, KeySlot
-from snapfs.repository.checks import retry_if_corrupt
-from snapfs.settings import Keyring, Settings
-from snapfs.store.base import ReadableStore, Store
+from snapfs.repository import marker
+from snapfs.repository.unlock import MasterKey, begun
+from snapfs.settings import Settings
+from snapfs.store.base import ReadableStore
 
 if TYPE_CHECKING:
     from snapfs.crypto.cipher import Cipher, NameCipher
-
-T = TypeVar("T")
 
 # The names below these prefixes are snapshots' ids, which are hashes of content.
 HIDDEN = keys.SNAPSHOTS, keys.WORKSETS
@@ -55,26 +41,7 @@ class NoEncryption:
             raise record.locked(f"the store {self._store.url}")
 
     def has_marker(self) -> bool:
-        """Say whether the store is marked as encrypted. A damaged marker counts."""
-        try:
-            return self._read_marker() is not None
-        except CorruptError:
-            return True
-
-    def is_marker_whole(self) -> bool:
-        with suppress(CorruptError):
-            return self._read_marker() is not None
-        return False
-
-    def _read_marker(self) -> bytes | None:
-        def attempt() -> bytes | None:
-            data = self._store.get(MARKER.key, limit=limits.RECORD)
-            # In a plain store, it is a name like any other.
-            return data if record.is_encrypted(data, MARKER.key) else None
-
-        with suppress(NotFoundError):
-            return retry_if_corrupt(attempt)
-        return None
+        return marker.exists(self._store)
 
     def get(self, key: str, deadline: float | None) -> bytes:
         """Fetch a record, and return it as a plain store would hold it."""
@@ -115,40 +82,18 @@ class Encryption(NoEncryption):
 
     def __init__(self, store: ReadableStore, settings: Settings) -> None:
         super().__init__(store)
-        self._keyring = settings.keyring or Keyring()
-        self._settings = settings._replace(keyring=self._keyring)
-        self._getting_key = threading.Lock()
+        self._master = MasterKey(store, settings)
 
     def check(self) -> None:
-        marker = self._begun(self._read_marker)
-        cipher = self.cipher(MARKER.key)
-        try:
-            data = marker()
-        except CorruptError:  # `verify` replaces a marker that is damaged or missing.
-            return
-        try:
-            if data:
-                record.decrypt(data, cipher, MARKER.key)
-        except CorruptError:
-            raise WrongKeyError(
-                f"this key's slot and the marker in {self._store.url} come from different stores. "
-                f"Use a key of this store's own. If this is one, delete {MARKER.key} there, and "
-                "run `snapfs verify`."
-            ) from None
-
-    def master(self, deadline: float | None = None) -> bytes:
-        # No lock is held during the request, or the threads' deadlines would add up in an outage.
-        if self._store.url not in self._keyring.masters:
-            self.adopt(self._unlock(deadline))
-        return bytes.fromhex(self._keyring.masters[self._store.url])
+        self._master.check()
 
     def get(self, key: str, deadline: float | None) -> bytes:
         def fetch() -> bytes:
             return self._store.get(self.stored_key(key), limit=limits.RECORD, deadline=deadline)
 
-        if not (self._store.url in self._keyring.masters or key.startswith(HIDDEN)):
-            fetch = self._begun(fetch)  # A ref and the key slot share one round trip.
-        self.master(deadline)
+        if not (self._master.is_known or key.startswith(HIDDEN)):
+            fetch = begun(self._store, fetch)  # A ref and the key slot share one round trip.
+        self._master.get(deadline)
         return record.decrypt(fetch(), self.cipher(key), key)
 
     def encrypt(self, key: str, serialized: bytes) -> bytes:
@@ -168,107 +113,23 @@ class Encryption(NoEncryption):
     def blind(self, data: bytes) -> bytes:
         from snapfs.crypto.cipher import derive
 
-        return derive(self.master(), "pins") + data
+        return derive(self._master.get(), "pins") + data
 
     def cipher(self, key: str) -> "Cipher":
         from snapfs.crypto.cipher import Cipher
 
-        return Cipher(self.master(), key)
+        return Cipher(self._master.get(), key)
 
     def grant(self) -> bytes:
-        return self.master()
+        return self._master.get()
 
     def adopt(self, master: bytes) -> None:
-        self._keyring.masters[self._store.url] = master.hex()
-
-    def read_slot(self, id: str, deadline: float | None = None) -> KeySlot:
-        key = keys.SLOTS + id
-        return retry_if_corrupt(
-            lambda: KeySlot.parse(self._store.get(key, limit=limits.RECORD, deadline=deadline), key)
-        )
+        self._master.remember(master)
 
     def _names(self) -> "NameCipher":
         from snapfs.crypto.cipher import NameCipher
 
-        return NameCipher(self.master())
-
-    def _unlock(self, deadline: float | None) -> bytes:
-        if self._keyring.key:
-            with suppress(LockedError):
-                return self._open_slot(deadline)
-            # A mount or a node runs for long, and its key may have been replaced meanwhile.
-            self._keyring.key = ""
-        return self._open_slot(deadline)
-
-    def _open_slot(self, deadline: float | None) -> bytes:
-        from snapfs.crypto import key as user_key
-
-        with self._getting_key:
-            key = user_key.of(self._settings)
-        slot = self._begun(lambda: self.read_slot(key.id, deadline))
-        from snapfs.crypto.cipher import Cipher  # It loads while the request is under way.
-
-        url = self._store.url
-        try:
-            with suppress(CorruptError):
-                if master := Cipher(key.secret, keys.SLOTS + key.id).decrypt(slot().master, b""):
-                    return master
-        except NotFoundError:
-            raise self._no_slot(key.id) from None
-        raise LockedError(
-            f"{keys.SLOTS}{key.id} in {url} is damaged, so this key doesn't open the store. "
-            "Restore that object from a backup, or use another key to `snapfs key add` this one."
-        )
-
-    def _no_slot(self, id: str) -> LockedError:
-        url, is_marked = self._store.url, self.has_marker()
-        if self._is_empty(keys.SLOTS) and is_marked:
-            return WrongKeyError(
-                f"the encrypted store {url} has no key slot, so no key opens it. Restore "
-                f"{keys.SLOTS} there from a backup. If it has no data yet, run `snapfs init` again."
-            )
-        if is_marked:
-            is_web = not isinstance(self._store, Store)
-            return WrongKeyError(
-                f"the key {id} doesn't open the store {url}"
-                + (f", or its server doesn't pass on {keys.SLOTS}" if is_web else "")
-                + ". Use one that does, with which `snapfs key add` can add this one."
-            )
-        if self._is_empty(keys.REFS):
-            return NoStoreError(
-                f"a key is set, but there is no encrypted store at {url}. Check --store, and that "
-                "its disk is mounted. For a new store, run `snapfs init`."
-            )
-        return WrongKeyError(
-            f"a key is set, but the store {url} is not encrypted, so it is refused. If it is meant "
-            "to be plain, unset key_file and key_command."
-        )
-
-    def _is_empty(self, prefix: str) -> bool:
-        """Say whether a prefix is known to be empty. Not every store can be listed."""
-        with suppress(StoreError):
-            return isinstance(self._store, Store) and not any(self._store.list(prefix))
-        return False
-
-    def _begun(self, request: Callable[[], T]) -> Callable[[], T]:
-        """Send a request on a thread, and return a function that waits for its result."""
-        if self._store.local:
-            return request
-        outcome: SimpleQueue[tuple[T] | Exception] = SimpleQueue()
-
-        def send() -> None:
-            try:
-                outcome.put((request(),))
-            except Exception as error:
-                outcome.put(error)
-
-        def wait() -> T:
-            if isinstance(result := outcome.get(), Exception):
-                raise result
-            return result[0]
-
-        threading.Thread(target=send, name="unlock", daemon=True).start()
-        return wait
+        return NameCipher(self._master.get())
 
 
 def _split(key: str) -> tuple[str, str]:

@@ -20,7 +20,9 @@ from snapfs.crypto.key import Key
 from snapfs.errors import CorruptError, NotFoundError, SnapfsError, UsageError
 from snapfs.format import keys, record
 from snapfs.format.slot import MARKER, MARKER_RECORD, KeySlot
-from snapfs.repository.encryption import Encryption, NoEncryption
+from snapfs.repository import marker
+from snapfs.repository.encryption import NoEncryption
+from snapfs.repository.unlock import MasterKey
 from snapfs.settings import Settings
 from snapfs.store import require_writable
 from snapfs.store.base import ReadableStore
@@ -36,7 +38,7 @@ _DATA = keys.REFS, keys.SNAPSHOTS, keys.PACKS, keys.WORKSETS, keys.INDEX
 class KeySlots:
     def __init__(self, store: ReadableStore, settings: Settings) -> None:
         self._store, self._settings = require_writable(store), settings
-        self._encryption = Encryption(store, settings)
+        self._master_key = MasterKey(store, settings)
 
     def init(self) -> Key | None:
         """Check that the store is new. If a key is set, make the store encrypted, and return it."""
@@ -55,6 +57,9 @@ class KeySlots:
             self._write(key, master)
         return key
 
+    def is_marker_whole(self) -> bool:
+        return marker.is_whole(self._store)
+
     def restore_marker(self) -> None:
         self._write_marker(self._master())
 
@@ -63,7 +68,7 @@ class KeySlots:
         master, found = self._master(), dict[str, KeySlot | None]()
         for id in self._ids():
             try:
-                slot = self._encryption.read_slot(id)
+                slot = self._master_key.read_slot(id)
                 proof = Cipher(master, keys.SLOTS + id).decrypt(slot.proof, slot.master)
                 found[id] = None if proof is None else slot
             except CorruptError:
@@ -102,12 +107,11 @@ class KeySlots:
                 f"the store {self._store.url} is not encrypted, so it has no keys. Run "
                 "`snapfs init` with key_file set on a new store, and `snapfs copy` snapshots there."
             )
-        self._encryption.check()
-        return self._encryption.master()
+        return self._master_key.check()
 
     def _write_marker(self, master: bytes) -> None:
-        marker = record.encrypt(MARKER_RECORD, Cipher(master, MARKER.key))
-        self._store.put(MARKER.key, [marker], mutable=True)
+        stored = record.encrypt(MARKER_RECORD, Cipher(master, MARKER.key))
+        self._store.put(MARKER.key, [stored], mutable=True)
 
     def _ids(self) -> list[str]:
         names = (listed.key.removeprefix(keys.SLOTS) for listed in self._store.list(keys.SLOTS))
@@ -129,7 +133,7 @@ class KeySlots:
         if any(listed.key != MARKER.key for prefix in _DATA for listed in self._store.list(prefix)):
             way_out = (
                 f"It is encrypted, and has lost {keys.SLOTS}. Restore that from a backup."
-                if self._encryption.has_marker()
+                if marker.exists(self._store)
                 else "To encrypt its snapshots, run `snapfs init` on a new store, and "
                 "`snapfs copy` them there."
             )

@@ -71,7 +71,7 @@ class TwinStore:
             return b"".join(pack.finish())
         if kind == "key":
             slot = KeySlot.parse(self.path(kind).read_bytes(), key)
-            return replace(slot, master=encryption.master()).serialize()
+            return replace(slot, master=encryption.grant()).serialize()
         return record.serialize("ref", b"") if kind == "marker" else encryption.get(key, None)
 
 

@@ -20,7 +20,7 @@ from snapfs.format import keys, record
 from snapfs.format.ref import Ref
 from snapfs.format.ref import Target as RefTarget
 from snapfs.format.slot import KeySlot
-from snapfs.repository.encryption import Encryption
+from snapfs.repository.unlock import MasterKey
 from snapfs.restore.linux import syscalls
 from snapfs.settings import Settings
 from tools.fuzzing import Target
@@ -62,7 +62,7 @@ def allowed_signers(data):
 def key_slot(data):
     store = SimpleNamespace(url="store", local=True, get=lambda *_, **__: serialize("key", data))
     with private_file(KEY.line.encode()) as path:
-        assert Encryption(store, Settings("store", "", 0, "", key_file=path)).master() == MASTER
+        assert MasterKey(store, Settings("store", "", 0, "", key_file=path)).get() == MASTER
 
 
 def encrypted_record(data):
