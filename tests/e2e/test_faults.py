@@ -142,7 +142,9 @@ def test_a_refusal_ends_a_command_at_once(link):
     link.reset()
     with pytest.raises(StoreError, match="AccessDenied"):
         Client().gc()
-    assert link.counters().requests == 1
+    # The marker is asked for too, and no request is repeated.
+    asked = [request.path for request in link.requests()]
+    assert len(asked) == len(set(asked)) <= 2
 
 
 def test_the_commands_from_a_shell(cli, home, tmp_path):

@@ -27,7 +27,6 @@ from snapfs.format import keys
 from snapfs.format.ref import Target
 from snapfs.maintenance import collect
 from snapfs.repository import Repository, pins, slots
-from snapfs.repository.encryption import Encryption
 from snapfs.repository.pins import Pins
 from snapfs.repository.refs import Refs
 from snapfs.settings import load
@@ -201,7 +200,8 @@ def fleet(encrypted, monkeypatch):
         monkeypatch.setattr(f"{module}.ThreadPoolExecutor", Inline)
     # A key slot is read on the command's own thread, where the schedule can pause it. The master
     # key is fixed, because it decides the hidden names, and so the order of a listing.
-    monkeypatch.setattr(Encryption, "_begun", lambda self, request: request)
+    for module in ("unlock", "encryption"):
+        monkeypatch.setattr(f"snapfs.repository.{module}.begun", lambda store, request: request)
     monkeypatch.setattr(slots, "os", SimpleNamespace(urandom=bytes))
     clock = SimpleNamespace(time=lambda: stores[os.environ["SNAPFS_STORE"]].clock * pins.RENEWAL)
     monkeypatch.setattr(pins, "time", clock)

@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 import snapfs
-from snapfs import SnapfsError, UsageError
+from snapfs import SnapfsError, UsageError, settings
 from snapfs.format.ref import Ref
 from snapfs.replicas.opening import require_trust
 from snapfs.restore import registry
@@ -142,10 +142,10 @@ def test_wrong_calls_name_their_cause(cli, client, tmp_path, home):
 
 def test_plain_http_to_another_host_needs_an_id():
     with pytest.raises(UsageError, match="heap@ID"):
-        require_trust("HTTP://localhost@cache.invalid/store", Ref.parse("heap"))
-    require_trust("http://cache.invalid/store", Ref.parse("heap@" + "0" * 64))
+        require_trust(settings.load("HTTP://localhost@cache.invalid/store"), Ref.parse("heap"))
+    require_trust(settings.load("http://cache.invalid/store"), Ref.parse("heap@" + "0" * 64))
     for url in ("https://cache.invalid/", "http://localhost:1/", "http://[::1]:1/", "/store"):
-        require_trust(url, Ref.parse("heap"))
+        require_trust(settings.load(url), Ref.parse("heap"))
 
 
 def test_without_root_it_says_so(client, monkeypatch):
