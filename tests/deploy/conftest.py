@@ -1,6 +1,6 @@
 import pytest
 
-from tools.nodes import keys as throwaway
+from tools import keys as throwaway
 
 
 @pytest.fixture

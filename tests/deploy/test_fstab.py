@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import snapfs
-from tools.nodes import keys as throwaway
+from tools import keys as throwaway
 
 DEPLOY = Path(__file__).parents[2] / "tools" / "deploy"
 PROGRAM = Path(sys.executable).with_name("snapfs")

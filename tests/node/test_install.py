@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import pytest
 
 from tests.node.installer import KEY_ITEM, ROOT, SECRET, SIGNING_ITEM, Installer, make_tree
-from tools.nodes import images, keys
+from tools import keys
+from tools.nodes import images
 from tools.nodes.containerd import CONFIG, CRI
 from tools.nodes.kubernetes import ContainerdService
 from tools.nodes.node import Node, tool

@@ -9,7 +9,7 @@ from snapfs.errors import UsageError
 from snapfs.node.install import keys as node_keys
 from snapfs.node.install import launchers
 from snapfs.node.install.values import InstallValues
-from tools.nodes import keys
+from tools import keys
 
 
 class Folder:

@@ -6,9 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from cryptography.hazmat.primitives import serialization as forms
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
+from tools import keys as throwaway
 from tools.benchmarks import files
 from tools.benchmarks.fastlab import WEIGHTS, FastLab
 from tools.benchmarks.lab import SNAPFS, WORKLOADS, Comparison, Lab, LinkLab, Target, Trial, expect
@@ -25,7 +23,7 @@ Contender = Callable[[Trial], None]
 
 
 def first_answer(lab: LinkLab):
-    keys = _make_keys(lab)
+    keys = throwaway.make(lab.folder / "keys").variables()
     stores = {PLAIN: {}, KEYED: keys | {"SNAPFS_STORE": f"{lab.store}-keyed"}}
     _snapfs(lab, stores[KEYED], "init")
     cases: dict[str, Contender] = {}
@@ -68,7 +66,7 @@ def first_answer(lab: LinkLab):
 
 
 def rates(lab: FastLab):
-    weights, keys = lab.weights, _make_keys(lab)
+    weights, keys = lab.weights, throwaway.make(lab.folder / "keys").variables()
     server = Workload(lab, "heap_server.py", lab.size >> 20)
     folder = lab.objects / "keyed"
     local = keys | {"SNAPFS_STORE": str(folder)}
@@ -146,18 +144,3 @@ def _copy(lab: Lab, ref: str, settings: dict[str, str]) -> None:
     """Copy a snapshot from the lab's plain store, so that both stores hold the same one."""
     unchecked = settings | {"SNAPFS_STORE": lab.env["SNAPFS_STORE"], "SNAPFS_ALLOWED_SIGNERS": ""}
     _snapfs(lab, unchecked, "copy", ref, settings["SNAPFS_STORE"], "--from-plain")
-
-
-def _make_keys(lab: Lab) -> dict[str, str]:
-    """Return the settings of a worker that has every key. A bundle's host may lack ssh-keygen."""
-    key, signing, allowed = (lab.folder / name for name in ("key", "signing-key", "signers"))
-    lab.snapfs("key", "new", key)
-    pair = Ed25519PrivateKey.generate()
-    signing.touch(0o600)
-    signing.write_bytes(
-        pair.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.OpenSSH, forms.NoEncryption())
-    )
-    public = pair.public_key().public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH)
-    allowed.write_bytes(b"benchmark " + public)
-    paths = {"KEY_FILE": key, "SIGNING_KEY": signing, "ALLOWED_SIGNERS": allowed}
-    return {f"SNAPFS_{name}": str(path) for name, path in paths.items()}

@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from tools.nodes import keys
+from tools import keys
 from tools.nodes.containerd import CONFIG
 from tools.nodes.deployment import Deployment, WebPod
 from tools.nodes.node import until

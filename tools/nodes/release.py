@@ -4,7 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from tools.nodes.keys import Keys
+from tools.keys import Keys
 from tools.nodes.site import Site
 
 DEPLOY = Path(__file__).resolve().parents[1] / "deploy"

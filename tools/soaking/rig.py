@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from snapfs.restore.linux import syscalls
-from tools import servers
+from tools import keys, servers
 
 SNAPFS = [sys.executable, "-m", "snapfs"]
 HEAP_SERVER = Path(__file__).resolve().parent.parent / "workloads" / "heap_server.py"
@@ -43,15 +43,7 @@ class Rig:
 
     def encrypt_and_sign(self):
         """Make every store encrypted, and have every later command sign and check refs."""
-        key, signing, signers = (self.folder / name for name in ("key", "signing-key", "signers"))
-        self.snapfs("key", "new", key)
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", signing], check=True)
-        signers.write_text(f"soak {signing.with_suffix('.pub').read_text()}")
-        os.environ.update(
-            SNAPFS_KEY_FILE=str(key),
-            SNAPFS_SIGNING_KEY=str(signing),
-            SNAPFS_ALLOWED_SIGNERS=str(signers),
-        )
+        os.environ.update(keys.make(self.folder / "keys").variables())
         for store in STORES:
             done = self.snapfs("init", "--store", f"{self.bucket}/{store}")
             self.count("encrypted stores", done["encrypted"])

@@ -1,4 +1,4 @@
-"""Throwaway keys for an encrypted, signed store."""
+"""Throwaway keys for an encrypted, signed store. A bundle's host may lack ssh-keygen."""
 
 from pathlib import Path
 from typing import NamedTuple
