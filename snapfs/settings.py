@@ -9,8 +9,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from msgspec import Struct
-
 from snapfs.errors import UsageError
 from snapfs.quantities import parse_duration, parse_size
 from snapfs.text import KEY_PATTERN
@@ -24,18 +22,36 @@ SYSTEM_FILE = "/etc/snapfs/config.toml"
 MAX_FILE_SIZE = 1 << 20
 MAX_PROCESSES = 256  # One for each core of a large host.
 
+MOVES_NO_REF = (
+    "this worker checks signatures and has no signing_key, so it moves no ref. To publish from "
+    "here, set signing_key."
+)
+
 Hooks = Mapping[str, tuple[tuple[str, ...], ...]]  # From an event to its argument lists.
 
 
-class Keyring(Struct):
+class Keyring(NamedTuple):
     """The keys that one command has obtained so far.
 
     Copies of its settings share this, and the processes that it starts get it with their settings,
     through a socket or a memfd. So `key_command` runs once, and a store is unlocked once.
+    It is no msgspec struct, since `--help` and completion would then wait for that library.
     """
 
-    key: str = ""  # The key from `key_file` or `key_command`, in hex.
-    masters: dict[str, str] = {}  # By store URL, the master key in hex.
+    own: dict[str, str]  # It holds `key`, which changes.
+    masters: dict[str, str]  # By store URL, the master key in hex.
+
+    @classmethod
+    def empty(cls) -> "Keyring":
+        return cls({"key": ""}, {})
+
+    @property
+    def key(self) -> str:
+        """The key from `key_file` or `key_command`, in hex."""
+        return self.own["key"]
+
+    def set_key(self, key: str) -> None:
+        self.own["key"] = key
 
     def __repr__(self) -> str:
         return "Keyring(...)"
@@ -79,13 +95,18 @@ class Settings(NamedTuple):
         return bool(self.key_file or self.key_command)
 
     @property
+    def may_move_refs(self) -> bool:
+        """If not, `MOVES_NO_REF` says why."""
+        return bool(self.signing_key or not self.allowed_signers)
+
+    @property
     def key_files(self) -> list[str]:
         """The files that no snapshot may hold."""
         return [path for path in (self.key_file, self.signing_key) if path]
 
     def with_key(self, key_file: str = "", key_command: str = "") -> "Settings":
         """Return a copy with another key, or with none."""
-        return self._replace(key_file=key_file, key_command=key_command, keyring=Keyring())
+        return self._replace(key_file=key_file, key_command=key_command, keyring=Keyring.empty())
 
     def for_scratch_store(self, folder: str) -> "Settings":
         """Return a copy for a store in the state folder, which is plain, as the cache is."""
@@ -118,7 +139,7 @@ def load(
             variables[key] = parse(key, os.environ[variable], variable)
     _override(values, variables, "the environment")
     _override(values, arguments, "the call")
-    return Settings(**values, keyring=Keyring())
+    return Settings(**values, keyring=Keyring.empty())
 
 
 def _override(values: dict[str, Any], stronger: Mapping[str, object], where: str) -> None:

@@ -36,4 +36,4 @@ class Verbs:
     @property
     def _settings(self) -> settings.Settings:
         """The settings with an empty keyring, so that no key outlasts the call that needed it."""
-        return self._loaded._replace(keyring=settings.Keyring())
+        return self._loaded._replace(keyring=settings.Keyring.empty())

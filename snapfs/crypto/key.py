@@ -58,7 +58,7 @@ def from_file(path: str, setting: str = "key_file") -> Key:
 
 def of(settings: Settings) -> Key:
     """Return the key of settings that have one. It is obtained once for each command."""
-    keyring = settings.keyring or Keyring()
+    keyring = settings.keyring or Keyring.empty()
     if remembered := keyring.key:
         return Key(bytes.fromhex(remembered))
     if settings.key_file:
@@ -68,7 +68,7 @@ def of(settings: Settings) -> Key:
 
         text = command.output(settings.key_command, settings.retry_deadline)
         key = _parse(text, "the output of key_command", LockedError)
-    keyring.key = key.secret.hex()
+    keyring.set_key(key.secret.hex())
     return key
 
 

@@ -61,8 +61,7 @@ def running(settings: Settings, address: str, containerd: str) -> Iterator[Runni
         layers = stack.enter_context(closing(Layers(folder)))
         mount = Mount(settings, folder)
         metrics, lookups = Metrics(mount.metrics), Lookups(mount, containerd)
-        publishes = settings.publish_images and repository.is_writable
-        publishes &= repository.refs.trust.may_move_refs
+        publishes = settings.publish_images and repository.is_writable and settings.may_move_refs
         publishing = Publishing(settings, layers, metrics, on=publishes)
         try:
             mount.ensure()

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from snapfs.errors import NotFoundError, SnapfsError
@@ -89,6 +89,13 @@ def _seek(fd: int, at: int, whence: int, stop: int, unknown: int) -> int:
         if error.errno == errno.ENXIO:
             return stop
         raise
+
+
+def inode_of(path: str) -> tuple[int, int] | None:
+    """Return a file's device and its number there, or None if it can't be reached."""
+    with suppress(OSError):
+        return (status := os.stat(path)).st_dev, status.st_ino
+    return None
 
 
 def version(found: os.stat_result) -> tuple[int, ...]:

@@ -1,10 +1,9 @@
 """Writing one snapshot: file contents in any order, entries in the table's order, then a ref."""
 
-import os
 import stat
 from collections import deque
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, Self
 
 from snapfs.chunker.boundaries import cut
@@ -19,7 +18,7 @@ from snapfs.format.table import EntryTable, ItemTable
 from snapfs.publish import sections
 from snapfs.publish.chunks import ChunkSink
 from snapfs.publish.content import Content, PendingChunk
-from snapfs.publish.files import DiskFile
+from snapfs.publish.files import DiskFile, inode_of
 from snapfs.reader.snapshot import File
 from snapfs.repository import Repository
 from snapfs.results import Progress, Published
@@ -47,7 +46,7 @@ class Writer:
             self.repository.refs.require_movable()
             self._sink = ChunkSink(self.repository, stack)
             self._stack = stack.pop_all()
-        self._key_files = _inodes(settings.key_files)
+        self._key_files = set(map(inode_of, settings.key_files))
         self._entries = EntryTable(self._store_block)
         self._waiting: deque[tuple[Entry, Content | None]] = deque()
         self._last_key = b""
@@ -186,11 +185,3 @@ class Writer:
         assert chunk is not None
         self._packs.add(chunk.pack)
         return chunk
-
-
-def _inodes(paths: Iterable[str]) -> set[tuple[int, int]]:
-    inodes = set()
-    for path in paths:
-        with suppress(OSError):
-            inodes.add(((status := os.stat(path)).st_dev, status.st_ino))
-    return inodes

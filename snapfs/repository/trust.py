@@ -8,25 +8,20 @@ from typing import TYPE_CHECKING
 
 from snapfs.errors import ReadOnlyError, UsageError
 from snapfs.format.ref import Ref, Target
-from snapfs.settings import Settings
+from snapfs.settings import MOVES_NO_REF, Settings
 
 if TYPE_CHECKING:
     from snapfs.crypto.signatures import SigningKey
-
-MOVES_NO_REF = (
-    "this worker checks signatures and has no signing_key, so it moves no ref. To publish from "
-    "here, set signing_key."
-)
 
 
 class RefTrust:
     def __init__(self, settings: Settings) -> None:
         self._allowed, self._signing = settings.allowed_signers, settings.signing_key
-        self.may_move_refs = bool(self._signing or not self._allowed)
+        self._may_move_refs = settings.may_move_refs
 
     def signing_key(self) -> "SigningKey | None":
         """Return the key for moving a ref, if one is set. Raise if no ref may be moved."""
-        if not self.may_move_refs:
+        if not self._may_move_refs:
             raise ReadOnlyError(MOVES_NO_REF)
         if not self._signing:
             return None

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import TypeVar
 
 from snapfs.errors import (
@@ -28,7 +27,7 @@ class MasterKey:
     """It is fetched at its first use, and kept in the keyring. Safe to use from many threads."""
 
     def __init__(self, store: ReadableStore, settings: Settings) -> None:
-        self._store, self._keyring = store, settings.keyring or Keyring()
+        self._store, self._keyring = store, settings.keyring or Keyring.empty()
         self._settings = settings._replace(keyring=self._keyring)
         self._getting_key = threading.Lock()
 
@@ -75,7 +74,7 @@ class MasterKey:
             with suppress(LockedError):
                 return self._open_slot(deadline)
             # A mount or a node runs for long, and its key may have been replaced meanwhile.
-            self._keyring.key = ""
+            self._keyring.set_key("")
         return self._open_slot(deadline)
 
     def _open_slot(self, deadline: float | None) -> bytes:
@@ -133,18 +132,6 @@ def begun(store: ReadableStore, request: Callable[[], T]) -> Callable[[], T]:
     """Send a request on a thread, and return a function that waits for its result."""
     if store.local:
         return request
-    outcome: SimpleQueue[tuple[T] | Exception] = SimpleQueue()
+    from snapfs.restore import parallel  # A start without a key doesn't need it this early.
 
-    def send() -> None:
-        try:
-            outcome.put((request(),))
-        except Exception as error:
-            outcome.put(error)
-
-    def wait() -> T:
-        if isinstance(result := outcome.get(), Exception):
-            raise result
-        return result[0]
-
-    threading.Thread(target=send, name="unlock", daemon=True).start()
-    return wait
+    return parallel.background("unlock", request).result

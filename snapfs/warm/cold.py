@@ -170,11 +170,7 @@ def _leading_to(files: set[str], listing: Listing) -> list[str]:
     """Return the paths in a listing that are these files, or links to them."""
     if not files:
         return []
-    identities = {_identity(path) for path in files} - {None}
-    return [path for path in listing if path in files or _identity(path) in identities]
+    from snapfs.publish.files import inode_of  # The publisher is slow to load.
 
-
-def _identity(path: str) -> tuple[int, int] | None:
-    with suppress(OSError):
-        return (status := os.stat(path)).st_dev, status.st_ino
-    return None
+    identities = {inode_of(path) for path in files} - {None}
+    return [path for path in listing if path in files or inode_of(path) in identities]

@@ -21,9 +21,8 @@ from snapfs.format.head import Head
 from snapfs.format.ref import Ref
 from snapfs.reader import Reader, Snapshot
 from snapfs.replicas.trust import warning_of_plain_http
-from snapfs.repository.trust import MOVES_NO_REF
 from snapfs.restore.description import Fingerprint
-from snapfs.settings import Settings
+from snapfs.settings import MOVES_NO_REF, Settings
 from snapfs.warm import failures, fit, names
 from snapfs.warm.fingerprint.code import identify
 from snapfs.warm.recipe import Recipe
@@ -126,7 +125,7 @@ class _Finder:
             self._unstorable = f"the store {reader.repository.url} is read-only."
         elif self._ref.id:
             self._unstorable = "the ref is pinned to an id."
-        elif not reader.repository.refs.trust.may_move_refs:
+        elif not self._settings.may_move_refs:
             self._unstorable = MOVES_NO_REF
 
     def open(self, ref: Ref) -> Snapshot:

@@ -17,8 +17,7 @@ from snapfs.node.wrapper import annotations, container, history, key, launch, lo
 from snapfs.node.wrapper.container import ColdStartError, Container
 from snapfs.node.wrapper.messages import Assignment
 from snapfs.replicas.failures import explained
-from snapfs.repository.trust import MOVES_NO_REF, RefTrust
-from snapfs.settings import Settings
+from snapfs.settings import MOVES_NO_REF, Settings
 
 # Reading the volumes may take this many seconds, and a restore that many more. Together they must
 # leave time for a cold start within kubelet's two minutes for a request.
@@ -47,7 +46,7 @@ def create(command: list[str]) -> None:
     if asked and "console-socket" in asked.flags:
         launch.create_with_terminal(command, asked, f"snapfs: starting cold: {cause}")
     log.events.info("starting cold: %s", cause)
-    if job and not RefTrust(job.settings).may_move_refs:
+    if job and not job.settings.may_move_refs:
         log.not_stored(job.settings, f"no snapshot will be taken: {MOVES_NO_REF}", "untrusted")
     elif job and cause.reason not in ("memory-limit", "volume"):
         launch.create_cold(command, job)
