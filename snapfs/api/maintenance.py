@@ -247,15 +247,11 @@ def _naming_flags(side: str) -> Iterator[None]:
     try:
         yield
     except (WrongKeyError, NoStoreError) as error:
-        is_new = isinstance(error, NoStoreError) and side == "to"
+        cause, way_out = str(error).partition(". ")[0], f"Give its key with --{side}-key-file"
+        if isinstance(error, NoStoreError) and side == "to":
+            way_out = "Run `snapfs init` there first"
         raise type(error)(
-            f"{str(error).partition('. ')[0]}. "
-            + (
-                "Run `snapfs init` there first"
-                if is_new
-                else f"Give its key with --{side}-key-file"
-            )
-            + f", or give --{side}-plain if it is to be plain."
+            f"{cause}. {way_out}, or give --{side}-plain if it is to be plain."
         ) from None
 
 
@@ -263,14 +259,13 @@ def _side(
     own: settings.Settings, side: str, file: StrPath | None, command: str | None, is_plain: bool
 ) -> settings.Settings:
     """Return the settings for one side of a copy."""
-    given = {"key_file": file, "key_command": command}
-    given = {name: value for name, value in given.items() if value is not None}
-    if len(given) + bool(is_plain) > 1:
+    if sum([file is not None, command is not None, bool(is_plain)]) > 1:
         raise UsageError(
             f"give only one of --{side}-key-file, --{side}-key-command and --{side}-plain."
         )
-    for name, value in given.items():
-        return own.with_key(
-            **{name: settings.parse(name, value, f"--{side}-{name.replace('_', '-')}")}
-        )
+    if file is not None:
+        return own.with_key(key_file=settings.parse("key_file", file, f"--{side}-key-file"))
+    if command is not None:
+        parsed = settings.parse("key_command", command, f"--{side}-key-command")
+        return own.with_key(key_command=parsed)
     return own.with_key() if is_plain else own

@@ -21,7 +21,6 @@ _ED25519 = re.compile(r"AAAAC3NzaC1lZDI1NTE5AAAAI[A-Za-z0-9+/]{43}")
 
 
 class Signer(NamedTuple):
-    principals: str
     key: str  # In base64, as in the file.
     valid_after: float = -inf
     valid_before: float = inf
@@ -63,10 +62,10 @@ def _parse(line: str) -> Signer | None:
     if not (match := _LINE.fullmatch(line)):
         is_bare = re.match(_TYPE, line)
         raise ValueError("lacks a name before the key" if is_bare else "has no public key")
-    principals, options, kind, key = match.groups("")
+    _, options, kind, key = match.groups("")
     if kind == KEY_TYPE and not _ED25519.fullmatch(key):
         raise ValueError("has a key that is damaged or cut short")
-    signer, applies = Signer(principals, key), kind == KEY_TYPE
+    signer, applies = Signer(key), kind == KEY_TYPE
     while options:
         if not (option := _OPTION.match(options)):
             raise ValueError("has an option that is unknown, or lacks its double quotes")

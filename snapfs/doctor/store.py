@@ -16,6 +16,7 @@ from snapfs.doctor.worker import unwritable
 from snapfs.errors import SnapfsError, StoreError
 from snapfs.format import keys
 from snapfs.format.ref import Ref
+from snapfs.format.slot import MARKER
 from snapfs.repository import Repository
 from snapfs.settings import Settings
 
@@ -69,7 +70,8 @@ def _access(repository: Repository) -> Finding:
         return finding(
             "store", "ok", f"{repository.url} answers, and is read-only as HTTP always is"
         )
-    holds = f"{repository.url} has {'refs' if repository.refs.names() else 'no refs yet'}"
+    has_refs = any(listed.key != MARKER.key for listed in repository.list(keys.REFS))
+    holds = f"{repository.url} has {'refs' if has_refs else 'no refs yet'}"
     refusal = None
     if repository.is_local and not os.path.exists(repository.url):
         refusal = unwritable(repository.url)

@@ -87,7 +87,6 @@ def collect(
         gone = names_below(keys.DAMAGED, marked_damaged) - packs
         _delete(repository, pool, [keys.DAMAGED + pack for pack in gone])
         _restore_heads(repository, marks.spares)
-    if not dry_run:
         _clear_plain_names(repository, cutoff)
     unfinished = repository.clear_unfinished(cutoff, dry_run=dry_run)
     merged = segments.merge(

@@ -57,11 +57,11 @@ class SnapshotRootfs:
         # The lower snapshot is opened by its id and in its own store, because its name may have
         # moved, and this checkpoint may go to another store.
         settings = self._settings._replace(store=entry.store)
-        with Repository.open(settings) as repository:
-            # The id vouches for every byte, so a plain store will do even if a key is set.
-            is_other = settings.has_key and entry.store != self._settings.store
-            if is_other and not repository.encryption.has_marker():
-                settings = settings.with_key()
+        if settings.has_key and entry.store != self._settings.store:
+            # The id vouches for every byte, so a plain store will do even though a key is set.
+            with Repository.open(settings) as repository:
+                if not repository.encryption.has_marker():
+                    settings = settings.with_key()
         with Reader(settings) as reader:
             lower = reader.open(Ref.parse(f"lower@{entry.snapshot}"), hot=False)
             yield overlaid(lower, ROOTFS, upper)
