@@ -30,6 +30,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     netns: str | None = None
     volumes: list[Volume] = []
     gpus: str | None = None
+    user: str | None = None  # USER[:GROUP] for a cold start. A replica has its snapshot's.
+    workdir: str | None = None  # The workload's working directory at a cold start.
+    memory: int | None = None  # The limit on the workload's memory, in bytes.
+    cpus: float | None = None  # The limit on its CPU time, in cores.
+    needs_uplink: bool = False  # Whether `netns` is new and has only a loopback interface so far.
     # This replica's own values, which its hooks get. They are stored nowhere.
     env: dict[str, str] = {}
     start_env: dict[str, str] = {}  # What a cold start adds to its environment. A snapshot has it.

@@ -41,6 +41,10 @@ class WarmVerbs(Verbs):
         trace: StrPath | None = None,
         on_ready: Callable[[Running], None] | None = None,
         seccomp: StrPath | None = None,
+        user: str | None = None,
+        workdir: StrPath | None = None,
+        memory: int | None = None,
+        cpus: float | None = None,
     ) -> Running:
         """Restore the snapshot of this command that fits this worker, or start it cold.
 
@@ -57,6 +61,7 @@ class WarmVerbs(Verbs):
         for no filter, or the path of a profile in Docker's format for a container.
         """
         from snapfs.format.ref import Ref
+        from snapfs.warm.confinement import confined
         from snapfs.warm.recipe import APP, Recipe
         from snapfs.warm.start import start
 
@@ -90,6 +95,7 @@ class WarmVerbs(Verbs):
             clean_env=clean_env,
             restore_only=restore_only,
         )
+        recipe = confined(recipe, user=user, workdir=workdir, memory=memory, cpus=cpus)
         recipe = _with_seccomp(recipe, seccomp)
         return start(self._settings, recipe, optional_path(trace), on_ready)
 
@@ -114,6 +120,9 @@ class WarmVerbs(Verbs):
         volumes: Sequence[str] = (),
         gpus: str | None = None,
         seccomp: StrPath | None = None,
+        user: str | None = None,
+        memory: int | None = None,
+        cpus: float | None = None,
     ) -> Running:
         """Serve the class or the ASGI app `FILE.py:NAME` over HTTP, from its snapshot if one fits.
 
@@ -124,6 +133,7 @@ class WarmVerbs(Verbs):
         the image's own Python. FILE.py is then the host's if it exists there, and else the image's.
         """
         from snapfs.format.ref import Ref
+        from snapfs.warm.confinement import confined
         from snapfs.warm.recipe import Recipe
         from snapfs.warm.served import with_server
         from snapfs.warm.start import start
@@ -154,6 +164,7 @@ class WarmVerbs(Verbs):
             restore_only=restore_only,
             served=True,
         )
+        recipe = confined(recipe, user=user, workdir=None, memory=memory, cpus=cpus)
         recipe = with_server(_with_seccomp(recipe, seccomp), path, attribute)
         return start(self._settings, recipe, optional_path(trace), on_ready)
 

@@ -58,6 +58,7 @@ def register(commands: Commands) -> None:
         "and the check is http or exec)",
     )
     parser.add_argument(
+        "-v",
         "--volume",
         metavar="SOURCE:TARGET[:ro]",
         action="append",
@@ -86,9 +87,10 @@ def register(commands: Commands) -> None:
 
 
 def add_start_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--detach", action="store_true", help="return once the workload runs")
+    parser.add_argument("-d", "--detach", action="store_true", help="return once the workload runs")
     parser.add_argument("--netns", metavar="PATH", help="join this network namespace")
     parser.add_argument(
+        "-e",
         "--env",
         metavar="K=V",
         action="append",

@@ -34,6 +34,7 @@ def register(commands: Commands) -> None:
     )
     _add_shared_flags(parser)
     parser.add_argument("--runtime", choices=("runc", "runsc"), help="for a container (runc)")
+    parser.add_argument("-w", "--workdir", metavar="DIR", help="the command's working directory")
 
     parser = commands.add(
         "serve",
@@ -87,6 +88,7 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
         "docker-archive:FILE",
     )
     parser.add_argument(
+        "-v",
         "--volume",
         metavar="SOURCE:TARGET[:ro]",
         action="append",
@@ -94,6 +96,9 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
         help="a path of this worker inside the container, never stored",
     )
     parser.add_argument("--gpus", metavar="WHICH", help="the GPUs that a container gets, or all")
+    parser.add_argument("-u", "--user", metavar="USER[:GROUP]", help="run as this user, not root")
+    parser.add_argument("--memory", metavar="SIZE", type=_size, help="each replica's memory limit")
+    parser.add_argument("--cpus", metavar="N", type=float, help="each replica's limit, in cores")
 
 
 def _size(value: str) -> int:
@@ -116,6 +121,9 @@ def _shared(args: argparse.Namespace) -> dict[str, Any]:
         "rootfs": args.rootfs,
         "volumes": args.volume,
         "gpus": args.gpus,
+        "user": args.user,
+        "memory": args.memory,
+        "cpus": args.cpus,
         "trace": args.trace,
         "on_ready": lambda started: announce(args, started),
     }
@@ -128,6 +136,7 @@ def _run(args: argparse.Namespace) -> int | None:
             args.command[1:] if args.command[:1] == ["--"] else args.command,
             runtime=args.runtime,
             ready=args.ready,
+            workdir=args.workdir,
             **_shared(args),
         )["status"]
 

@@ -1,6 +1,9 @@
 """Finding one of this worker's replicas, by a name or by one of its processes."""
 
-from snapfs.errors import NotFoundError, UsageError
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from snapfs.errors import NotFoundError, SnapfsError, UsageError
 from snapfs.restore import registry
 from snapfs.restore.linux import processes
 from snapfs.restore.registry import RegistryEntry
@@ -22,6 +25,15 @@ def by_name(settings: Settings, name: str) -> RegistryEntry:
         ids = ", ".join(entry.replica for entry in found[:10])
         raise UsageError(f"{name} could mean {len(found)} replicas: {ids}. Give one of these ids.")
     return found[0]
+
+
+@contextmanager
+def running(settings: Settings, name: str) -> Iterator[RegistryEntry]:
+    """Yield the running replica that `name` means."""
+    entry = by_name(settings, name)
+    if entry.state != "running":
+        raise SnapfsError(f"replica {entry.replica} isn't running. `snapfs ps` shows its state.")
+    yield entry
 
 
 def by_process(settings: Settings, pid: int) -> RegistryEntry | None:

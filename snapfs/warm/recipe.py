@@ -50,6 +50,10 @@ class Recipe(NamedTuple):
     volumes: Sequence[Volume] = ()
     gpus: str | None = None
     netns: str | None = None
+    user: str | None = None
+    workdir: str | None = None
+    memory: int | None = None  # The key covers no limit, so one snapshot serves them all.
+    cpus: float | None = None
     detach: bool = False
     served: bool = False  # The workload is snapfs's own server.
     clean_env: bool = False
@@ -101,6 +105,8 @@ class Recipe(NamedTuple):
         # A replica keeps the filters of its snapshot, so each choice needs a snapshot of its own.
         if self.is_unconfined or self.profile:
             parts.append({"seccomp": self.profile or UNCONFINED})
+        if self.user or self.workdir:
+            parts.append({"user": self.user, "workdir": self.workdir})
         if rootfs:
             options = {}
             if self.volumes or self.gpus is not None:
