@@ -178,6 +178,7 @@ def _rootfs(rootfs: StrPath | None, name: "Ref") -> str | None:
 
 
 def _with_seccomp(recipe: "Recipe", choice: StrPath | None) -> "Recipe":
+    from snapfs.protocol import Outcome
     from snapfs.warm.recipe import UNCONFINED
 
     if choice is None or choice == UNCONFINED:
@@ -202,7 +203,7 @@ def _with_seccomp(recipe: "Recipe", choice: StrPath | None) -> "Recipe":
         f"a seccomp profile is for a container, and {recipe.ref} has no root filesystem here. "
         "Give --rootfs, or leave out --seccomp."
     )
-    return recipe._replace(profile=resolved, host_refusal=refusal)
+    return recipe._replace(profile=resolved, host_refusal=Outcome.of(refusal))
 
 
 def _variables(values: Mapping[str, str] | None) -> dict[str, str]:

@@ -10,6 +10,7 @@ import msgspec
 from snapfs.crypto.secrets import environment_without_keys
 from snapfs.errors import NotFoundError, SnapfsError
 from snapfs.format.ref import Ref
+from snapfs.protocol import Outcome
 from snapfs.restore.defaults import READY_TIMEOUT
 from snapfs.restore.description import Json, Volume
 from snapfs.restore.runtimes import sysv
@@ -62,8 +63,8 @@ class Recipe(NamedTuple):
     signing_key: str = ""  # The worker's own, which the workload must not inherit.
     is_unconfined: bool = False  # Whether a cold start may use what CRIU can't dump.
     profile: Json | None = None  # A container's seccomp profile, in OCI's format.
-    # The error to raise if the ref turns out not to be a container.
-    host_refusal: SnapfsError | None = None
+    # The error to raise, if any, if the ref turns out not to be a container.
+    host_refusal: Outcome = Outcome()
     # The recipe to use instead if the ref turns out to be a container.
     contained: "Recipe | None" = None
 

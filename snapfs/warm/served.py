@@ -11,6 +11,7 @@ import os
 import sys
 
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
+from snapfs.protocol import Outcome
 from snapfs.restore.description import Volume
 from snapfs.settings import Settings
 from snapfs.warm.fingerprint.places import import_root
@@ -39,7 +40,7 @@ def with_server(recipe: Recipe, path: str, name: str) -> Recipe:
         refusal = NotFoundError(
             f"there is no file {path}. Check the path, or give --rootfs if it is in an image."
         )
-        return contained._replace(host_refusal=refusal)
+        return contained._replace(host_refusal=Outcome.of(refusal))
     command = [sys.executable, "-P", "-m", "snapfs.serving", os.path.abspath(path), name]
     return recipe._replace(command=command, contained=contained)
 

@@ -91,11 +91,11 @@ def _find(settings: Settings, recipe: Recipe) -> tuple[Recipe, Found]:
     try:
         found = find(settings, recipe)
     except NotFoundError:
-        if recipe.host_refusal and not recipe.rootfs and not _is_container(settings, recipe):
-            raise recipe.host_refusal from None
+        if recipe.host_refusal.error and not recipe.rootfs and not _is_container(settings, recipe):
+            recipe.host_refusal.check()
         raise
-    if not found.rootfs and recipe.host_refusal:
-        raise recipe.host_refusal
+    if not found.rootfs:
+        recipe.host_refusal.check()
     if found.rootfs and recipe.contained:
         recipe = recipe.contained._replace(signing_key=recipe.signing_key)
         served.refuse_own_folders(recipe, settings)
