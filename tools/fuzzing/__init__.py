@@ -21,6 +21,6 @@ class Target(NamedTuple):
 
 
 def targets():
-    names = "stored", "keys", "images", "inputs"
+    names = "stored", "keys", "images", "inputs", "calls"
     modules = (import_module(f"{__name__}.{name}") for name in names)
     return {name: target for module in modules for name, target in module.TARGETS.items()}

@@ -1,6 +1,5 @@
-"""What people and workloads write: settings, arguments, requests and an image's accounts."""
+"""What people and workloads write: settings, arguments and an image's accounts."""
 
-import inspect
 import os
 
 from snapfs import quantities, settings
@@ -11,7 +10,6 @@ from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import syscalls
 from snapfs.restore.runtimes.container import spec, volumes
 from snapfs.restore.steps.hooks import workload
-from snapfs.serving import methods
 from snapfs.store import open_store
 from tools.fuzzing import Target
 from tools.fuzzing.stored import CUT
@@ -36,9 +34,6 @@ def store_url(text):
 def accounts(data):
     user, _, table = data.partition(CUT)
     spec._user(user.decode(errors="replace"), lambda path: table)
-
-
-def _method(text: str, count: int = 1, scale: float | None = None, *, names: list[str] = ()): ...
 
 
 def argument(parse, refusal, *seeds):
@@ -70,9 +65,4 @@ TARGETS = {
     "volume": argument(volumes.parse, ValueError, "/tmp:/data:ro"),
     "accounts": Target(accounts, (RestoreError,), [b"a" + CUT + b"a:x:1:2:c:/home:/bin/sh\n"]),
     "hook-message": Target(workload._parse, (), [b'{"event": "a", "error": null}']),
-    "method-call": Target(
-        lambda data: methods._arguments(data, "f", inspect.signature(_method)),
-        (methods.WrongCallError,),
-        [b'{"text": "a", "count": 2, "scale": 1e3, "names": []}'],
-    ),
 }
