@@ -22,6 +22,7 @@ from snapfs.restore.criu import program as criu
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux.syscalls import libc
 from snapfs.restore.runtimes.container import oci
+from snapfs.restore.steps import uplink
 from snapfs.settings import Settings
 
 _SYS_USERFAULTFD = {"x86_64": 323, "ppc64le": 364, "s390x": 355}.get(os.uname().machine, 282)
@@ -41,6 +42,7 @@ def check(settings: Settings) -> Iterator[Finding]:
     yield (dumper := _criu(root["status"] == "ok"))
     yield _runtime("runc", "containers", "Install the runc package.")
     yield _runtime("runsc", "gVisor sandboxes", "Install the runsc package, or run tools/setup.")
+    yield _uplink()
     yield _gpu()
     yield _cache(settings)
     yield (state := _state(settings.state))
@@ -142,6 +144,17 @@ def _runtime(name: str, purpose: str, fix: str) -> Finding:
         return finding(name, "problem", f"{path} doesn't run: {last_line(done)}", fix)
     version = done.stdout.partition("\n")[0].rpartition(" ")[2]
     return finding(name, "ok", f"{version} at {path}")
+
+
+def _uplink() -> Finding:
+    if not (path := shutil.which(uplink.PROGRAM)):
+        detail = "a workload with --publish can't connect to other hosts"
+        return finding("uplink", "absent", detail, uplink.HOW_TO_INSTALL)
+    if failure := _failure_of(path, "--version"):
+        return finding("uplink", "warning", f"{path} doesn't run: {failure}", uplink.HOW_TO_INSTALL)
+    if not os.path.exists("/dev/net/tun"):
+        return finding("uplink", "warning", "there is no /dev/net/tun", "Run `modprobe tun`.")
+    return finding("uplink", "ok", f"a workload with --publish connects out through {path}")
 
 
 def _gpu() -> Finding:

@@ -1,7 +1,8 @@
 """A container's /etc/hosts and /etc/resolv.conf, with which it resolves names as the worker does.
 
 In another network namespace, the worker's name server is out of reach if it listens on loopback, as
-the one of systemd-resolved does. The container then gets the servers that this one forwards to.
+the one of systemd-resolved does. Unless an uplink relays it, the container then gets the servers
+that this one forwards to.
 """
 
 import logging
@@ -10,6 +11,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
+from snapfs.restore.linux import dns
 from snapfs.restore.runtimes.container import spec
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,8 @@ def resolver(network: str) -> bytes:
         return own
     workers = _read("/etc/resolv.conf")
     if os.path.samefile(network, "/proc/self/ns/net") or not _LOCAL_SERVER.search(workers):
+        return workers
+    if dns.is_relayed(network):
         return workers
     if found := reachable([workers, *map(_read, UPSTREAMS)]):
         return found
