@@ -68,6 +68,7 @@ class ProcessDump(_Part):
     shared: list[ShmFile] | None = None
     nodes: list[ShmNode] | None = None
     mapped: list[MappedFile] | None = None
+    user: list[int] | None = None  # What --user meant: the user, its group, and its other groups.
 
 
 class LazyFile(_Part):

@@ -5,6 +5,10 @@ class RestoreError(Exception):
     """A workload can't be checkpointed, started or restored."""
 
 
+class OptionError(RestoreError):
+    """An option of the start can't be followed, whether the start is cold or a restore."""
+
+
 class StalledError(RestoreError):
     """Another process made no progress before its deadline passed."""
 

@@ -23,6 +23,7 @@ from snapfs.restore.source import Source
 
 if TYPE_CHECKING:
     from snapfs.restore.gpuchoice import GpuChoice
+    from snapfs.restore.linux.limits import Limits
 
 
 class Streams(Protocol):
@@ -72,6 +73,7 @@ class Replica:
         self.fail = fail  # Ends the replica at once with this reason. Any thread may call it.
         self.pager: Pager | None = None  # None if all memory is in place from the start.
         self.gpus: GpuChoice | None = None  # A container's GPUs, once the steps have checked.
+        self.limits: Limits | None = None  # The cgroups for --memory and --cpus, if any.
         self.cleanup = ExitStack()  # Unwound once every process inside is gone.
         self.phases: dict[str, float] = {}
         self.child: subprocess.Popen[bytes] | None = None  # The workload, if it is our own child.

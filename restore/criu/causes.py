@@ -142,7 +142,7 @@ TABLE = (
     ),
     Cause(
         r"Can't get rlimit|Can't (set|restore) rlimit",
-        "snapfs needs CAP_SYS_RESOURCE for another user's process, or for limits above its own.",
+        "snapfs needs CAP_SYS_RESOURCE for a workload with several users, or limits above its own.",
     ),
     Cause(r"Ghost file is too big|Can't dump ghost file", "Close that deleted file first."),
     Cause(r"mqueue", MESSAGE_QUEUE.fix),

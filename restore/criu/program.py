@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from snapfs.restore.criu import causes
 from snapfs.restore.errors import RestoreError, StalledError
-from snapfs.restore.linux import deadlines, syscalls
+from snapfs.restore.linux import deadlines, processes, syscalls
 from snapfs.restore.linux.namespaces import Namespaces
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ COMMON_FLAGS = (
     "--no-default-config",
     # Name a folder with no plugins, because CRIU's CUDA plugin would conflict with the GPU step.
     "--libdir=/proc/sys",
-    "--manage-cgroups=ignore",  # A replica belongs in its supervisor's cgroup.
+    "--manage-cgroups=ignore",  # A replica stays in the cgroups in which CRIU is started.
     "--shell-job",
     "--file-locks",
     "--ext-unix-sk",
@@ -39,8 +39,8 @@ _GET_CRIU = "Run tools/setup in snapfs's source to install CRIU 4.2, or point SN
 # writes to the FIFO `dumped` and waits for a line on the FIFO `verdict`. The only writer of that is
 # the process that stores the snapshot. If that process dies, `read` fails, and CRIU lets the
 # workload run on. Each FIFO is first opened for both reading and writing, which never blocks.
-_HOLD_SCRIPT = """#!/bin/sh
-[ "$CRTOOLS_SCRIPT_ACTION" = post-dump ] || exit 0
+_HOLD_SCRIPT = """#!{shell}
+case $CRTOOLS_SCRIPT_ACTION in {stages}) ;; *) exit 0 ;; esac
 exec 3<>"$0.verdict" <"$0.verdict" 3>&-
 echo 1<>"$0.dumped" && read -r verdict && [ "$verdict" = stored ]
 """
@@ -81,11 +81,16 @@ def check_version() -> str:
     return found[1]
 
 
-def hold_script(folder: str) -> str:
-    """Write the action script that makes CRIU wait after a dump, and return its path."""
+def hold_script(folder: str, ids: tuple[int, int] | None = None) -> str:
+    """Write the action script that makes CRIU wait after a dump, and return its path.
+
+    With `ids`, as for `holding`, it waits before the dump too.
+    """
     path = os.path.join(folder, "hold")
     with open(path, "w", encoding="ascii") as file:
-        file.write(_HOLD_SCRIPT)
+        # A shell gives up an effective user that is not its real one, unless it gets -p.
+        shell, stages = ("/bin/sh -p", "pre-dump|post-dump") if ids else ("/bin/sh", "post-dump")
+        file.write(_HOLD_SCRIPT.format(shell=shell, stages=stages))
     os.chmod(path, 0o700)
     for fifo in ("dumped", "verdict"):
         with suppress(FileExistsError):  # The dump is being tried again.
@@ -101,13 +106,14 @@ def holding(
     name: str,
     workers: Sequence[int] = (),
     own_ipc: bool = False,
+    ids: tuple[int, int] | None = None,
 ) -> Iterator[bool]:
     """Run a dump, and yield True once it waits in its hold script, or False if it ended first.
 
     The dump succeeds only if the block exits without an exception. The command's output goes to
     `log`, and the hold script must be in the same folder. `name` is what messages call the command.
     `workers` are processes outside its tree whose activity also counts as its progress. With
-    `own_ipc`, the command runs in a new IPC namespace.
+    `own_ipc`, the command runs in a new IPC namespace. `ids` are from `realids.needed_for`.
     """
     script = os.path.join(os.path.dirname(log), "hold")
     # `fifos` closes first, which ends the hold script. `waiting` then waits for the dump to exit,
@@ -118,12 +124,21 @@ def holding(
             for fifo in ("dumped", "verdict")
         )
         with open(log, "wb") as errors:
-            child = inside.spawn(command, own_ipc=own_ipc, stdout=errors, stderr=errors)
+            # A program that CRIU starts may give up root, and that user could read its variables.
+            env = {"PATH": os.environ.get("PATH", os.defpath)} if ids else None
+            child = inside.spawn(command, own_ipc=own_ipc, env=env, stdout=errors, stderr=errors)
         waiting.callback(_await_release, child, name)
         waiting.callback(os.close, ended := syscalls.pidfd_open(child.pid))
         watchdog = deadlines.Watchdog(name, deadlines.trees(child.pid, *workers))
         try:
             held = dumped.fileno() in watchdog.readable(dumped.fileno(), ended)
+            if held and ids:
+                from snapfs.restore.criu import realids  # A restore doesn't need it.
+
+                realids.give(processes.tree(child.pid)[-2].host, ids)  # The last is its script.
+                dumped.read(1)
+                verdict.write(b"stored\n")
+                held = dumped.fileno() in watchdog.readable(dumped.fileno(), ended)
         except StalledError as error:
             raise RestoreError(f"the dump was given up: {error}") from None
         yield held

@@ -1,4 +1,4 @@
-"""Finding and removing cgroups. A container's are all that outlives the replica's namespaces."""
+"""Finding, reading and removing cgroups. They are all that outlives a replica's namespaces."""
 
 import contextlib
 import errno
@@ -12,6 +12,10 @@ ROOT = "/sys/fs/cgroup"
 # A cgroup stays busy until the kernel has finished with its last process, which may have had
 # gigabytes to unmap.
 BUSY_SECONDS = 30.0
+
+
+def name_for(replica: str) -> str:
+    return f"snapfs-{replica}"
 
 
 def hierarchies(pid: int | str = "self") -> list[MountEntry]:
@@ -49,6 +53,31 @@ def lineage(hierarchy: MountEntry, pid: int | str = "self", proc: str = "/proc")
 def of_process(pid: int | str) -> list[str]:
     """Return the folder of a process's cgroup in each hierarchy that is mounted here."""
     return [folder for mount in hierarchies() for folder in lineage(mount, pid)[:1]]
+
+
+def memory_max(folder: str) -> int:
+    """Return a memory limit of version 2. Like the next two, this raises if there is none."""
+    return _numbers(folder, "memory.max")[0]
+
+
+def cores(folder: str) -> float:
+    microseconds, period = quota(folder)
+    return microseconds / period
+
+
+def quota(folder: str) -> list[int]:
+    if os.path.exists(f"{folder}/cpu.max"):
+        return _numbers(folder, "cpu.max")
+    return _numbers(folder, "cpu.cfs_quota_us") + _numbers(folder, "cpu.cfs_period_us")
+
+
+def _numbers(folder: str, name: str) -> list[int]:
+    """Read a limit. Raise ValueError if it is unset, which is "max" in version 2 and -1 in 1."""
+    with open(os.path.join(folder, name), "rb") as file:
+        numbers = list(map(int, file.read().split()))
+    if min(numbers) < 0:
+        raise ValueError(f"{name} is not set")
+    return numbers
 
 
 def remove(paths: list[str]) -> None:

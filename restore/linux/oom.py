@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from snapfs.restore.linux import memory
 
@@ -35,6 +35,7 @@ class Tally(TypedDict):
     seen: int  # The count in that file when the supervisor last read it.
     kills: int  # How many of the replica's own processes were killed.
     fatal: bool  # Whether an OOM kill ended the workload's first process.
+    limit: NotRequired[int]  # The value of --memory, if a process was killed for reaching it.
 
 
 def new_tally(proc: str = "/proc") -> Tally:
@@ -60,11 +61,18 @@ def with_way_out(reason: str) -> str:
 
 
 def summary(tally: Tally) -> str | None:
+    killed = f"killed {_cause(tally)}"
     if tally["fatal"]:
-        return f"it was killed {FOR_MEMORY}"
+        return f"it was {killed}"
     if tally["kills"] > 1:
-        return f"{tally['kills']} of its processes were killed {FOR_MEMORY}"
-    return f"one of its processes was killed {FOR_MEMORY}" if tally["kills"] else None
+        return f"{tally['kills']} of its processes were {killed}"
+    return f"one of its processes was {killed}" if tally["kills"] else None
+
+
+def _cause(tally: Tally) -> str:
+    if limit := tally.get("limit"):
+        return f"{FOR_MEMORY} at its --memory limit of {limit >> 20} MiB"
+    return FOR_MEMORY
 
 
 class Monitor:
@@ -81,6 +89,7 @@ class Monitor:
         self._lock = threading.Lock()
         self._is_closed = False
         self.cgroups: list[str] = []  # Other cgroups that may hold the replica's processes.
+        self._limit: tuple[str, int] | None = None  # The cgroup for --memory, and that value.
         # The processes, by their pids in the replica, that died just as the count rose.
         self._victims: set[int] = set()
 
@@ -91,6 +100,15 @@ class Monitor:
                 self.look()
 
         threading.Thread(target=run, name="oom", daemon=True).start()
+
+    def follow_limit(self, cgroup: str, limit: int | None) -> None:
+        """Count the kills in the replica's own cgroup too. `limit` is the value of --memory."""
+        self.cgroups = [cgroup]
+        self._limit = (cgroup, limit) if limit else None
+
+    def has_hit_limit(self) -> bool:
+        """Return whether a process was killed for reaching --memory."""
+        return "limit" in self._tally
 
     def add(self, pid: int) -> None:
         """Track a process by its pid in the replica, even one that polling would miss or skip."""
@@ -132,10 +150,12 @@ class Monitor:
             self._unclaimed = 0 if dead else new
             self._victims |= dead
             self._tally["kills"] += min(earlier + new, len(dead))
+            if dead and self._limit and _has_run_out(self._limit[0]):
+                self._tally["limit"] = self._limit[1]
             with suppress(OSError):  # A full disk is no reason to end a replica.
                 self._save()
         if dead:
-            log.error("a process of the replica was killed %s. %s", FOR_MEMORY, WAY_OUT)
+            log.error("a process of the replica was killed %s. %s", _cause(self._tally), WAY_OUT)
         elif earlier:
             log.warning(
                 "the kernel's out-of-memory killer has ended a process in this replica's cgroup, "
@@ -177,6 +197,15 @@ class Monitor:
         except OSError:
             return True
         return not pending or bool(int(pending[0], 16) >> (signal.SIGKILL - 1) & 1)
+
+
+def _has_run_out(cgroup: str) -> bool:
+    """Tell whether a cgroup has reached its own limit. A kill may also be for the worker's sake."""
+    for name in ("memory.failcnt", "memory.memsw.failcnt"):
+        with suppress(OSError), open(f"{cgroup}/{name}", "rb") as file:
+            if int(file.read()):
+                return True
+    return bool(memory.counters(f"{cgroup}/memory.events").get("oom"))
 
 
 def _count(path: str) -> int:

@@ -10,7 +10,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -125,6 +125,14 @@ class RunscRuntime(OciRuntime):
             "started: use `snapfs run --runtime runsc`."
         )
 
+    def probe(self, replica: Replica, command: Sequence[str]) -> Sequence[str]:
+        flags = []
+        if replica.plan.user:  # Unlike runc, runsc would run the check as root.
+            user = self._bundle.config["process"]["user"]
+            flags.append(f"--user={user['uid']}:{user['gid']}")
+            flags += [f"--additional-gids={gid}" for gid in user.get("additionalGids", ())]
+        return [*self.command(self._bundle.state), "exec", *flags, replica.id, *command]
+
     def signal(self, replica: Replica, number: int) -> None:
         if number == signal.SIGKILL:
             super().signal(replica, number)
@@ -152,7 +160,9 @@ class RunscRuntime(OciRuntime):
 
     def _run(self, replica: Replica, arguments: list[str]) -> int:
         with replica.phase("runsc"):
-            return self.launch(replica, self._bundle, arguments)
+            # The sandbox and its file server stay in the cgroups in which runsc starts.
+            join = replica.limits.join if replica.limits else None
+            return self.launch(replica, self._bundle, arguments, preexec_fn=join)
 
 
 def _pause(replica: Replica, ports: relay.Relay, checkpoint: socket.socket) -> None:

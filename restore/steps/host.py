@@ -14,7 +14,7 @@ from snapfs.gpu import devices
 from snapfs.restore.addresses import PAGE
 from snapfs.restore.description import Host
 from snapfs.restore.dump import Dump
-from snapfs.restore.errors import RestoreError
+from snapfs.restore.errors import OptionError, RestoreError
 from snapfs.restore.linux import memory
 from snapfs.restore.pager import gpustate
 from snapfs.restore.replica import Replica
@@ -41,12 +41,10 @@ class HostStep(Step):
         if replica.plan.is_restore and (needed := replica.description.host):
             check_cpu(needed, describe())
             if self._memory_check:
+                if limit := replica.plan.memory:
+                    check_limit(_resident(replica, needed, limit), limit)
                 room = memory.room()
-                if needed.memory > room.bytes:
-                    resident = needed.resident or _largest_image(replica.source)
-                    if resident > room.bytes:
-                        resident -= _gpu_holes(replica)
-                    check_memory(resident, room)
+                check_memory(_resident(replica, needed, room.bytes), room)
 
     def describe(self, dump: Dump) -> None:
         with os.scandir(dump.images) as images:
@@ -121,6 +119,22 @@ def check_memory(needed: int, room: memory.Room) -> None:
         f"{needs}, and this worker has {left} available. Free some, or set "
         "SNAPFS_MEMORY_CHECK=off if this worker's memory grows on demand."
     )
+
+
+def check_limit(needed: int, limit: int) -> None:
+    if needed > limit:
+        raise OptionError(
+            f"the snapshot needs {-(-needed >> 20)} MiB of memory, and --memory allows "
+            f"{limit >> 20} MiB. Raise --memory, and leave room for the workload to grow."
+        )
+
+
+def _resident(replica: Replica, host: Host, available: int) -> int:
+    """Return the memory that a replica needs, or sooner an upper bound that fits in `available`."""
+    if host.memory <= available:
+        return host.memory
+    resident = host.resident or _largest_image(replica.source)
+    return resident if resident <= available else resident - _gpu_holes(replica)
 
 
 def _largest_image(source: Source) -> int:

@@ -5,15 +5,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from snapfs.errors import SnapfsError
+from snapfs.errors import SnapfsError, UsageError
 from snapfs.gpu.errors import GpuError
-from snapfs.restore.errors import RestoreError
+from snapfs.restore.errors import OptionError, RestoreError
 
 
 @contextmanager
 def explained() -> Iterator[None]:
     try:
         yield
+    except OptionError as error:
+        raise UsageError(str(error)) from error
     except (RestoreError, GpuError) as error:
         raise SnapfsError(str(error)) from error
     except OSError as error:

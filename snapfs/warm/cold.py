@@ -160,7 +160,8 @@ class FingerprintStep(Step):
         prefixes = tuple(f"{os.path.realpath(path)}/" for path in ours)
         read = {path for path in opened.read if not f"{path}/".startswith(prefixes)}
         opened = opened._replace(read=read)
-        return loaded.of_processes(pids, command, opened, self._since, self._search_path())
+        workdir = replica.plan.workdir or "."
+        return loaded.of_processes(pids, command, opened, self._since, self._search_path(), workdir)
 
     def _search_path(self) -> str | None:
         return self._replica.plan.inherited_env.get("PATH")

@@ -168,7 +168,8 @@ class Bundle:
 
 def _new_settings(replica: Replica, rootfs: Rootfs) -> ContainerSettings:
     plan, read = replica.plan, partial(rootfs.read, replica.source)
-    config = spec.from_image(replica.description.image or ImageSettings(), plan.command or (), read)
+    image = replica.description.image or ImageSettings()
+    config = spec.from_image(image, plan.command or (), read, plan.user, plan.workdir)
     if plan.is_served:
         process = config["process"]
         search_path = (spec.variables(process["env"]) | plan.start_env)["PATH"]

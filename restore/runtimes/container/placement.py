@@ -1,7 +1,8 @@
 """The cgroups of a container that snapfs starts: below the caller's, so that its limits apply.
 
 A program looks for its limits in its own cgroup, and many never look at the ancestors. So the
-container is shown the limits that really apply to it.
+container is shown the limits that really apply to it. With --memory or --cpus, some of its cgroups
+exist already, as `replica.limits`.
 """
 
 import os
@@ -21,9 +22,10 @@ def place(replica: Replica, config: Json, bundle: str) -> str | None:
 
     Return the `limits` for `cgroupview.adapt`. For a cold start, `config` already mounts them.
     """
-    name, found = f"snapfs-{replica.id}", cgroups.hierarchies()
+    name, found, notes = cgroups.name_for(replica.id), cgroups.hierarchies(), replica.entry.notes
     # The folders are noted before they exist, so that `stop` finds them after any crash.
-    replica.entry.notes.cgroups = [os.path.join(at, name) for at in cgroups.of_process("self")]
+    below_ours = [os.path.join(at, name) for at in cgroups.of_process("self")]
+    notes.cgroups = list(dict.fromkeys([*notes.cgroups, *below_ours]))
     replica.save()
     namespaces = config["linux"]["namespaces"]
     if _sees_cgroups(config) and {"type": "cgroup"} not in namespaces:
@@ -32,7 +34,7 @@ def place(replica: Replica, config: Json, bundle: str) -> str | None:
     if cgroups.is_unified(found):
         return _place_unified(replica, config, bundle, cgroups.lineage(found[0]))
     config["linux"]["cgroupsPath"] = name  # In version 1, runc makes this below its own cgroups.
-    config["linux"]["resources"] |= _inherited_limits(found)
+    config["linux"]["resources"] |= _tightest_limits(found, name)
     replica.oom.cgroups = [os.path.join(at, name) for at in memory.own_cgroup().folders[:1]]
     return None
 
@@ -41,18 +43,20 @@ def _sees_cgroups(config: Json) -> bool:
     return any(mount.get("type") == "cgroup" for mount in config["mounts"])
 
 
-def _inherited_limits(found: list[MountEntry]) -> Json:
-    """Return the tightest limits of our cgroups in version 1, as an OCI configuration has them."""
+def _tightest_limits(found: list[MountEntry], name: str) -> Json:
+    """Return the limits in version 1 that apply to our child `name`, in OCI's format."""
     resources: Json = {}
     for hierarchy in found:
         controllers, folders = hierarchy.options.split(","), cgroups.lineage(hierarchy)
+        if folders and os.path.exists(own := os.path.join(folders[0], name)):
+            folders.insert(0, own)
         if "memory" in controllers and folders:
             # This includes the limits of ancestors that a cgroup namespace hides.
             limit = memory.counters(f"{folders[0]}/memory.stat").get("hierarchical_memory_limit")
             if limit and limit < memory.UNLIMITED:
                 resources["memory"] = {"limit": limit}
-        if "cpu" in controllers and (folder := _tightest(folders, _cores)):
-            resources["cpu"] = dict(zip(("quota", "period"), _quota(folder), strict=True))
+        if "cpu" in controllers and (folder := _tightest(folders, cgroups.cores)):
+            resources["cpu"] = dict(zip(("quota", "period"), cgroups.quota(folder), strict=True))
     return resources
 
 
@@ -70,9 +74,10 @@ def _place_unified(replica: Replica, config: Json, bundle: str, ours: list[str])
             f"snapfs's own cgroup is not in {cgroups.ROOT}, so a container would escape its "
             "limits. Mount the cgroup2 filesystem there again, in snapfs's cgroup namespace."
         )
-    (folder,), whole = replica.entry.notes.cgroups, os.path.join(bundle, "cgroups")
+    (folder,) = replica.limits.folders if replica.limits else replica.entry.notes.cgroups
+    whole = os.path.join(bundle, "cgroups")
     try:
-        os.mkdir(folder)
+        os.makedirs(folder, exist_ok=True)
     except OSError as error:
         raise RestoreError(
             f"can't make a cgroup for the container in {ours[0]}: {error.strerror}. That cgroup "
@@ -96,7 +101,9 @@ def _place_unified(replica: Replica, config: Json, bundle: str, ours: list[str])
         return None
     # The container's cgroup has no controllers, and so none of their files. The cgroup that limits
     # it is mounted on top, so that a program finds those files where it expects its own.
-    governing = _tightest(ours, _memory) or _tightest(ours, _cores)
+    governing = _tightest(ours, cgroups.memory_max) or _tightest(ours, cgroups.cores)
+    if replica.limits:
+        governing = folder
     if not governing and not os.path.exists(f"{ours[0]}/cgroup.type"):
         return None  # We are in the root cgroup, which can pass controllers on.
     limits = unhidden(governing or ours[0])
@@ -112,27 +119,3 @@ def _tightest(folders: Sequence[str], limit: Callable[[str], float]) -> str | No
         with suppress(OSError, ValueError):
             limits[folder] = limit(folder)
     return min(limits, key=limits.__getitem__, default=None)
-
-
-def _memory(folder: str) -> int:
-    return _numbers(folder, "memory.max")[0]
-
-
-def _cores(folder: str) -> float:
-    quota, period = _quota(folder)
-    return quota / period
-
-
-def _quota(folder: str) -> list[int]:
-    if os.path.exists(f"{folder}/cpu.max"):
-        return _numbers(folder, "cpu.max")
-    return _numbers(folder, "cpu.cfs_quota_us") + _numbers(folder, "cpu.cfs_period_us")
-
-
-def _numbers(folder: str, name: str) -> list[int]:
-    """Read a limit. Raise ValueError if it is unset, which is "max" in version 2 and -1 in 1."""
-    with open(os.path.join(folder, name), "rb") as file:
-        numbers = list(map(int, file.read().split()))
-    if min(numbers) < 0:
-        raise ValueError(f"{name} is not set")
-    return numbers

@@ -92,11 +92,13 @@ def dumped(
 
     `runc` is the program with its global flags, and `outside` are CRIU's --external flags.
     """
-    from snapfs.restore.runtimes import obstacles, watches  # A restore doesn't need them.
+    from snapfs.restore.criu import realids  # A restore needs none of these.
+    from snapfs.restore.runtimes import obstacles, watches
 
     dump.description.process = ProcessDump(criu=criu.check_version())
     strays.check_container(dump, frozen=False)
-    flags = [*_CRIU_DUMP_FLAGS, *outside, "--action-script", criu.hold_script(dump.folder)]
+    ids = realids.needed_for(dump.pid)
+    flags = [*_CRIU_DUMP_FLAGS, *outside, "--action-script", criu.hold_script(dump.folder, ids)]
     command = [
         *(*runc, "checkpoint", *_RUNC_FLAGS),
         *("--image-path", dump.images, "--work-path", dump.folder),
@@ -108,7 +110,7 @@ def dumped(
         watches.write_paths(dump)
         path = _with_criu(dump.folder, [*flags, *sockets.dump_flags(dump)])
         enter = "env", "-C", dump.folder, f"PATH={path}"
-        with criu.holding(dump.inside, [*enter, *command], errors, "runc") as held:
+        with criu.holding(dump.inside, [*enter, *command], errors, "runc", (), False, ids) as held:
             if held:
                 sockets.detach(dump)
                 strays.check_container(dump, frozen=True)

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from snapfs.restore.description import ImageSettings, Json
-from snapfs.restore.errors import RestoreError
-from snapfs.restore.linux import cgroups
+from snapfs.restore.errors import OptionError, RestoreError
+from snapfs.restore.linux import cgroups, users
 
 HOSTNAME = "snapfs"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -39,16 +39,26 @@ _READ_ONLY = ("/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-tr
 _PORTABLE = ("maskedPaths", "readonlyPaths", "seccomp", "personality", "rootfsPropagation")
 
 
-def from_image(image: ImageSettings, command: Sequence[str], read: Callable[[str], bytes]) -> Json:
+def from_image(
+    image: ImageSettings,
+    command: Sequence[str],
+    read: Callable[[str], bytes],
+    user: str | None = None,
+    workdir: str | None = None,
+) -> Json:
     """Build the configuration for a cold start.
 
     `read` returns the content of a file in the image, or empty bytes if the file is missing.
+    `user` and `workdir` take the place of the image's own.
     """
     arguments = list(command) or [*(image.entrypoint or ()), *(image.command or ())]
     if not arguments:
         raise RestoreError("the image has no command of its own. Give one after `--`.")
-    user, home = _user(image.user or "", read)
-    granted = CAPABILITIES if user["uid"] == 0 else []
+    if workdir and not workdir.startswith("/"):
+        raise OptionError(f"--workdir {workdir} is relative. For a container, start it with a /.")
+    account = _user(user or image.user or "", read, is_option=bool(user))
+    own = account.variables() if user else {"HOME": account.home}
+    granted = CAPABILITIES if account.uid == 0 else []
     return {
         "ociVersion": "1.0.2",
         "hostname": HOSTNAME,
@@ -56,11 +66,11 @@ def from_image(image: ImageSettings, command: Sequence[str], read: Callable[[str
         "process": {
             "args": arguments,
             "env": with_variables(
-                [f"PATH={DEFAULT_PATH}", f"HOME={home}", f"HOSTNAME={HOSTNAME}"],
-                variables(image.env or ()),
+                [f"PATH={DEFAULT_PATH}", f"HOSTNAME={HOSTNAME}"],
+                own | variables(image.env or ()),
             ),
-            "cwd": "/" + (image.workdir or "").lstrip("/"),
-            "user": user,
+            "cwd": "/" + (workdir or image.workdir or "").lstrip("/"),
+            "user": {"uid": account.uid, "gid": account.gid, "additionalGids": account.groups},
             "capabilities": {"bounding": CAPABILITIES, "effective": granted, "permitted": granted},
         },
         "mounts": [
@@ -141,36 +151,11 @@ def with_variables(entries: Sequence[str], more: Mapping[str, str]) -> list[str]
     return [f"{name}={value}" for name, value in {**variables(entries), **more}.items()]
 
 
-def _user(text: str, read: Callable[[str], bytes]) -> tuple[Json, str]:
-    """Resolve `USER[:GROUP]`, each a name or a number, and find the home directory."""
-    name, _, group = text.partition(":")
-    account = _look_up(name or "0", _table(read("/etc/passwd"), 6), "user")
-    uid, gid = (int(account[2]), int(account[3])) if account else (int(name or "0"), 0)
-    user: Json = {"uid": uid, "gid": gid}
-    groups = _table(read("/etc/group"), 4)
-    if group:
-        found = _look_up(group, groups, "group")
-        user["gid"] = int(found[2] if found else group)
-    elif account:
-        user["additionalGids"] = [int(row[2]) for row in groups if account[0] in row[3].split(",")]
-    return user, (account and account[5]) or "/"
-
-
-def _table(data: bytes, columns: int) -> list[list[str]]:
-    rows = (line.strip().split(":") for line in data.decode("utf-8-sig", "replace").splitlines())
-    numbers = slice(2, 4 if columns > 4 else 3)
-    return [row for row in rows if len(row) >= columns and all(map(_is_id, row[numbers]))]
-
-
-def _is_id(text: str) -> bool:
-    return text.isdecimal() and len(text) <= 10
-
-
-def _look_up(key: str, rows: list[list[str]], what: str) -> list[str] | None:
-    found = next((row for row in rows if row[2 if _is_id(key) else 0] == key), None)
-    if found is None and not _is_id(key):
-        raise RestoreError(
-            f"the image runs as the {what} {key!r}, but has no such {what}. "
-            "Add it to the image, or give a number in the image's USER."
-        )
-    return found
+def _user(text: str, read: Callable[[str], bytes], is_option: bool = False) -> users.Account:
+    """Resolve the image's own user, or with `is_option` the value of --user."""
+    try:
+        return users.in_image(text, read)
+    except users.UnknownNameError as error:
+        if is_option:
+            raise error.of_option("the image") from None
+        raise

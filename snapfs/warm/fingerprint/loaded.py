@@ -37,11 +37,13 @@ def of_processes(
     opened: Opened,
     since: int,
     search_path: str | None = None,
+    workdir: str = ".",
 ) -> set[str]:
     """Return the code of processes on the host, which started at `since`, in nanoseconds.
 
     A folder in the result stands for the list of packages that are installed there. A path that
-    doesn't exist marks a place where a new module would shadow a loaded one.
+    doesn't exist marks a place where a new module would shadow a loaded one. The command's relative
+    paths start at `workdir`.
     """
     mapped: set[str] = set()
     for pid in pids:
@@ -51,8 +53,9 @@ def of_processes(
     sources = {source_of(path) for path in read if path.endswith(SOURCES) or _is_script(path)}
     # PWD keeps the symlinks through which a shell reached its directory, while `getcwd` resolves
     # them.
-    working = {os.getcwd(), *_from_environment(pids, ["PWD"])}
-    searched = set(_from_environment(pids, SEARCH_PATHS))
+    start = os.path.realpath(workdir)
+    working = {start, os.path.abspath(workdir), *_from_environment(pids, ["PWD"], start)}
+    searched = set(_from_environment(pids, SEARCH_PATHS, start))
     # An entry of a search path can be a zip file, which counts as a named file.
     words = [*command, *command_lines(pids), *searched]
     named = {path for path in _files_named(words, working) if os.path.realpath(path) in read}
@@ -113,11 +116,11 @@ def _files_named(words: Iterable[str], folders: Collection[str]) -> Iterator[str
             yield from filter(os.path.isfile, paths)
 
 
-def _from_environment(pids: Iterable[int], names: Collection[str]) -> Iterator[str]:
+def _from_environment(pids: Iterable[int], names: Collection[str], start: str) -> Iterator[str]:
     for variable in _words(pids, "environ"):
         name, _, value = variable.partition("=")
         if name in names:
-            yield from map(os.path.abspath, value.split(":"))
+            yield from (os.path.normpath(os.path.join(start, path)) for path in value.split(":"))
 
 
 def _found_on_path(
