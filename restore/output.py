@@ -11,12 +11,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from snapfs.restore.linux import syscalls
+from snapfs.restore.log import Log
 
-# The log is rotated at this size and one older part is kept, so a replica can't fill the disk.
-MAX_LOG_SIZE = 32 << 20
-# An error shows this much of the log, which fits the traceback of a workload that died at its
-# start.
-TAIL_SIZE = 4096
 # The wait for the end of a pipe is limited, because a process outside the replica may hold it open
 # for ever. Reading the remaining output takes far less time than this.
 DRAIN_TIMEOUT = 2.0
@@ -32,23 +28,16 @@ class Terminal(NamedTuple):
     stderr: int
 
 
-def log_paths(folder: str) -> tuple[str, str]:
-    """Return the older and the current part of a replica's log."""
-    return os.path.join(folder, "log.1"), os.path.join(folder, "log")
-
-
 class Output:
     def __init__(self, folder: str, terminal: Terminal | None = None) -> None:
         self._terminal = terminal
-        self._older, self._path = log_paths(folder)
-        self.log = self._open_log()
+        self.log = Log(folder)
         self.stdin, self._feed = os.pipe()
         self._from_stdout, self.stdout = os.pipe()
         self._from_stderr, self.stderr = os.pipe()
         for pipe in (self.stdin, self.stdout, self.stderr):
             # The mode lets a workload that isn't root reopen a stream, for example as /dev/stderr.
             os.fchmod(pipe, 0o666)
-        self._writing = threading.Lock()
         self._passing = 0  # How many writes are waiting for the caller to read.
         self._pumps: list[threading.Thread] = []
 
@@ -71,22 +60,6 @@ class Output:
         elif close_if_detached:
             os.close(self._feed)
 
-    def write_log(self, data: bytes) -> None:
-        with self._writing, suppress(OSError):  # A full disk must not stop the workload.
-            if os.fstat(self.log).st_size > MAX_LOG_SIZE:
-                os.replace(self._path, self._older)
-                fresh = self._open_log()
-                # The descriptor keeps its number, because the guard writes to that number too.
-                os.dup2(fresh, self.log, inheritable=False)
-                os.close(fresh)
-            os.write(self.log, data)
-
-    def tail(self) -> str:
-        """Return the last lines of the log."""
-        start = max(os.fstat(self.log).st_size - TAIL_SIZE, 0)
-        text = os.pread(self.log, TAIL_SIZE, start).decode(errors="replace")
-        return (text.partition("\n")[2] if start else text).rstrip()
-
     def close(self) -> None:
         """Forward the remaining output after the workload ends, however slowly the caller reads."""
         os.close(self.stdout)
@@ -96,14 +69,11 @@ class Output:
             while pump.is_alive() and self._passing:
                 pump.join(DRAIN_TIMEOUT)
 
-    def _open_log(self) -> int:
-        return os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-
     def _pump(self, pipe: int, target: int | None) -> None:
         # If the caller's reader goes away, the workload finds its own pipe broken, as in a shell.
         with suppress(OSError), open(pipe, "rb", buffering=0) as source:
             while data := source.read(_PIPE_SIZE):
-                self.write_log(data)
+                self.log.append(data)
                 if target is not None:
                     self._passing += 1
                     try:

@@ -50,6 +50,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     # What a cold start copies into a container: from a path inside to the worker's file or folder.
     added_files: dict[str, str] = {}
     trace: str | None = None
+    service: str | None = None  # The id of the service that the replica is part of.
 
     @property
     def is_restore(self) -> bool:

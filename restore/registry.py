@@ -1,4 +1,4 @@
-"""The registry of a worker's replicas: a private folder for each, with its entry and its log.
+"""The registry of a worker's replicas and services: a private folder for each, with its entry.
 
 Only the supervisor writes an entry, and it may be killed at any time. So a reader believes
 "running" only while that very process lives: same boot, same pid, same start time.
@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -20,6 +20,9 @@ from snapfs.restore.linux.oom import FOR_MEMORY, Tally, has_unseen_kill, new_tal
 from snapfs.restore.linux.processes import Identity
 
 SUPERVISOR_KILLED = "its supervisor was killed"
+
+# Only a service sleeps, restarts, or drains its last requests after it has been replaced.
+State = Literal["starting", "running", "sleeping", "restarting", "draining", "exited", "failed"]
 
 CHECKPOINTS = "checkpoints"  # In the state folder, with a folder for each one under way.
 
@@ -59,7 +62,7 @@ class RegistryEntry(msgspec.Struct, kw_only=True):
     runtime: str
     restored: bool
     created: float
-    state: Literal["starting", "running", "exited", "failed"] = "starting"
+    state: State = "starting"
     pid: int = 0  # Of the workload on the host. 0 until it runs.
     status: int | None = None  # Its exit status, as a shell gives it.
     reason: str | None = None  # Why snapfs ended it.
@@ -72,6 +75,21 @@ class RegistryEntry(msgspec.Struct, kw_only=True):
     cleaned: bool = False  # Whether the runtime and the steps have cleaned up.
     description: Description = msgspec.field(default_factory=Description)
     notes: Notes = msgspec.field(default_factory=Notes)
+    service: str | None = None  # The id of the service that this replica is part of.
+    # The rest is for a service, whose own process stands in `supervisor`.
+    replicas: int = 0  # How many it runs while it is awake.
+    name: str | None = None
+    ports: list[str] = []
+    restarts: int = 0
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("exited", "failed")
+
+    @property
+    def log_folder(self) -> str:
+        """A service's replicas all write to its log, which outlasts them."""
+        return os.path.join(os.path.dirname(self.folder), self.service or self.replica)
 
     def is_alive(self, who: Identity) -> bool:
         """Tell whether this replica's supervisor or guard still runs."""
@@ -90,8 +108,10 @@ class RegistryEntry(msgspec.Struct, kw_only=True):
         return deadlines.Watchdog(name, lambda: [self.supervisor[0]])
 
 
-def create(state: str, ref: str, store: str, runtime: str, restored: bool) -> RegistryEntry:
-    """Register a new replica that this process supervises."""
+def create(
+    state: str, ref: str, store: str, runtime: str, restored: bool, **more: Any
+) -> RegistryEntry:
+    """Register a new replica that this process supervises. `more` are other fields of its entry."""
     replica = os.urandom(6).hex()
     entry = RegistryEntry(
         replica=replica,
@@ -104,6 +124,7 @@ def create(state: str, ref: str, store: str, runtime: str, restored: bool) -> Re
         boot=processes.boot_id(),
         supervisor=processes.identify(os.getpid()),
         oom=new_tally(),
+        **more,
     )
     os.mkdir(entry.folder, 0o700)
     save(entry)
@@ -124,11 +145,15 @@ def load(folder: str) -> RegistryEntry | None:
     if entry is None or entry.is_alive(entry.supervisor):
         return entry
     entry = _read(folder)  # The supervisor may have saved it once more before it exited.
-    if entry is not None and entry.state in ("starting", "running"):
+    if entry is not None and not entry.has_ended:
         rebooted = entry.boot != processes.boot_id()
         entry.state = "failed"
         entry.reason = "the machine restarted" if rebooted else why_lost(folder)
     return entry
+
+
+def by_id(state: str, replica: str) -> RegistryEntry | None:
+    return load(os.path.join(state, "replicas", replica))
 
 
 def why_lost(folder: str) -> str:

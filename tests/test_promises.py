@@ -89,7 +89,9 @@ def promised():
 
 
 def test_every_promise_is_kept():
-    assert sorted(promised() - offered()) == []
+    # An argument that has become optional can still be given.
+    kept = offered() | {line.replace(" takes ", " needs ") for line in offered()}
+    assert sorted(promised() - kept) == []
 
 
 def test_all_that_is_public_is_written_down():

@@ -14,13 +14,23 @@ if TYPE_CHECKING:
     from snapfs.restore.registry import RegistryEntry
 
 
+class MemberStatus(TypedDict):
+    replica: str
+    pid: int | None
+    state: str
+
+
 class ReplicaStatus(TypedDict):
+    """A replica, or a service. A service has the pid of its oldest running replica."""
+
     replica: str
     ref: str
     id: str | None  # The id of the snapshot that it was started from.
     runtime: str
     restored: bool
-    state: str  # "starting", "running", "exited" or "failed".
+    # "starting", "running", "exited" or "failed". For a service also "sleeping", "restarting", or
+    # "draining" once it has been replaced.
+    state: str
     pid: int | None  # The workload's pid on the host, or None unless it is running.
     created: str  # The time of its creation, in UTC and RFC 3339 format.
     status: int | None  # Its exit status, as a shell gives it.
@@ -28,6 +38,10 @@ class ReplicaStatus(TypedDict):
     oom_kills: int  # How many of its processes the kernel has killed for lack of memory.
     lazy_bytes: int  # The size of the memory that is restored lazily, after the start.
     filled_bytes: int  # The part of `lazy_bytes` that has arrived.
+    name: str | None
+    ports: list[str]  # A service's, such as "0.0.0.0:8080->80".
+    replicas: list[MemberStatus]  # A service's replicas. It has none while it sleeps.
+    restarts: int  # How many of a service's replicas were started again after a failure.
 
 
 class ReplicaVerbs(Verbs):
@@ -129,30 +143,52 @@ class ReplicaVerbs(Verbs):
         return launched.started
 
     def ps(self) -> list[ReplicaStatus]:
-        """List this worker's replicas, oldest first. One that has ended stays until `stop`."""
+        """List this worker's replicas and services, oldest first.
+
+        One that has ended stays until `stop`.
+        """
+        from snapfs.replicas import lookup
         from snapfs.replicas.failures import explained
         from snapfs.restore import registry
 
         with explained():
-            return [_status(entry) for entry in registry.every(self._settings.state)]
+            every = registry.every(self._settings.state)
+        return [
+            _status(entry, [one for one in every if one.service == entry.replica])
+            for entry in lookup.outermost(every)
+        ]
 
-    def logs(self, replica: str, *, follow: bool = False) -> Iterator[bytes]:
-        """Yield a replica's output so far, or with `follow` until it ends."""
+    def logs(
+        self, replica: str, *, follow: bool = False, tail: int | None = None
+    ) -> Iterator[bytes]:
+        """Yield a replica's output so far, or its last `tail` lines. `follow` waits for more."""
         from snapfs.replicas import logfile, lookup
         from snapfs.replicas.failures import explained
 
+        if tail is not None and not (isinstance(tail, int) and tail >= 0):
+            raise UsageError("--tail is a number of lines, from 0 on.")
         with explained():
-            return logfile.read(lookup.by_name(self._settings, replica), follow)
+            return logfile.read(lookup.by_name(self._settings, replica), follow, tail)
 
     def stop(self, replica: str, *, grace: float = STOP_GRACE) -> ReplicaStatus:
         """End a replica, with SIGTERM and after `grace` seconds SIGKILL, and remove it."""
-        from snapfs.replicas import lookup
-        from snapfs.replicas.failures import explained
-        from snapfs.replicas.stop import stop
+        return self.stop_several([replica], grace=grace)[0]
 
+    def stop_several(
+        self, replicas: Sequence[str] | None, *, grace: float = STOP_GRACE
+    ) -> list[ReplicaStatus]:
+        """Do as `stop` for all of `replicas` at once. None means all that `ps` lists.
+
+        If a name is wrong or a stop fails, the others are still stopped before this raises.
+        """
+        from snapfs.replicas.failures import explained
+        from snapfs.replicas.stop import stop_named
+
+        if isinstance(replicas, str):
+            raise UsageError("replicas is a list of names, not one string.")
         grace = seconds("grace", grace, STOP_GRACE)
         with explained():
-            return _status(stop(self._settings, lookup.by_name(self._settings, replica), grace))
+            return list(map(_status, stop_named(self._settings, replicas, grace)))
 
 
 def seconds(name: str, value: float | None, default: float) -> float:
@@ -176,10 +212,13 @@ def parse_volumes(volumes: Sequence[str]) -> "list[Volume]":
         raise UsageError(str(error)) from None
 
 
-def _status(entry: "RegistryEntry") -> ReplicaStatus:
+def _status(entry: "RegistryEntry", members: "Sequence[RegistryEntry]" = ()) -> ReplicaStatus:
     from snapfs.restore.linux import oom
 
-    tally = entry.oom
+    def pid_of(one: "RegistryEntry") -> int | None:
+        return one.pid if one.state == "running" and not one.replicas else None
+
+    tally, both = entry.oom, (entry, *members)
     return ReplicaStatus(
         replica=entry.replica,
         ref=entry.ref,
@@ -187,13 +226,19 @@ def _status(entry: "RegistryEntry") -> ReplicaStatus:
         runtime=entry.runtime,
         restored=entry.restored,
         state=entry.state,
-        pid=entry.pid if entry.state == "running" else None,
+        pid=next(filter(None, map(pid_of, both)), None),
         created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.created)),
         status=entry.status,
         reason=entry.reason or (oom.summary(tally) if tally and tally["fatal"] else None),
-        oom_kills=tally["kills"] if tally else 0,
-        lazy_bytes=entry.lazy_bytes,
-        filled_bytes=entry.filled_bytes,
+        oom_kills=sum(one.oom["kills"] for one in both if one.oom),
+        lazy_bytes=sum(one.lazy_bytes for one in both),
+        filled_bytes=sum(one.filled_bytes for one in both),
+        name=entry.name,
+        ports=entry.ports,
+        replicas=[
+            MemberStatus(replica=one.replica, pid=pid_of(one), state=one.state) for one in members
+        ],
+        restarts=entry.restarts,
     )
 
 

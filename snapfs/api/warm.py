@@ -12,8 +12,11 @@ from snapfs.results import Running
 
 if TYPE_CHECKING:
     from snapfs.format.ref import Ref
+    from snapfs.services.options import Options, Port
     from snapfs.warm.recipe import Recipe
 
+# `snapfs restore` starts a server on this port if it was snapshotted behind a socket from systemd.
+DEFAULT_PORT = 8000
 # This limit fits a batch of base64-encoded images, and a few such requests still fit in memory.
 MAX_BODY = 32 << 20
 # The limit for a seccomp profile. Docker's default one is about a hundredth of this.
@@ -45,6 +48,12 @@ class WarmVerbs(Verbs):
         workdir: StrPath | None = None,
         memory: int | None = None,
         cpus: float | None = None,
+        publish: Sequence[str] = (),
+        name: str | None = None,
+        idle: float | None = None,
+        replicas: int = 1,
+        restart: str | None = None,
+        sockets: Sequence[int] = (),
     ) -> Running:
         """Restore the snapshot of this command that fits this worker, or start it cold.
 
@@ -59,11 +68,14 @@ class WarmVerbs(Verbs):
         A cold start that is to be snapshotted is refused io_uring and MPTCP, and is repeated
         without that filter if it fails before snapfs has seen it ready. `seccomp` is "unconfined"
         for no filter, or the path of a profile in Docker's format for a container.
+
+        Any of `publish`, `name`, `idle`, `replicas` and `restart` makes it a service, whose id is
+        then the result's `replica`. Each of `publish` is "[HOST:]PORT:PORT", `idle` is in seconds,
+        and `restart` is "on-failure". `sockets` are descriptors that already listen on those ports.
         """
         from snapfs.format.ref import Ref
         from snapfs.warm.confinement import confined
         from snapfs.warm.recipe import APP, Recipe
-        from snapfs.warm.start import start
 
         if isinstance(command, str | bytes):
             raise UsageError("the command is a list of arguments, not one string.")
@@ -78,15 +90,19 @@ class WarmVerbs(Verbs):
                 raise UsageError("gVisor hides app.ready() from snapfs. Give --ready a check.")
         elif ready is not None:
             _check_ready(ready)
-        name = Ref.parse(ref)
+        options = _service_options(bool(publish), name, idle, replicas, restart)
+        ports = _published(publish, options, netns) if options else []
+        if ports and ready is None:
+            ready = f"tcp:{ports[0].inner}"
+        parsed = Ref.parse(ref)
         recipe = Recipe(
-            name,
+            parsed,
             words,
             ready=ready,
             ready_timeout=seconds("ready_timeout", ready_timeout, READY_TIMEOUT),
             env=_variables(env),
             setup_env=_variables(setup_env),
-            rootfs=_rootfs(rootfs, name),
+            rootfs=_rootfs(rootfs, parsed),
             runtime=runtime,
             volumes=parse_volumes(volumes),
             gpus=gpus,
@@ -97,14 +113,14 @@ class WarmVerbs(Verbs):
         )
         recipe = confined(recipe, user=user, workdir=workdir, memory=memory, cpus=cpus)
         recipe = _with_seccomp(recipe, seccomp)
-        return start(self._settings, recipe, optional_path(trace), on_ready)
+        return self._start(recipe, options, ports, sockets if ports else (), trace, on_ready)
 
     def serve(
         self,
         ref: str,
         target: str,
         *,
-        port: int,
+        port: int | None = None,
         host: str = "127.0.0.1",
         max_body: int = MAX_BODY,
         ready_timeout: float = READY_TIMEOUT,
@@ -123,11 +139,17 @@ class WarmVerbs(Verbs):
         user: str | None = None,
         memory: int | None = None,
         cpus: float | None = None,
+        name: str | None = None,
+        idle: float | None = None,
+        replicas: int = 1,
+        restart: str | None = None,
+        sockets: Sequence[int] = (),
     ) -> Running:
         """Serve the class or the ASGI app `FILE.py:NAME` over HTTP, from its snapshot if one fits.
 
         With `detach` this returns once the port answers and the snapshot is stored. `clean_env`,
-        `restore_only`, `seccomp` and a pinned ref work as for `run`.
+        `restore_only`, `seccomp`, a pinned ref and the options of a service work as for `run`.
+        `sockets` take the place of `port`.
 
         If `ref` has a root filesystem or `rootfs` gives one, the server runs in a container, on
         the image's own Python. FILE.py is then the host's if it exists there, and else the image's.
@@ -136,26 +158,29 @@ class WarmVerbs(Verbs):
         from snapfs.warm.confinement import confined
         from snapfs.warm.recipe import Recipe
         from snapfs.warm.served import with_server
-        from snapfs.warm.start import start
 
-        name = Ref.parse(ref)
+        parsed = Ref.parse(ref)
         path, _, attribute = target.rpartition(":")
         if not path.lower().endswith(".py") or "\0" in path or not attribute.isidentifier():
             raise UsageError(f"{target[:200]!r} is not FILE.py:NAME, such as model.py:Model.")
+        if port is None and not sockets:
+            raise UsageError("`serve` needs --port, or a socket from systemd.")
+        port = DEFAULT_PORT if port is None else port
         if not 0 < port < 65_536 or max_body < 0:
             raise UsageError("--port is from 1 to 65535, and --max-body is a size such as 32M.")
         host = host.strip("[]")
-        if netns is None:
+        options = _service_options(bool(sockets), name, idle, replicas, restart)
+        if netns is None and not options:
             _check_port(host, port)
         address = {"SNAPFS_HOST": host, "SNAPFS_PORT": str(port), "SNAPFS_MAX_BODY": str(max_body)}
         recipe = Recipe(
-            name,
+            parsed,
             (),
             ready_timeout=seconds("ready_timeout", ready_timeout, READY_TIMEOUT),
             env=_variables(env) | address,
             setup_env=_variables(setup_env),
             default_env=address,
-            rootfs=_rootfs(rootfs, name),
+            rootfs=_rootfs(rootfs, parsed),
             volumes=parse_volumes(volumes),
             gpus=gpus,
             netns=optional_path(netns),
@@ -166,7 +191,50 @@ class WarmVerbs(Verbs):
         )
         recipe = confined(recipe, user=user, workdir=None, memory=memory, cpus=cpus)
         recipe = with_server(_with_seccomp(recipe, seccomp), path, attribute)
-        return start(self._settings, recipe, optional_path(trace), on_ready)
+        return self._start(recipe, options, [(host, port, 0)], sockets, trace, on_ready)
+
+    def _start(
+        self,
+        recipe: "Recipe",
+        options: "Options | None",
+        ports: Sequence[tuple[str, int, int]],
+        sockets: Sequence[int],
+        trace: StrPath | None,
+        on_ready: Callable[[Running], None] | None,
+    ) -> Running:
+        settings, trace_path = self._settings, optional_path(trace)
+        if not options:
+            from snapfs.warm.start import start
+
+            return start(settings, recipe, trace_path, on_ready)
+        from snapfs.services import launch
+        from snapfs.services.options import Port
+
+        listened = [Port(*port) for port in ports]
+        return launch.start(settings, recipe, options, listened, sockets, trace_path, on_ready)
+
+
+def _service_options(
+    has_front: bool, name: str | None, idle: float | None, replicas: int, restart: str | None
+) -> "Options | None":
+    """Return None for a lone replica, which needs no service."""
+    if not has_front and (name, idle, replicas) == (None, None, 1) and restart in (None, "no"):
+        return None
+    from snapfs.services import options
+
+    return options.check(name, idle, replicas, restart)
+
+
+def _published(publish: Sequence[str], options: "Options", netns: StrPath | None) -> "list[Port]":
+    from snapfs.services.options import parse_publish
+
+    if isinstance(publish, str):
+        raise UsageError("publish is a list of [HOST:]PORT:PORT, not one string.")
+    if options.idle and not publish:
+        raise UsageError("--idle needs --publish, since only a port that snapfs holds can wake it.")
+    if publish and netns is not None:
+        raise UsageError("--publish gives each replica a network of its own. Leave out --netns.")
+    return list(map(parse_publish, publish))
 
 
 def _rootfs(rootfs: StrPath | None, name: "Ref") -> str | None:

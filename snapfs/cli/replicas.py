@@ -20,7 +20,7 @@ from snapfs.telemetry import trace
 # workload's own.
 OWN_FAILURE = 125
 
-_REPLICA = "an id from `snapfs ps`, a prefix of one, or a ref that has one replica"
+_REPLICA = "a name or an id from `snapfs ps`, a prefix of one, or a ref that has one replica"
 
 
 def register(commands: Commands) -> None:
@@ -67,20 +67,22 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("--gpus", metavar="WHICH", help="the GPUs that a container gets")
 
-    commands.add("ps", _ps, "list this worker's replicas", "snapfs ps --json")
+    commands.add("ps", _ps, "list this worker's replicas and services", "snapfs ps --json")
 
     parser = commands.add("logs", _logs, "print a replica's output", "snapfs logs 3f2a --follow")
     parser.add_argument("replica", metavar="REPLICA", help=_REPLICA)
     parser.add_argument(
         "-f", "--follow", action="store_true", help="follow it until the replica ends"
     )
+    parser.add_argument("-n", "--tail", metavar="N", type=_lines, help="only the last N lines")
 
-    parser = commands.add("stop", _stop, "end a replica and remove it", "snapfs stop 3f2a")
-    parser.add_argument("replica", metavar="REPLICA", help=_REPLICA)
+    parser = commands.add("stop", _stop, "end replicas and remove them", "snapfs stop 3f2a web")
+    parser.add_argument("replicas", metavar="REPLICA", nargs="*", default=[], help=_REPLICA)
+    parser.add_argument("-a", "--all", action="store_true", help="all that `snapfs ps` lists")
     parser.add_argument(
         "--grace",
         metavar="TIME",
-        type=_duration,
+        type=duration,
         default=STOP_GRACE,
         help="the wait between SIGTERM and SIGKILL (default: %(default)gs)",
     )
@@ -100,7 +102,7 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ready-timeout",
         metavar="TIME",
-        type=_duration,
+        type=duration,
         default=READY_TIMEOUT,
         help="how long to wait until it is ready (default: %(default)gs)",
     )
@@ -145,11 +147,19 @@ def foreground(args: argparse.Namespace) -> Iterator[None]:
         raise
 
 
-def _duration(value: str) -> float:
+def duration(value: str) -> float:
     try:
         return parse_duration(value)
     except UsageError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _lines(value: str) -> int | None:
+    if value.lower() == "all":
+        return None
+    if not (value.isdecimal() and len(value) < 20):
+        raise argparse.ArgumentTypeError("give a number of lines, or `all`.")
+    return int(value)
 
 
 def _checkpoint(args: argparse.Namespace) -> None:
@@ -189,14 +199,21 @@ def _ps(args: argparse.Namespace) -> None:
         (
             row["replica"],
             row["ref"],
-            str(row["pid"] or "-"),
+            _pids(row),
             row["created"],
             _fill(row),
             _state(row),
+            row["name"] or "-",
+            ",".join(row["ports"]) or "-",
         )
         for row in found
     ]
-    output.table(args, found, ("REPLICA", "REF", "PID", "CREATED", "FILLED", "STATE"), rows)
+    header = "REPLICA", "REF", "PID", "CREATED", "FILLED", "STATE", "NAME", "PORTS"
+    output.table(args, found, header, rows)
+
+
+def _pids(row: ReplicaStatus) -> str:
+    return ",".join(str(one["pid"]) for one in row["replicas"] or [row] if one["pid"]) or "-"
 
 
 def _fill(row: ReplicaStatus) -> str:
@@ -208,6 +225,8 @@ def _fill(row: ReplicaStatus) -> str:
 def _state(row: ReplicaStatus) -> str:
     has_status = row["status"] is not None and row["state"] != "failed"
     state = f"{row['state']} with {row['status']}" if has_status else row["state"]
+    if row["restarts"]:
+        state += f" after {row['restarts']} restart{'s' * (row['restarts'] > 1)}"
     if row["reason"]:
         return f"{state}: {row['reason'].splitlines()[0]}"
     if row["oom_kills"]:
@@ -216,7 +235,7 @@ def _state(row: ReplicaStatus) -> str:
 
 
 def _logs(args: argparse.Namespace) -> None:
-    blocks = client(args).logs(args.replica, follow=args.follow)
+    blocks = client(args).logs(args.replica, follow=args.follow, tail=args.tail)
     if args.json:
         output.result(args, {"log": b"".join(blocks).decode(errors="replace")})
         return
@@ -226,5 +245,8 @@ def _logs(args: argparse.Namespace) -> None:
 
 
 def _stop(args: argparse.Namespace) -> None:
-    done = client(args).stop(args.replica, grace=args.grace)
-    output.result(args, done, f"stopped {done['replica']} ({done['ref']})")
+    if args.all == bool(args.replicas):
+        raise UsageError("give either the replicas to stop, or --all. `snapfs ps` lists them.")
+    done = client(args).stop_several(args.replicas or None, grace=args.grace)
+    lines = (f"stopped {row['replica']} ({row['ref']})" for row in done)
+    output.result(args, done[0] if len(args.replicas) == 1 else done, *lines)

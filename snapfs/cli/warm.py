@@ -4,8 +4,9 @@ import argparse
 from typing import Any
 
 from snapfs.api.warm import MAX_BODY
+from snapfs.cli import systemd
 from snapfs.cli.command import Commands, add_exclude_flag, client
-from snapfs.cli.replicas import add_start_flags, announce, environment, foreground
+from snapfs.cli.replicas import add_start_flags, announce, duration, environment, foreground
 from snapfs.errors import UsageError
 from snapfs.quantities import parse_size
 
@@ -35,6 +36,14 @@ def register(commands: Commands) -> None:
     _add_shared_flags(parser)
     parser.add_argument("--runtime", choices=("runc", "runsc"), help="for a container (runc)")
     parser.add_argument("-w", "--workdir", metavar="DIR", help="the command's working directory")
+    parser.add_argument(
+        "-p",
+        "--publish",
+        metavar="[HOST:]PORT:PORT",
+        action="append",
+        default=[],
+        help="a port of this worker, and the workload's port to which it leads",
+    )
 
     parser = commands.add(
         "serve",
@@ -44,7 +53,9 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("ref", metavar="REF", help="name, name:tag or name@id")
     parser.add_argument("target", metavar="FILE.py:NAME", help="a class or an ASGI app")
-    parser.add_argument("--port", metavar="N", type=int, required=True, help="this replica's port")
+    parser.add_argument(
+        "-p", "--port", metavar="N", type=int, help="the port, unless systemd passes a socket"
+    )
     parser.add_argument("--host", default="127.0.0.1", help="the address to bind (%(default)s)")
     parser.add_argument(
         "--max-body",
@@ -99,6 +110,19 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-u", "--user", metavar="USER[:GROUP]", help="run as this user, not root")
     parser.add_argument("--memory", metavar="SIZE", type=_size, help="each replica's memory limit")
     parser.add_argument("--cpus", metavar="N", type=float, help="each replica's limit, in cores")
+    parser.add_argument("--name", help="a name for the service; one that has it is replaced")
+    parser.add_argument(
+        "--idle",
+        metavar="TIME",
+        type=duration,
+        help="sleep after this long without a request, and wake on the next connection",
+    )
+    parser.add_argument(
+        "--replicas", metavar="N", type=int, default=1, help="how many share the port (1)"
+    )
+    parser.add_argument(
+        "--restart", metavar="on-failure", help="restore a replica again after it has crashed"
+    )
 
 
 def _size(value: str) -> int:
@@ -124,6 +148,10 @@ def _shared(args: argparse.Namespace) -> dict[str, Any]:
         "user": args.user,
         "memory": args.memory,
         "cpus": args.cpus,
+        "name": args.name,
+        "idle": args.idle,
+        "replicas": args.replicas,
+        "restart": args.restart,
         "trace": args.trace,
         "on_ready": lambda started: announce(args, started),
     }
@@ -137,6 +165,8 @@ def _run(args: argparse.Namespace) -> int | None:
             runtime=args.runtime,
             ready=args.ready,
             workdir=args.workdir,
+            publish=args.publish,
+            sockets=systemd.take_sockets() if args.publish else (),
             **_shared(args),
         )["status"]
 
@@ -144,4 +174,5 @@ def _run(args: argparse.Namespace) -> int | None:
 def _serve(args: argparse.Namespace) -> int | None:
     with foreground(args):
         options = {"port": args.port, "host": args.host, "max_body": args.max_body}
+        options["sockets"] = systemd.take_sockets()
         return client(args).serve(args.ref, args.target, **options, **_shared(args))["status"]

@@ -35,15 +35,24 @@ class Caller(logging.Handler):
         if not self._is_stalled:
             self.send(LogLine(record.name, record.levelno, self.format(record)))
 
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def receive(self) -> int | None:
+        """Return a signal's number, `DETACH`, or None if the caller is gone."""
+        with suppress(OSError):
+            if data := self._channel.recv(1):
+                return data[0]
+        return None
+
     def listen(self, on_signal: Callable[[int], None], on_gone: Callable[[], None]) -> None:
         """Follow the caller on a thread, until it detaches or is gone."""
 
         def run() -> None:
-            with suppress(OSError):
-                while data := self._channel.recv(1):
-                    if data[0] == DETACH:
-                        return
-                    on_signal(data[0])
+            while (number := self.receive()) is not None:
+                if number == DETACH:
+                    return
+                on_signal(number)
             on_gone()
 
         threading.Thread(target=run, name="caller", daemon=True).start()

@@ -3,7 +3,7 @@
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from snapfs import protocol
 from snapfs.errors import SnapfsError
@@ -12,6 +12,9 @@ from snapfs.replicas.failures import explained
 from snapfs.replicas.messages import Action, Arguments, ControlRequest
 from snapfs.restore.linux import deadlines, sockets
 from snapfs.restore.registry import RegistryEntry
+
+# A supervisor that is alive takes a request at once.
+ANSWER_TIMEOUT = 5.0
 
 _SOCKET = "control"
 
@@ -27,29 +30,44 @@ def ask(
 
     Without a `timeout`, that may take as long as the supervisor shows signs of life.
     """
-    with explained():
+    open_request(entry, action, grace=grace, timeout=timeout).close()
+
+
+def open_request(
+    entry: RegistryEntry,
+    action: Action,
+    *,
+    grace: float | None = None,
+    timeout: float | None = None,
+) -> socket.socket:
+    """Do as `ask`, and return the socket, for a request that goes on after its outcome."""
+    with explained(), ExitStack() as on_failure:
         try:
-            with (
-                socket.socket(socket.AF_UNIX) as channel,
-                sockets.address(entry.folder, _SOCKET) as path,
-            ):
-                channel.settimeout(timeout or deadlines.stall_seconds())
+            channel = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            channel.settimeout(timeout or deadlines.stall_seconds())
+            with sockets.address(entry.folder, _SOCKET) as path:
                 channel.connect(path)
-                channel.sendall(protocol.encode(ControlRequest(action, Arguments(grace))))
-                if timeout is None:
-                    entry.watchdog().readable(channel.fileno())
-                with channel.makefile("rb") as lines:
-                    outcome: Outcome = protocol.decode(lines.readline(), Outcome)
+            channel.sendall(protocol.encode(ControlRequest(action, Arguments(grace))))
+            if timeout is None:
+                entry.watchdog().readable(channel.fileno())
+            with channel.makefile("rb") as lines:
+                outcome: Outcome = protocol.decode(lines.readline(), Outcome)
         except (OSError, ValueError):
             raise SnapfsError(
                 f"replica {entry.replica} doesn't answer. `snapfs ps` shows whether it has ended."
             ) from None
-    outcome.check()
+        outcome.check()
+        on_failure.pop_all()
+    return channel
+
+
+def listen(folder: str) -> socket.socket:
+    return sockets.listen(folder, _SOCKET)
 
 
 def serve(folder: str, handle: Callable[[ControlRequest], None]) -> None:
     """Answer requests from now on, each on a thread of its own."""
-    listener = sockets.listen(folder, _SOCKET)
+    listener = listen(folder)
 
     def outcome_of(line: bytes) -> Outcome:
         try:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from snapfs.errors import NotFoundError, SnapfsError, UsageError
 from snapfs.format.ref import Ref
@@ -33,10 +33,10 @@ def checkpoint(
 ) -> Published:
     """Snapshot a process tree, a replica or a container. `steps` replace the usual ones."""
     require_root("a checkpoint")
-    with explained():
+    with explained(), ExitStack() as stack:
         deadlines.stall_seconds()  # A bad value is refused before the workload is touched.
         if container is not None:
-            entry, its_runtime, pid = _find_container(settings, container, runtime or "runc")
+            entry, its_runtime, pid = _find_container(settings, container, runtime or "runc", stack)
         else:
             assert pid is not None
             entry, its_runtime, pid = _find_process(settings, pid)
@@ -54,14 +54,15 @@ def checkpoint(
 
 
 def _find_container(
-    settings: Settings, name: str, runtime: str
+    settings: Settings, name: str, runtime: str, stack: ExitStack
 ) -> tuple[RegistryEntry | None, Runtime, int]:
     try:
         entry = lookup.by_name(settings, name)
     except NotFoundError:
         foreign = components.runtime(settings, runtime)
         return None, foreign, foreign.find(name)
-    if entry.state in ("exited", "failed"):
+    entry = stack.enter_context(lookup.awake(settings, entry))
+    if entry.has_ended:
         raise SnapfsError(f"replica {entry.replica} has ended. `snapfs logs` may say why.")
     return entry, components.runtime(settings, entry.runtime), entry.pid
 

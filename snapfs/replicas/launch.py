@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -47,10 +47,12 @@ def launch_with(
     supervise: Callable[[AnyLaunch, list[int]], None],
     request: AnyLaunch,
     replay: "Replay | None" = None,
+    more_fds: Sequence[int] = (),
 ) -> "Launched":
     """Do as `launch`, with a function that adds steps of its own and calls `main.supervise`.
 
-    With `replay`, a workload in the foreground gets its input from there.
+    With `replay`, a workload in the foreground gets its input from there. `supervise` gets
+    `more_fds` after the usual descriptors.
     """
     plan = request.plan
     _check(plan)
@@ -65,7 +67,7 @@ def launch_with(
         try:
             with its:
                 streams = () if plan.detach else (replay.open() if replay else 0, 1, 2)
-                launcher.launch(supervise, request, [its.fileno(), *streams], _NAME)
+                launcher.launch(supervise, request, [its.fileno(), *streams, *more_fds], _NAME)
             if replay:
                 replay.forward()
             # A cold start runs, and takes signals, long before it counts as started.
@@ -105,6 +107,7 @@ class Launched:
 
     started: Started
     first_snapshot: str | None  # The id of the snapshot that a cold start has stored.
+    reason: str | None  # Why a service's start was cold.
 
     def __init__(self, channel: socket.socket, detach: bool) -> None:
         self._channel = channel
@@ -139,6 +142,7 @@ class Launched:
             raise
         assert isinstance(event, Announcement)
         self.started, self.first_snapshot = event.started, event.first_snapshot
+        self.reason = event.reason
 
     def wait(self) -> int | None:
         """Return the workload's status, as a shell gives it, once it has ended."""

@@ -15,7 +15,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from snapfs import tuning
-from snapfs.errors import SnapfsError
 from snapfs.replicas.caller import Caller
 from snapfs.replicas.failures import explained
 from snapfs.replicas.messages import Ended, Hello, Launch, Registered
@@ -27,8 +26,6 @@ from snapfs.telemetry import logs, trace
 
 if TYPE_CHECKING:
     from snapfs.restore.step import Step
-
-log = logging.getLogger(__name__)
 
 
 def supervise(request: Launch, fds: list[int], outer_steps: "Sequence[Step]" = ()) -> None:
@@ -46,11 +43,7 @@ def supervise(request: Launch, fds: list[int], outer_steps: "Sequence[Step]" = (
         with explained():
             ended = Ended(status=_run(request, caller, terminal, outer_steps))
     except Exception as error:
-        log.debug("where it happened:", exc_info=True)
-        if not isinstance(error, SnapfsError):
-            where = "`--log-level debug` shows where."
-            error = SnapfsError(f"the supervisor failed: {error!r}. {where}")
-        ended = Ended.of(error)
+        ended = Ended.after(error, "the supervisor")
     caller.send(ended)
 
 
@@ -59,19 +52,28 @@ def _run(
 ) -> int | None:
     settings, plan = request.settings, request.plan
     os.chdir(plan.cwd)  # The guard inherits it, and so does all that starts inside the replica.
-    entry = registry.create(settings.state, plan.ref, settings.store, plan.runtime, plan.is_restore)
+    entry = registry.create(
+        settings.state,
+        plan.ref,
+        settings.store,
+        plan.runtime,
+        plan.is_restore,
+        service=plan.service,
+    )
     caller.send(Registered(entry.folder))
     supervisor = None
     try:
         with ExitStack() as stack:
             timeline = stack.enter_context(trace.Timeline(plan.trace))
-            output = Output(entry.folder, terminal)
-            os.dup2(output.log, 2)
+            output = Output(entry.log_folder, terminal)
+            os.dup2(output.log.fd, 2)
             logs.configure(settings, timestamps=True)
+            if plan.service:  # The service writes the lines that it is sent to the same log.
+                logging.getLogger().handlers.clear()
             logging.getLogger().addHandler(caller)
             with trace.span("phase", "namespaces"):
                 note_loss = partial(registry.note_lost_supervisor, entry.folder)
-                guard = Guard(settings.state, plan.netns, output.log, note_loss)
+                guard = Guard(settings.state, plan.netns, output.log.fd, note_loss)
             stack.callback(guard.close)
             entry.guard = processes.identify(guard.pid)
             opening = None
@@ -103,5 +105,5 @@ def _run(
             return supervisor.run()
     finally:
         # A detached replica keeps its entry, because `ps` and `logs` alone can report its end.
-        if not (plan.detach and supervisor and supervisor.is_announced):
+        if plan.service or not (plan.detach and supervisor and supervisor.is_announced):
             registry.remove(entry)

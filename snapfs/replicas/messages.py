@@ -5,18 +5,24 @@ supervisor sends an `Event` a line. The caller sends single bytes: a signal's nu
 If the socket closes without `DETACH`, the caller is gone, and the replica is stopped.
 
 A later command can send a `ControlRequest` to the supervisor's socket, and gets an `Outcome`.
+
+A service's process speaks the same protocol, to its own caller and on its own socket.
 """
 
+import logging
 import os
 import time
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct, field
 
+from snapfs.errors import SnapfsError
 from snapfs.protocol import Outcome
 from snapfs.restore.plan import Plan
 from snapfs.results import Started
 from snapfs.settings import Settings
+
+log = logging.getLogger(__name__)
 
 DETACH = 0
 
@@ -52,6 +58,7 @@ class Announcement(Struct, tag=True):
 
     started: Started
     first_snapshot: str | None  # The id of the snapshot that a cold start has stored.
+    reason: str | None = None  # From a service: why its start was cold.
 
 
 class Ended(Outcome, tag=True):
@@ -59,11 +66,20 @@ class Ended(Outcome, tag=True):
 
     status: int | None = None  # The workload's exit status, as a shell gives it.
 
+    @classmethod
+    def after(cls, error: Exception, who: str) -> Self:
+        """Report the error that ends a process. One that is no `SnapfsError` is a bug in `who`."""
+        log.debug("where it happened:", exc_info=error)
+        if not isinstance(error, SnapfsError):
+            error = SnapfsError(f"{who} failed: {error!r}. `--log-level debug` shows where.")
+        return cls.of(error)
+
 
 Event = Hello | Registered | LogLine | Announcement | Ended
 
 # "stop" ends the replica, "fill" brings in all of its memory, and "record" ends a recording.
-Action = Literal["stop", "fill", "record"]
+# A service takes "stop", "replace", and "wake", which keeps it awake until the socket closes.
+Action = Literal["stop", "fill", "record", "replace", "wake"]
 
 
 class Arguments(Struct, omit_defaults=True):

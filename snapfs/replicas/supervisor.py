@@ -336,10 +336,10 @@ class Supervisor:
             log.warning("%s", self._watcher.left_behind)
         clean(entry, self._runtime, self._steps)
         registry.remove_folder(replica.images)
-        self._last_output = self._output.tail()
+        self._last_output = self._output.log.tail()
         entry.state = "failed" if entry.reason else "exited"
         if entry.reason:
-            self._output.write_log(f"snapfs: the replica was ended: {entry.reason}\n".encode())
+            self._output.log.write(f"snapfs: the replica was ended: {entry.reason}\n")
         logging_failure(replica.save)
         if self._snapshot:
             self._snapshot.reader.close()
@@ -401,6 +401,8 @@ class Supervisor:
                 self._fill()
             case "record":
                 self._recorder.store()
+            case _:
+                raise SnapfsError(f"replica {self._entry.replica} is no service.")
 
     def signal(self, number: int) -> None:
         self._replica.signalled = True

@@ -148,9 +148,13 @@ class _Finder:
             return self._cold(self._publish(), reason, is_new)
         if not (rootfs or is_new) and (was_container or self._needs_rootfs()):
             raise error
+        if is_new and self._needs_rootfs():
+            raise NotFoundError(f"{error} To make it, give --rootfs{self._or_on_host()}")
         found = self._settle_rootfs(rootfs)
         if is_new and was_container:
             reason, is_new = f"the container {self._ref} is no longer in the store.", False
+        elif is_new and self._is_latest_a_container():
+            reason, is_new = f"there is no ref {self._ref}, so check its tag.", False
         if not (rootfs or is_new):
             reason += self._on_host()
         return self._cold(found, reason, is_new)
@@ -185,6 +189,13 @@ class _Finder:
                 f"{self._ref} holds plain files, which a snapshot would replace. Choose another "
                 "ref, or to run a container from them, publish them with --rootfs."
             )
+
+    def _is_latest_a_container(self) -> bool:
+        """Tell whether a tag that is missing may be a slip for an image of the same name."""
+        with suppress(SnapfsError):
+            if (latest := Ref(self._ref.name)) != self._ref:
+                return bool(names.rootfs_of(self.open(latest).head))
+        return False
 
     def _has_vanished(self) -> bool:
         """Return whether a directory store is gone altogether, as when its disk isn't mounted."""
@@ -276,10 +287,13 @@ class _Finder:
         if not rootfs and self._needs_rootfs():
             raise NotFoundError(
                 f"{self._ref} has no root filesystem to start a container from. Give --rootfs"
-                + ("." if self._recipe.served else _OR_ON_THE_HOST)
+                + self._or_on_host()
             )
         key, origin = self._recipe.key(rootfs), self._rootfs.remember(rootfs)
         return Found(key, self._settings.store, rootfs, origin, unstorable=self._unstorable)
+
+    def _or_on_host(self) -> str:
+        return "." if self._recipe.served else _OR_ON_THE_HOST
 
     def _needs_rootfs(self) -> bool:
         recipe = self._recipe

@@ -5,12 +5,13 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from snapfs.crypto.secrets import refuse_shared
-from snapfs.errors import NotFoundError, SnapfsError, StoppedError, UsageError
+from snapfs.errors import NotFoundError, SnapfsError, StoppedError, StoreError, UsageError
 from snapfs.reader import Reader
 from snapfs.replicas.failures import explained, require_root
 from snapfs.replicas.launch import Launched, launch, launch_with, working_directory
@@ -39,26 +40,39 @@ _IMPORT = re.compile(rb"\b(from +snapfs[\w.]* +import|import +([\w. ]+, *)*snapf
 _COMMENT = re.compile(rb"(?<!\S)#.*")
 
 
+class Known(NamedTuple):
+    """The snapshot that an earlier start of the same recipe restored or stored."""
+
+    id: str
+    is_container: bool
+
+
 def start(
     settings: Settings,
     recipe: Recipe,
     trace_path: str | None,
     on_ready: Callable[[Running], None] | None,
 ) -> Running:
+    with started(settings, recipe, plan_of(recipe, settings, trace_path)) as (running, launched):
+        if on_ready:
+            on_ready(running)
+        if not recipe.detach:
+            running["status"] = launched.wait()
+    return running
+
+
+def plan_of(recipe: Recipe, settings: Settings, trace_path: str | None) -> Plan:
+    """Return what a restore and a cold start have in common, or raise if neither is allowed."""
     require_root("starting a replica")
     require_trust(settings, recipe.ref)
-    began = time.monotonic()
     with explained():
-        recipe = recipe._replace(exclude=settings.exclude, signing_key=settings.signing_key)
-        recipe, found = _find(settings, recipe)
-    lookup = time.monotonic() - began
-    plan = Plan(
+        inherited = recipe._replace(signing_key=settings.signing_key).inherited_env()
+    return Plan(
         ref=str(recipe.ref),
         cwd=working_directory(),
-        inherited_env=recipe.inherited_env(),
+        inherited_env=inherited,
         detach=recipe.detach,
         netns=recipe.netns,
-        volumes=list(recipe.volumes),
         gpus=recipe.gpus or None,
         user=recipe.user,
         workdir=recipe.workdir,
@@ -70,19 +84,47 @@ def start(
         is_served=recipe.served,
         trace=trace_path,
     )
-    launched, found = _restore(settings, plan, recipe, found)
+
+
+@contextmanager
+def started(
+    settings: Settings, recipe: Recipe, plan: Plan, known: Known | None = None
+) -> Iterator[tuple[Running, Launched]]:
+    """Start a replica. Leaving the block stops it, unless it is detached.
+
+    A `known` snapshot is restored without a look at the ref or the code, which may have moved on.
+    """
+    began, lookup, snapshot, reason = time.monotonic(), 0.0, known.id if known else None, None
     with ExitStack() as stack:
-        launched = launched or _start_cold(settings, plan, recipe, found, stack)
+        if not (launched := _restore_known(settings, plan, recipe, known) if known else None):
+            with explained():
+                recipe = recipe._replace(exclude=settings.exclude, signing_key=settings.signing_key)
+                recipe, found = _find(settings, recipe)
+            lookup = time.monotonic() - began
+            plan = replace(plan, volumes=list(recipe.volumes))
+            launched, found = _restore(settings, plan, recipe, found)
+            launched = launched or _start_cold(settings, plan, recipe, found, stack)
+            snapshot, reason = found.snapshot, found.reason
         stack.enter_context(launched)
-        running = Running(**launched.started, reason=found.reason)
-        running["id"] = found.snapshot or launched.first_snapshot
+        running = Running(**launched.started, reason=reason)
+        running["id"] = snapshot or launched.first_snapshot
         running["seconds"] = round(time.monotonic() - began, 4)
         running["phases"] = {"find": round(lookup, 4), **running["phases"]}
-        if on_ready:
-            on_ready(running)
-        if not recipe.detach:
-            running["status"] = launched.wait()
-    return running
+        yield running, launched
+
+
+def _restore_known(settings: Settings, plan: Plan, recipe: Recipe, known: Known) -> Launched | None:
+    """Return None if the snapshot has stopped working, so that a usual start is worth a try."""
+    form = recipe.contained if known.is_container and recipe.contained else recipe
+    source = f"{recipe.ref.name}@{known.id}"
+    plan = replace(plan, source=source, volumes=list(form.volumes), recording="if missing")
+    try:
+        return launch(settings, plan)
+    except (UsageError, StoppedError, StoreError):
+        raise
+    except SnapfsError as error:
+        log.warning("%s no longer restores, so %s is looked up again: %s", source, plan.ref, error)
+        return None
 
 
 def _find(settings: Settings, recipe: Recipe) -> tuple[Recipe, Found]:
@@ -94,8 +136,9 @@ def _find(settings: Settings, recipe: Recipe) -> tuple[Recipe, Found]:
         if recipe.host_refusal.error and not recipe.rootfs and not _is_container(settings, recipe):
             recipe.host_refusal.check()
         raise
-    if not found.rootfs:
-        recipe.host_refusal.check()
+    if not found.rootfs and (refusal := recipe.host_refusal).error:
+        # The ref may be missing only because its tag is misspelt.
+        replace(refusal, error="\n".join(filter(None, (refusal.error, found.reason)))).check()
     if found.rootfs and recipe.contained:
         recipe = recipe.contained._replace(signing_key=recipe.signing_key)
         served.refuse_own_folders(recipe, settings)

@@ -2,16 +2,16 @@ import os
 import subprocess
 
 from snapfs.replicas import logfile
-from snapfs.restore import output, registry
+from snapfs.restore import log, output, registry
 
 
 def test_a_log_keeps_its_newest_two_parts(home, monkeypatch):
-    monkeypatch.setattr(output, "MAX_LOG_SIZE", 10)
+    monkeypatch.setattr(log, "MAX_SIZE", 10)
     entry = registry.create(str(home / "state"), "ref", "store", "criu", True)
     streams = output.Output(entry.folder)
     streams.start()
     for line in range(10):
-        streams.write_log(b"line %d\n" % line)
+        streams.log.append(b"line %d\n" % line)
     os.write(streams.stderr, b"last\n")
     streams.close()
     assert b"".join(logfile.read(entry, follow=False)) == b"line 8\nline 9\nlast\n"
@@ -23,4 +23,4 @@ def test_a_workload_that_is_not_root_can_open_its_streams_by_name(tmp_path):
     command = "sh", "-c", "echo hello >/dev/stdout"
     subprocess.run(command, stdout=streams.stdout, user=65534, check=True)
     streams.close()
-    assert streams.tail() == "hello"
+    assert streams.log.tail() == "hello"

@@ -236,8 +236,8 @@ def test_a_signal_reaches_a_workload_that_is_not_ready_yet(cli, client):
         (["--", "/no/such"], 125, "can't run /no/such"),
         (["--rootfs=", "--", "true"], 2, "--rootfs is empty"),
         (["--rootfs=/dev/null", "--", "true"], 2, "read only once"),
-        ([], 125, "no root filesystem"),
-        (["--volume=/tmp:/data", "--", "true"], 125, "no root filesystem"),
+        ([], 125, "there is no ref"),
+        (["--volume=/tmp:/data", "--", "true"], 125, "give --rootfs"),
     ],
 )
 def test_a_start_that_fails_says_why_and_leaves_nothing(cli, client, words, status, cause):
