@@ -1,4 +1,4 @@
-"""Operations that maintain a store: tag, rm, gc, verify and copy."""
+"""Operations that maintain a store: tag, history, rm, gc, verify and copy."""
 
 import logging
 import os
@@ -16,6 +16,7 @@ from snapfs.results import Progress, Published
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from snapfs.maintenance.results import Version
     from snapfs.repository import Repository
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class Removed(TypedDict):
 
 class Collected(TypedDict):
     dry_run: bool
+    refs: list[str]  # The refs that were removed as unused.
     snapshots: list[str]  # The ids of the deleted snapshots.
     packs: int  # The number of deleted packs.
     freed_bytes: int
@@ -90,27 +92,63 @@ class MaintenanceVerbs(Verbs):
         with Repository.open(self._settings, writable=True) as repository:
             return Tagged(ref=str(name), id=names.tag(repository, source, name))
 
-    def rm(self, ref: str) -> Removed:
-        """Remove a name. Its data stays for the grace period, and then until `gc` runs."""
+    def history(self, ref: str) -> "list[Version]":
+        """List the snapshots that a ref has named and that `gc` still keeps, the newest first.
+
+        The ref may have been removed. With `allowed_signers`, only those that an allowed key signed
+        under this ref are listed.
+        """
+        from snapfs.format.ref import Ref
+        from snapfs.maintenance.history import history
+
+        if (name := Ref.parse(ref)).id:
+            raise UsageError(
+                f"only a tag has a history. Give {name._replace(id=None)}, with no id."
+            )
+        with self._repository_and_pool(writable=False) as (repository, pool):
+            return history(repository, pool, name)
+
+    def rm(self, ref: str, *, companions: bool = False) -> Removed:
+        """Remove a name. Its data stays for the grace period, and then until `gc` runs.
+
+        With `companions`, also remove the tags that `run` and `serve` have put beside it.
+        """
         from snapfs.format.ref import Ref
         from snapfs.maintenance import names
         from snapfs.repository import Repository
 
         name = Ref.parse(ref)
         with Repository.open(self._settings, writable=True) as repository:
-            removed = names.remove(repository, name, every_tag=":" not in ref)
+            removed = names.remove(
+                repository, name, every_tag=":" not in ref, with_companions=companions
+            )
         return Removed(refs=[str(each) for each in removed])
 
-    def gc(self, *, grace: str | float = GRACE, dry_run: bool = False) -> Collected:
+    def gc(
+        self,
+        *,
+        grace: str | float = GRACE,
+        unused: str | float | None = None,
+        dry_run: bool = False,
+    ) -> Collected:
         """Delete the data that no ref has used for `grace`, given in seconds or as text like "36h".
 
         Any other command may run at the same time, provided that it takes less than half of
         `grace`.
+
+        With `unused`, also remove the refs that `run`, `serve` and pods made and that nobody has
+        started for that long. Their data stays for `grace`, as after `rm`.
         """
         from snapfs.format import keys
         from snapfs.maintenance import collect
+        from snapfs.repository.pins import RENEWAL
 
-        seconds = parse_duration(grace if isinstance(grace, str) else f"{grace:f}")
+        seconds, idle = _seconds(grace), None if unused is None else _seconds(unused)
+        if idle is not None and idle < RENEWAL:
+            raise UsageError(
+                "--unused must be 1h or more, because a running replica reports its use only once "
+                "an hour. To remove a ref now, run `snapfs rm --companions REF`."
+            )
         with self._repository_and_pool(writable=True) as (repository, pool):
             if repository.is_local and not os.path.exists(repository.url):
                 log.warning(_NOTHING, repository.url)
@@ -119,10 +157,11 @@ class MaintenanceVerbs(Verbs):
                     "a grace period under a day is not safe: it can delete the data of a publish "
                     "that is under way, or of a replica or mount whose ref has moved."
                 )
-            done = collect.collect(repository, pool, seconds, dry_run)
+            done = collect.collect(repository, pool, seconds, dry_run, idle)
         gone = [listed.key for listed in done.removed]
         return Collected(
             dry_run=dry_run,
+            refs=[str(each) for each in done.refs],
             snapshots=[
                 k.removeprefix(keys.SNAPSHOTS) for k in gone if k.startswith(keys.SNAPSHOTS)
             ],
@@ -239,6 +278,10 @@ class MaintenanceVerbs(Verbs):
         finally:
             repository.close()  # This comes first, so that the pool's requests stop retrying.
             pool.shutdown(cancel_futures=True)
+
+
+def _seconds(duration: str | float) -> float:
+    return parse_duration(duration if isinstance(duration, str) else f"{duration:f}")
 
 
 @contextmanager

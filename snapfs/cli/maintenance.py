@@ -1,4 +1,4 @@
-"""tag, rm, gc, verify and copy."""
+"""tag, history, rm, gc, verify and copy."""
 
 import argparse
 from collections.abc import Iterator
@@ -19,8 +19,16 @@ def register(commands: Commands) -> None:
     parser.add_argument("ref", metavar="REF", help="name, name:tag or name@id")
     parser.add_argument("new", metavar="NEW", help="name or name:tag")
 
+    parser = commands.add(
+        "history", _history, "list the snapshots that a ref has named", "snapfs history model"
+    )
+    parser.add_argument("ref", metavar="REF", help="name or name:tag, even a removed one")
+
     parser = commands.add("rm", _rm, "remove a name; gc frees the data later", "snapfs rm model:v1")
     parser.add_argument("ref", metavar="REF", help="name, name:tag, or name@id for all its tags")
+    parser.add_argument(
+        "--companions", action="store_true", help="also the tags that run and serve put beside it"
+    )
 
     parser = commands.add(
         "gc", _gc, "delete the data that no name uses", "snapfs gc --dry-run --grace 3d"
@@ -31,6 +39,11 @@ def register(commands: Commands) -> None:
         metavar="TIME",
         default=GRACE,
         help=f"how long unused data is kept (default {GRACE})",
+    )
+    parser.add_argument(
+        "--unused",
+        metavar="TIME",
+        help="also remove the refs of run, serve and pods that nobody has started for this long",
     )
 
     parser = commands.add(
@@ -58,17 +71,36 @@ def _tag(args: argparse.Namespace) -> None:
     output.result(args, done, f"{done['ref']} {done['id']}")
 
 
+def _history(args: argparse.Namespace) -> None:
+    found = client(args).history(args.ref)
+    rows = [
+        (
+            row["kind"],
+            "-" if row["bytes"] is None else size(row["bytes"]),
+            row["created"],
+            row["until"] or "current",
+            row["id"],
+        )
+        for row in found
+    ]
+    output.table(args, found, ("KIND", "SIZE", "CREATED", "UNTIL", "ID"), rows)
+
+
 def _rm(args: argparse.Namespace) -> None:
-    done = client(args).rm(args.ref)
+    done = client(args).rm(args.ref, companions=args.companions)
     output.result(args, done, *(f"removed {ref}" for ref in done["refs"]))
 
 
 def _gc(args: argparse.Namespace) -> None:
-    done = client(args).gc(grace=args.grace, dry_run=args.dry_run)
+    done = client(args).gc(grace=args.grace, unused=args.unused, dry_run=args.dry_run)
     removed = "would remove" if done["dry_run"] else "removed"
     output.result(
         args,
         done,
+        *(
+            f"{removed} unused ref {ref}, whose data stays for the grace period"
+            for ref in done["refs"]
+        ),
         *(f"{removed} snapshot {id}" for id in done["snapshots"]),
         f"{removed} {_count(done['packs'], 'pack')} and "
         f"{_count(done['unfinished'], 'unfinished write')}: {size(done['freed_bytes'])}",

@@ -8,6 +8,9 @@ PACKS = "packs/"
 INDEX = "index/"
 WORKSETS = "worksets/"
 PINS = "pins/"
+# This lies below `pins/`, which every worker may write. `is_own` is false for its keys, so nothing
+# takes them for pins.
+USED = "pins/used/"
 DOOMED = "doomed/"
 DAMAGED = "damaged/"
 SLOTS = "keys/"

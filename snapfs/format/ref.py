@@ -64,6 +64,7 @@ class Target(msgspec.Struct, frozen=True):
     # A copy of the head, for when a collection may be about to delete `snapshots/ID`.
     spare: bytes = b""
     signature: bytes = b""  # An Ed25519 public key, then its signature. Empty if it is unsigned.
+    automatic: bool = False  # Whether only `run`, `serve` or a pod has ever moved the ref.
 
     @property
     def id(self) -> str:
@@ -71,8 +72,9 @@ class Target(msgspec.Struct, frozen=True):
 
     def serialize(self) -> bytes:
         fields = msgspec.structs.asdict(self)
-        if not self.signature:
-            del fields["signature"]
+        for optional in ("signature", "automatic"):
+            if not fields[optional]:
+                del fields[optional]
         return record.serialize("ref", fields)
 
     @classmethod

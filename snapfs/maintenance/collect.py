@@ -21,8 +21,10 @@ from typing import NamedTuple
 from snapfs.errors import CorruptError, NotFoundError, ReadOnlyError, StoreError
 from snapfs.format import keys
 from snapfs.format.head import Head
+from snapfs.format.ref import Ref
 from snapfs.maintenance import segments
 from snapfs.maintenance.mark import Marks, names_below
+from snapfs.maintenance.unused import UnusedRefs
 from snapfs.maintenance.usage import Usage
 from snapfs.repository import Repository
 from snapfs.store.base import Listed
@@ -46,11 +48,13 @@ class CollectionResult(NamedTuple):
     dead_bytes: int
     unfinished: int
     merged: segments.Merged
+    refs: list[Ref]  # The unused ones that were removed.
 
 
 def collect(
-    repository: Repository, pool: Executor, grace: float, dry_run: bool
+    repository: Repository, pool: Executor, grace: float, dry_run: bool, unused: float | None = None
 ) -> CollectionResult:
+    """With `unused`, also remove the automatic refs that nobody has started for that long."""
     repository.encryption.check()
     # A segment is written after its packs. So if segments are listed first, the listing of packs
     # has every pack that they name.
@@ -59,7 +63,11 @@ def collect(
     objects, key_lists = _listing(repository, _DATA), _listing(repository, _KEY_LISTS)
     # Reading the store's clock takes a write, which would create an empty store. There is nothing
     # to delete in one, so the local clock will do.
-    cutoff = (_now(repository, dry_run) if objects or key_lists else time.time()) - grace
+    now = _now(repository, dry_run) if objects or key_lists else time.time()
+    cutoff = now - grace
+    # These are found first, while the expired pins can still show a use. They are removed last, so
+    # that they stay if damage stops the collection.
+    idle = None if unused is None else UnusedRefs(repository, pool, now - unused)
     young = {key for key, listed in objects.items() if listed.modified > cutoff}
     marks = Marks(
         repository, pool, cutoff, (key for key in young if key.startswith(keys.SNAPSHOTS))
@@ -86,6 +94,8 @@ def collect(
         _delete(repository, pool, expired and expired & _older(repository, _KEY_LISTS, cutoff))
         gone = names_below(keys.DAMAGED, marked_damaged) - packs
         _delete(repository, pool, [keys.DAMAGED + pack for pack in gone])
+        left = names_below(keys.SNAPSHOTS, objects.keys() - garbage) | marks.targets.keys()
+        _delete(repository, pool, _stale_notes(repository, left, cutoff))
         _restore_heads(repository, marks.spares)
         _clear_plain_names(repository, cutoff)
     unfinished = repository.clear_unfinished(cutoff, dry_run=dry_run)
@@ -100,6 +110,7 @@ def collect(
         dead_bytes=usage.dead_bytes(packs & marks.named, merged.chunks),
         unfinished=unfinished,
         merged=merged,
+        refs=[] if idle is None else idle.found if dry_run else idle.remove(),
     )
 
 
@@ -145,6 +156,13 @@ def _doom(repository: Repository, garbage: set[str]) -> list[str]:
 
 def _delete(repository: Repository, pool: Executor, going: Iterable[str]) -> None:
     list(pool.map(repository.delete, sorted(going)))
+
+
+def _stale_notes(repository: Repository, ids: set[str], cutoff: float) -> set[str]:
+    """Return the keys of the old notes of use that belong to none of these snapshots."""
+    old = (listed.key for listed in repository.list(keys.USED) if listed.modified <= cutoff)
+    own = {key for key in old if keys.is_own(key.removeprefix(keys.PINS))}
+    return own and own - set(map(repository.pins.use_key, ids))
 
 
 def _clear_plain_names(repository: Repository, cutoff: float) -> None:

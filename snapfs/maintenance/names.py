@@ -1,12 +1,16 @@
 """Giving a snapshot another name, signing a name, and taking one away."""
 
+import logging
 from contextlib import suppress
 
 from snapfs.errors import CorruptError, NotFoundError, SnapfsError
 from snapfs.format import keys
 from snapfs.format.ref import Ref, Target
+from snapfs.maintenance import companions
 from snapfs.repository import Repository
 from snapfs.repository.pins import keys_of
+
+log = logging.getLogger(__name__)
 
 
 def tag(repository: Repository, source: Ref, new: Ref) -> str:
@@ -49,11 +53,14 @@ def sign(repository: Repository, ref: Ref) -> str:
     return target.id
 
 
-def remove(repository: Repository, ref: Ref, *, every_tag: bool) -> list[Ref]:
+def remove(
+    repository: Repository, ref: Ref, *, every_tag: bool, with_companions: bool
+) -> list[Ref]:
     """Remove a tag, and return the refs that were removed.
 
     If `ref` has an id, its tag is removed only if it names that id. With `every_tag`, so is each
-    other tag of the name that does.
+    other tag of the name that does. `with_companions` adds the companion tags of each, even if
+    the tag itself is already gone.
     """
     repository.encryption.check()
     found = (
@@ -62,9 +69,31 @@ def remove(repository: Repository, ref: Ref, *, every_tag: bool) -> list[Ref]:
     if not found:
         cause = f"no tag of {ref.name} names" if every_tag else f"{ref.name}:{ref.tag} doesn't name"
         raise NotFoundError(f"{cause} {ref.id} in {repository.url}. `snapfs ls` shows the refs.")
-    for each in found:
-        repository.refs.remove(each)
-    return found
+    beside = [tag for each in found for tag in companions.find(repository, each)]
+    if not with_companions:
+        for each in found:
+            repository.refs.remove(each)
+        _warn_of_companions(found, [tag for tag in beside if tag not in found])
+        return found
+    removed = []
+    # The companions go first, so that the same command finds the rest after an interruption.
+    for each in dict.fromkeys([*beside, *found]):
+        try:
+            repository.refs.remove(each)
+            removed.append(each)
+        except NotFoundError:
+            if not beside:
+                raise
+    return sorted(removed)
+
+
+def _warn_of_companions(removed: list[Ref], left: list[Ref]) -> None:
+    if left:
+        log.warning(
+            "companion tags still keep data: %s. `snapfs rm --companions %s` removes them.",
+            ", ".join(map(str, sorted(left))),
+            removed[0],
+        )
 
 
 def _tags(repository: Repository, ref: Ref) -> dict[Ref, Target]:

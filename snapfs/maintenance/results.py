@@ -1,4 +1,4 @@
-"""What `inspect` and `diff` return."""
+"""What `inspect`, `diff` and `history` return."""
 
 from typing import Literal, TypedDict
 
@@ -105,3 +105,15 @@ class Difference(TypedDict):
     changes: list[Change]
     description: list[str]  # Keys of the description that differ.
     new_bytes: int  # Each chunk counted once: what a worker that has the old one must fetch.
+
+
+class Version(TypedDict):
+    """A snapshot that a ref names, or has named."""
+
+    id: str
+    current: bool
+    kind: str  # "files", "image", "process", "container" or "unreadable".
+    bytes: int | None  # None if the snapshot can't be read.
+    created: str  # When the ref was moved to it, in UTC, as RFC 3339.
+    until: str | None  # When the ref was moved on or removed. None for the current one.
+    signer: str | None  # The fingerprint of the key that signed the ref then.

@@ -37,10 +37,13 @@ SMALL_FILE = 256 << 10
 class Writer:
     """Nothing is visible in the store until `commit`, and a failure leaves only unused packs."""
 
-    def __init__(self, settings: Settings, progress: Progress | None = None) -> None:
+    def __init__(
+        self, settings: Settings, progress: Progress | None = None, *, automatic: bool = False
+    ) -> None:
+        """`automatic` is as for `Refs.point`."""
         self.repository = Repository.open(settings, writable=True)
         self.total: int | None = None  # The bytes to expect, for `progress`.
-        self._progress = progress
+        self._progress, self._automatic = progress, automatic
         with ExitStack() as stack:
             stack.callback(self.repository.close)
             self.repository.refs.require_movable()
@@ -130,7 +133,7 @@ class Writer:
         """
         done = self.finish(description)
         with trace.span("phase", "commit"):
-            sent = self.repository.refs.point(ref, done, signed=signed)
+            sent = self.repository.refs.point(ref, done, signed=signed, automatic=self._automatic)
         return {
             "ref": str(ref),
             "id": done.id,

@@ -9,6 +9,7 @@ from snapfs.reader import Snapshot
 from snapfs.replicas.failures import explained
 from snapfs.replicas.opening import Opening
 from snapfs.replicas.recording import Recorder
+from snapfs.repository import Repository, starts
 from snapfs.restore.criu.images import Memory
 from snapfs.restore.linux import syscalls
 from snapfs.restore.linux.guard import DescriptorHolder
@@ -21,12 +22,15 @@ from snapfs.telemetry import trace
 
 
 def use_snapshot(replica: Replica, opening: Opening, recorder: Recorder) -> Snapshot:
-    """Wait until the replica's snapshot is open, and keep it pinned while the replica runs."""
+    """Wait until the replica's snapshot is open, note its start, and pin it while it runs."""
     start = time.monotonic()
     replica.source = snapshot = opening.wait()
     replica.phases["open"] = time.monotonic() - start
-    pins = snapshot.reader.repository.pins
-    replica.cleanup.enter_context(pins.renewing(lambda: [snapshot.head]))
+    repository = snapshot.reader.repository
+    replica.cleanup.enter_context(repository.pins.renewing(lambda: [snapshot.head]))
+    replica.cleanup.enter_context(
+        starts.noting(repository, snapshot.id, lambda: replica.entry.state == "running")
+    )
     replica.entry.snapshot, replica.entry.description = snapshot.id, description.of(snapshot.head)
     recorder.follow(snapshot)
     return snapshot
@@ -63,5 +67,10 @@ def take_first_snapshot(
     with replica.phase("snapshot"), explained():
         for step in reversed(steps):
             step.before_first_snapshot(replica)
-        with Writer(settings) as writer:
-            return checkpoint.take(workload, steps, writer, ref, leave_running=True)["id"]
+        with Writer(settings, automatic=True) as writer:
+            checkpoint.take(workload, steps, writer, ref, leave_running=True)
+            head = writer.finish()
+    # The snapshot counts as used while this replica runs, so that the next start can restore it.
+    repository = replica.cleanup.enter_context(Repository.open(settings))
+    replica.cleanup.enter_context(repository.pins.renewing(lambda: [head]))
+    return head.id

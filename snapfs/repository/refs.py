@@ -4,6 +4,8 @@ import logging
 import time
 from contextlib import suppress
 
+from msgspec.structs import replace as replace_fields
+
 from snapfs.errors import (
     CorruptError,
     NotFoundError,
@@ -13,7 +15,7 @@ from snapfs.errors import (
     UntrustedError,
     UsageError,
 )
-from snapfs.format import keys
+from snapfs.format import history, keys
 from snapfs.format.head import Head
 from snapfs.format.ref import Ref, Target
 from snapfs.format.slot import MARKER
@@ -28,7 +30,7 @@ from snapfs.store.base import ReadableStore, Store
 log = logging.getLogger(__name__)
 
 # A ref has fewer bytes than this, unless it holds a spare copy of its head. Encryption adds more.
-_BARE_REF, _BARE_ENCRYPTED_REF = 220, 305
+_BARE_REF, _BARE_ENCRYPTED_REF = 235, 320
 
 
 class Refs:
@@ -97,7 +99,13 @@ class Refs:
             )
 
     def point(
-        self, ref: Ref, new: Head, *, replace: bool = True, signed: Target | None = None
+        self,
+        ref: Ref,
+        new: Head,
+        *,
+        replace: bool = True,
+        signed: Target | None = None,
+        automatic: bool = False,
     ) -> int:
         """Store a head, then move a ref to it. Return the number of bytes sent.
 
@@ -105,15 +113,20 @@ class Refs:
         named before is pinned, so that running replicas keep their data. Without `replace`, a
         stored head with the same id stays as it is. Without a signing key, the ref gets the time
         and the signature of `signed`, which must be the same ref in another store.
+
+        `automatic` says that `run`, `serve` or a pod moves the ref, so that `gc` may remove it once
+        it is unused. A ref that a user has moved stays the user's, whoever moves it later.
         """
         self._refuse_marker(ref)
         key = self.trust.signing_key()
         wanted = keys_of(new)
         with suppress(NotFoundError):
-            wanted |= self._held_by(ref)
+            if before := self._read_if_whole(ref):
+                wanted |= self._held_by(ref, before)
+                automatic &= before.automatic
         # A head's key is always the same, so a collection that has doomed it may delete it even
         # after it is written again. In that case the ref carries a spare copy of the head.
-        is_doomed = keys.SNAPSHOTS + new.id in self._pins.protect(wanted)
+        is_doomed = keys.SNAPSHOTS + new.id in self._pins.protect(wanted, ref)
         spare = new.serialized if is_doomed else b""
         self._require_packs(ref, new)
         sent = 0
@@ -129,6 +142,7 @@ class Refs:
             target = key.sign(ref, target)
         elif signed and signed.signature:
             target = Target(target.digest, signed.created, spare, signed.signature)
+        target = replace_fields(target, automatic=automatic)
         return sent + self._records.write(ref.key, target.serialize(), mutable=True)
 
     def sign(self, ref: Ref, target: Target) -> None:
@@ -138,17 +152,24 @@ class Refs:
         if (now := self.read(ref)).id != target.id:
             raise SnapfsError(f"{ref} has just moved to {now.id}, so it was not signed. Try again.")
         signed = key.sign(ref, Target(now.digest, int(time.time()), now.spare))
+        signed = replace_fields(signed, automatic=now.automatic)
         self._records.write(ref.key, signed.serialize(), mutable=True)
 
-    def remove(self, ref: Ref) -> None:
-        """Delete a ref, even a damaged one, and pin what it named."""
+    def remove(self, ref: Ref, only_if: Target | None = None) -> bool:
+        """Delete a ref, even a damaged one, and pin what it named.
+
+        Return False, and leave it, if `only_if` is given and the ref has another record by now.
+        """
         self._refuse_marker(ref)
         try:
-            held = self._held_by(ref)
+            target = self._read_if_whole(ref)
         except NotFoundError as error:
             raise self._no_ref(ref) from error
-        self._pins.pin(held)
+        if only_if and target != only_if:
+            return False
+        self._pins.pin(self._held_by(ref, target) if target else (), ref)
         require_writable(self._store).delete(ref.key)
+        return True
 
     def _refuse_marker(self, ref: Ref) -> None:
         if self._encryption.is_on and ref == MARKER:
@@ -156,13 +177,17 @@ class Refs:
                 f"{ref} marks the store as encrypted, and is permanent. Use another name."
             )
 
-    def _held_by(self, ref: Ref) -> set[str]:
-        """Return the keys to pin so that what this ref names outlives the ref."""
-        try:
-            target = self._records.read(ref.key, Target.parse)
-            return keys_of(Head(target.spare)) if target.spare else {keys.SNAPSHOTS + target.id}
-        except CorruptError:
-            return set()
+    def _read_if_whole(self, ref: Ref) -> Target | None:
+        with suppress(CorruptError):
+            return self._records.read(ref.key, Target.parse)
+        return None
+
+    def _held_by(self, ref: Ref, target: Target) -> set[str]:
+        """Return what to pin so that a ref's snapshot outlives the ref, and is in its history."""
+        held = {keys.SNAPSHOTS + target.id, history.entry(ref, target)}
+        with suppress(CorruptError):
+            held |= keys_of(Head(target.spare)) if target.spare else set()
+        return held
 
     def _require_packs(self, ref: Ref, new: Head) -> None:
         """Fail if a pack is gone, as when `gc` ran with a grace period shorter than the publish."""

@@ -14,6 +14,9 @@ from contextlib import suppress
 
 from snapfs.errors import CorruptError, NotFoundError, UnsupportedError
 from snapfs.format import description
+from snapfs.format.companions import for_key as for_key
+from snapfs.format.companions import for_rootfs
+from snapfs.format.companions import spares as spares
 from snapfs.format.head import Head
 from snapfs.format.ref import Ref
 from snapfs.repository.refs import Refs
@@ -21,20 +24,6 @@ from snapfs.restore.description import Fingerprint
 
 LISTING = b"fingerprint"  # The folder in a snapshot that lists the code files it has loaded.
 LISTING_FILE = b"code.json"
-
-# How many other systems keep a snapshot of one key. An upgrade of a whole fleet leaves one behind.
-MAX_SPARES = 7
-
-_TAG_SIZE = 115  # Leaves room for a suffix within a tag's 128 characters.
-
-
-def for_key(ref: Ref, key: str) -> Ref:
-    return _beside(ref, key[:12])
-
-
-def spares(ref: Ref, key: str) -> list[Ref]:
-    """Return the tags for the key's snapshots from other systems. They are used in this order."""
-    return [_beside(ref, f"{key[:10]}-{number}") for number in range(1, MAX_SPARES + 1)]
 
 
 def fingerprint(head: Head | None) -> Fingerprint | None:
@@ -57,7 +46,7 @@ def make_room(refs: Refs, ref: Ref, key: str) -> None:
     """Give the ref's snapshot its own tag if it has another key, before a new one replaces it."""
     held = _held(refs, ref)
     if held and (made := fingerprint(held)) and made.key != key:
-        refs.point(for_key(ref, made.key), held)
+        refs.point(for_key(ref, made.key), held, automatic=True)
 
 
 def keep_for_others(refs: Refs, ref: Ref, key: str, is_for_others: Callable[[Head], bool]) -> None:
@@ -73,14 +62,14 @@ def keep_for_others(refs: Refs, ref: Ref, key: str, is_for_others: Callable[[Hea
             break
     else:
         tag = min(tags, key=lambda tag: refs.resolve(tag).created)
-    refs.point(tag, held)
+    refs.point(tag, held, automatic=True)
 
 
 def update_key_tag(refs: Refs, ref: Ref, key: str) -> None:
     """If the key has a tag of its own, move it from the stale snapshot to the ref's new one."""
     new = _held(refs, ref)
     if new and has_key(new, key) and _held(refs, for_key(ref, key)):
-        refs.point(for_key(ref, key), new)
+        refs.point(for_key(ref, key), new, automatic=True)
 
 
 def promote(refs: Refs, ref: Ref, key: str, rootfs: str) -> None:
@@ -88,12 +77,9 @@ def promote(refs: Refs, ref: Ref, key: str, rootfs: str) -> None:
     held, new = _held(refs, ref), _held(refs, for_key(ref, key))
     if held and new and rootfs_of(held) == rootfs:
         if held.id == rootfs:
-            refs.point(_beside(ref, "rootfs"), held)
-        refs.point(ref, new)
-
-
-def _beside(ref: Ref, suffix: str) -> Ref:
-    return Ref(ref.name, f"{ref.tag[:_TAG_SIZE]}-{suffix}")
+            # An image that a user has published stays the user's under its new tag.
+            refs.point(for_rootfs(ref), held, automatic=refs.read(ref).automatic)
+        refs.point(ref, new, automatic=True)
 
 
 def _held(refs: Refs, ref: Ref) -> Head | None:

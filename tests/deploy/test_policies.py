@@ -1,6 +1,7 @@
 """The shipped bucket policies, on MinIO: each lets its role work, and nothing more."""
 
 import json
+import math
 import os
 import random
 from contextlib import closing, contextmanager
@@ -12,9 +13,12 @@ import pytest
 import snapfs
 from snapfs import settings
 from snapfs.format.ref import Ref
+from snapfs.maintenance.unused import UnusedRefs
 from snapfs.node import images
 from snapfs.repository import Repository
 from snapfs.store import open_writable
+from tests.maintenance import served
+from tests.maintenance.schedule import Inline
 from tests.mount.waiting import until
 
 POLICIES = Path(__file__).parents[2] / "tools" / "deploy" / "policies"
@@ -88,6 +92,20 @@ def test_each_role_can_do_its_job_and_not_the_others(role, bucket, tmp_path):
         assert os.path.getsize(tmp_path / "copy" / "file") == 300_000
         with denied():
             client.tag("model", "other")
+
+
+@pytest.mark.minio
+def test_the_roles_note_a_start_and_a_collector_removes_what_is_unused(role):
+    with role("node"):
+        id = served.process("pods.default:key", b"memory")
+    for which in ("worker", "publisher", "node"):
+        with role(which), Repository.open(settings.load()) as repository:
+            repository.pins.note_use(id)
+    with role("collector") as client, Repository.open(settings.load()) as repository:
+        assert client.gc(unused="1h")["refs"] == []
+        assert UnusedRefs(repository, Inline(), math.inf).remove() == [Ref("pods.default", "key")]
+        assert [row["id"] for row in client.history("pods.default:key")] == [id]
+        until(lambda: client.gc(grace=0) and not list(repository.list("pins/")))
 
 
 @pytest.mark.minio

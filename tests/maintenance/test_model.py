@@ -235,11 +235,11 @@ def no_look_at_what_is_doomed(patch):
 
 
 def no_pin_before_reuse(patch):
-    patch.setattr(Pins, "protect", Pins.doomed)
+    patch.setattr(Pins, "protect", lambda self, wanted, ref=None: self.doomed(wanted))
 
 
 def no_pin_of_what_is_displaced(patch):
-    patch.setattr(Refs, "_held_by", lambda self, ref: set())
+    patch.setattr(Refs, "_held_by", lambda self, ref, target: set())
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from snapfs import Client, CorruptError, NotFoundError
+from snapfs import Client, CorruptError, NotFoundError, settings
+from snapfs.format.ref import Ref
 from snapfs.format.slot import MARKER
 from snapfs.maintenance.packs import PLAIN
+from snapfs.repository import Repository
 from tests import keyed
+from tests.maintenance import served
 from tests.snapshots import noise, read, write
 
 RELEASE = "3f705cb"
@@ -161,3 +164,21 @@ def test_it_reads_a_plain_store_whose_refs_are_signed(earlier, home, tmp_path, m
     assert [bool(row["signer"]) for row in Client().ls()] == [True]
     earlier("extract", "a", tmp_path / "out")
     assert (tmp_path / "out/data").read_bytes() == DATA
+
+
+def test_its_gc_and_verify_keep_a_history_and_the_notes_of_use(earlier, home):
+    first, second = served.process("a", DATA), served.process("a", OTHER)
+    with Repository.open(settings.load()) as repository:
+        repository.pins.note_use(second)
+        note = repository.pins.use_key(second)
+        repository.pins.announce_removal(Ref("b"))
+    for path in home.glob("store/*/*"):
+        if path.parent.name != "pins":
+            os.utime(path, (0, 0))
+    assert json.loads(earlier("--json", "verify").stdout)["problems"] == []
+    earlier("gc")
+    assert [row["id"] for row in Client().history("a")] == [second, first]
+    assert read(f"a@{first}", "f", cache_size=0) == DATA
+
+    assert json.loads(earlier("--json", "gc", "--grace", "0").stdout)["snapshots"] == [first]
+    assert [key for key in objects(home) if key.startswith(("pins/", "doomed/"))] == [note]

@@ -35,6 +35,7 @@ def use_the_store(home):
         snapshot.open(NAME.encode()).read(0, 1)
         workset.save(settings.load(), snapshot)
         repository.pins.renew(snapshot.head)
+        repository.pins.note_use(snapshot.id)
         packs = [path.name for path in home.glob("store/packs/*")]
         chunks = {chunk.id for pack in packs for chunk in repository.packs.contents(pack)}
         (garbage,) = opened.open(Ref("gone")).head.packs
@@ -44,6 +45,7 @@ def use_the_store(home):
     # Anyone who guesses the snapshot's id could compute this name.
     pin = record.serialize("pin", sorted(pins.keys_of(snapshot.head)))
     secrets["the renewed pin's name"] = chunk_id(b"0 " + pin)[:16]
+    secrets["the name of the note of use"] = chunk_id(f"snapshots/{snapshot.id}".encode())[:16]
 
     flip(home / "store/packs" / garbage, 500)
     (problem,) = client.verify()["problems"]

@@ -10,9 +10,10 @@ import msgspec
 from snapfs.chunker import codec
 from snapfs.chunker.ids import chunk_id
 from snapfs.errors import CorruptError, UnsupportedError
-from snapfs.format import block, head, pack, record, segment
+from snapfs.format import block, head, history, pack, record, segment
 from snapfs.format import description as typed_description
 from snapfs.format.entry import Entry
+from snapfs.format.ref import Ref
 from snapfs.format.ref import Target as RefTarget
 from snapfs.format.workset import WorkingSet
 from snapfs.reader.snapshot import Snapshot
@@ -23,6 +24,7 @@ from tools.fuzzing import Target
 
 REFUSALS = (CorruptError, UnsupportedError)
 PACK = "0" * 32
+REF = Ref("a")
 CHUNK = pack.Chunk(chunk_id(b"data"), 4, PACK, 14, 5)
 # Between the parts of an input that has several.
 CUT = b"\n--\n"
@@ -39,6 +41,12 @@ def body_of(serialized):
 
 def envelope(data):
     record.parse("pin", data + chunk_id(data), list[str], "it")
+
+
+def history_entry(data):
+    """Take an entry's text as it is, and also as the body of a ref with the right hash."""
+    whole = f"{REF.key}@{serialize('ref', data).hex()}"
+    history.find(REF, [data.decode(errors="replace"), whole], "it")
 
 
 def contents(data):
@@ -137,6 +145,14 @@ TARGETS = {
         lambda data: RefTarget.parse(serialize("ref", data), "it"),
         REFUSALS,
         [body_of(RefTarget(CHUNK.id, 1, b"spare").serialize())],
+    ),
+    "history": Target(
+        history_entry,
+        REFUSALS,
+        [
+            history.entry(REF, RefTarget(CHUNK.id, 1)).encode(),
+            body_of(RefTarget(CHUNK.id, 1, signature=bytes(96), automatic=True).serialize()),
+        ],
     ),
     "head": Target(
         lambda data: head.Head(serialize("head", data)), REFUSALS, [body_of(HEAD.serialized)]
