@@ -27,6 +27,7 @@ from tools.benchmarks import (
     report,
     restores,
     role,
+    services,
     serving,
     storage,
 )
@@ -52,6 +53,7 @@ SHAPED = {
     "generations": restores.generations,
     "forks": forks.forks,
     "serve": serving.serve,
+    "sleep": services.sleep,
     "container": containers.container,
     "rebuild": containers.rebuild,
     "pod": pod,
