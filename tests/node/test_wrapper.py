@@ -1,5 +1,6 @@
 """A restored pod behaves as one that runc has started."""
 
+import json
 import os
 
 import pytest
@@ -60,6 +61,8 @@ def test_a_restored_pod_has_logs_exec_limits_stats_and_exit_codes(pods):
     second.wait_for_log("err\n")
     until(lambda: second.logs("stdout") == "out\n")
     assert "out" not in first.logs()
+    noted = json.loads(pods.node.path(f"{STATE}/containers/running.json").read_text())["containers"]
+    assert noted[-2]["snapshot"] == noted[-1]["snapshot"]
 
     limits = "Path('/sys/fs/cgroup').glob('**/memory.%s')"
     limit = ask(second, f"[*{limits % 'max'}, *{limits % 'limit_in_bytes'}][0].read_text()")

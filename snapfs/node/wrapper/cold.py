@@ -14,7 +14,7 @@ from functools import partial
 
 from snapfs.errors import CorruptError, NotFoundError, SnapfsError, UnsupportedError
 from snapfs.node import starts
-from snapfs.node.wrapper import history, log
+from snapfs.node.wrapper import history, log, running
 from snapfs.node.wrapper.annotations import PREFIX
 from snapfs.node.wrapper.changes import ChangesStep
 from snapfs.node.wrapper.container import ColdStartError
@@ -116,11 +116,14 @@ class WarmingUp:
     def _snapshot(self) -> None:
         replica, ref = self._replica, self._job.fit.ref
         try:
-            stages.take_first_snapshot(self._settings, replica, self._runtime, self._steps, ref)
+            id = stages.take_first_snapshot(
+                self._settings, replica, self._runtime, self._steps, ref
+            )
         except _AlreadyStoredError:
             log.events.info("the snapshot %s is already stored, so no new one is taken", ref)
             return
         starts.count(self._settings, "stored")
+        running.add(self._settings, self._entry.pid, id)
         log.events.info("stored snapshot %s in %.1f s", ref, replica.phases["snapshot"])
 
     def _fail(self, reason: str) -> None:

@@ -18,7 +18,7 @@ import msgspec
 from snapfs import protocol
 from snapfs.errors import CorruptError, NotFoundError, SnapfsError, StoreError, UntrustedError
 from snapfs.node import starts
-from snapfs.node.wrapper import history, log
+from snapfs.node.wrapper import history, log, running
 from snapfs.node.wrapper.changes import ChangesStep
 from snapfs.node.wrapper.container import ColdStartError, Reason
 from snapfs.node.wrapper.messages import GIVE_UP, Assignment, Verdict
@@ -238,6 +238,7 @@ class Restoring:
         if not (is_recording := self._recorder.is_recording):
             pager.start_filling()
         starts.count(self._settings, "restored")
+        running.add(self._settings, self._entry.pid, self._snapshot.id)
         self._job.fit.overlay.keep()
         registry.remove_folder(replica.images)
         self._record(is_recording)
