@@ -12,6 +12,7 @@ from snapfs.restore.steps.files.step import FilesStep
 from snapfs.restore.steps.hooks.first_snapshot import FirstSnapshotHookStep
 from snapfs.restore.steps.hooks.step import HookStep
 from snapfs.restore.steps.host import HostStep
+from snapfs.restore.steps.limits import LimitsStep
 from snapfs.restore.steps.reseed.step import ReseedStep
 from snapfs.restore.steps.uplink import UplinkStep
 from snapfs.settings import Settings
@@ -46,6 +47,7 @@ def steps(settings: Settings, *, is_first_snapshot: bool = False) -> list[Step]:
     hook_step = FirstSnapshotHookStep if is_first_snapshot else HookStep
     return [
         HostStep(settings.memory_check),
+        LimitsStep(),
         UplinkStep(),
         ReseedStep(),
         hook_step(settings.hooks, settings.hook_deadline),
