@@ -12,7 +12,7 @@ from snapfs.results import Running
 
 if TYPE_CHECKING:
     from snapfs.format.ref import Ref
-    from snapfs.services.options import Options, Port
+    from snapfs.services.options import Port, ServiceOptions
     from snapfs.warm.recipe import Recipe
 
 # `snapfs restore` starts a server on this port if it was snapshotted behind a socket from systemd.
@@ -196,7 +196,7 @@ class WarmVerbs(Verbs):
     def _start(
         self,
         recipe: "Recipe",
-        options: "Options | None",
+        options: "ServiceOptions | None",
         ports: Sequence[tuple[str, int, int]],
         sockets: Sequence[int],
         trace: StrPath | None,
@@ -216,7 +216,7 @@ class WarmVerbs(Verbs):
 
 def _service_options(
     has_front: bool, name: str | None, idle: float | None, replicas: int, restart: str | None
-) -> "Options | None":
+) -> "ServiceOptions | None":
     """Return None for a lone replica, which needs no service."""
     if not has_front and (name, idle, replicas) == (None, None, 1) and restart in (None, "no"):
         return None
@@ -225,7 +225,9 @@ def _service_options(
     return options.check(name, idle, replicas, restart)
 
 
-def _published(publish: Sequence[str], options: "Options", netns: StrPath | None) -> "list[Port]":
+def _published(
+    publish: Sequence[str], options: "ServiceOptions", netns: StrPath | None
+) -> "list[Port]":
     from snapfs.services.options import parse_publish
 
     if isinstance(publish, str):

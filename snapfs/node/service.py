@@ -27,6 +27,7 @@ from snapfs.node.snapshotter.mount import Mount
 from snapfs.node.snapshotter.publishing import Publishing
 from snapfs.node.snapshotter.repulls import Repulls
 from snapfs.node.starts import StartsCollector
+from snapfs.node.wrapper import running as containers
 from snapfs.repository import Repository
 from snapfs.restore.linux.mounttable import mounts
 from snapfs.settings import Settings
@@ -170,7 +171,8 @@ def _all(settings: Settings, metrics: Metrics) -> CollectorRegistry:
 
 
 def _held(repository: Repository, layers: Layers) -> Iterator[Head]:
-    """Yield the snapshots of the lazy layers. The node has no other copy of their files."""
-    for id in {layer.lazy for layer in layers if layer.lazy}:
+    """Yield the snapshots of running containers, and of lazy layers, which have no other copy."""
+    lazy = {layer.lazy for layer in layers if layer.lazy}
+    for id in lazy | containers.snapshots(repository.settings):
         with suppress(NotFoundError, CorruptError):
             yield repository.records.read_head(id)

@@ -14,8 +14,8 @@ import time
 from typing import Protocol, cast
 
 from snapfs.services.exchanges import Exchanges
-from snapfs.services.member import Member
-from snapfs.services.pool import NoReplicaError, Pool
+from snapfs.services.member import PoolMember
+from snapfs.services.pool import NoReplicaError, ReplicaPool
 from snapfs.services.upstream import Upstream
 
 log = logging.getLogger(__name__)
@@ -33,17 +33,17 @@ LINGER = 5.0
 _ADVICE = "Check that the last port in --publish is the one on which the workload listens."
 
 
-class Owner(Protocol):
-    pool: Pool
+class ConnectionOwner(Protocol):
+    pool: ReplicaPool
 
-    def rested(self, connection: "Connection") -> None:
+    def rested(self, connection: "ClientConnection") -> None:
         """The connection has nothing under way, so it may be given away or closed."""
 
-    def forget(self, connection: "Connection") -> None: ...
+    def forget(self, connection: "ClientConnection") -> None: ...
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, owner: Owner, port: int, is_remote: bool) -> None:
+class ClientConnection(asyncio.Protocol):
+    def __init__(self, owner: ConnectionOwner, port: int, is_remote: bool) -> None:
         self._owner, self._pool, self._port, self._is_remote = owner, owner.pool, port, is_remote
         self._exchanges = Exchanges()
         self._client: asyncio.Transport | None = None
@@ -51,7 +51,7 @@ class Connection(asyncio.Protocol):
         self._attaching: asyncio.Task[None] | None = None
         self._held = b""  # What the client has sent while there was no replica to take it.
         self._is_busy = False
-        self._loaded: Member | None = None  # The replica whose load counts this connection.
+        self._loaded: PoolMember | None = None  # The replica whose load counts this connection.
         self._client_is_done = False
         self._error: bytes | None = None  # The response that the client gets in place of one.
         self._linger: asyncio.TimerHandle | None = None  # It is set once no replica will follow.
@@ -200,7 +200,7 @@ class Connection(asyncio.Protocol):
 
     async def _connect(self) -> Upstream:
         refuser = None
-        refused_since: dict[Member, float] = {}
+        refused_since: dict[PoolMember, float] = {}
         while True:
             self._set_busy(True)
             member = await self._pool.acquire(avoid=refuser)
@@ -259,7 +259,7 @@ class Connection(asyncio.Protocol):
                 self._client.abort()
         return None
 
-    def _set_busy(self, is_busy: bool, member: Member | None = None) -> None:
+    def _set_busy(self, is_busy: bool, member: PoolMember | None = None) -> None:
         if is_busy != self._is_busy:
             self._is_busy = is_busy
             self._pool.add_busy(1 if is_busy else -1)

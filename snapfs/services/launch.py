@@ -16,7 +16,7 @@ from snapfs.restore import registry
 from snapfs.restore.registry import RegistryEntry
 from snapfs.results import Running
 from snapfs.services import handover, listeners, main
-from snapfs.services.options import Options, Port
+from snapfs.services.options import Port, ServiceOptions
 from snapfs.settings import Settings
 from snapfs.warm.recipe import Recipe
 from snapfs.warm.start import plan_of
@@ -28,7 +28,7 @@ END_TIMEOUT = 5.0
 def start(
     settings: Settings,
     recipe: Recipe,
-    options: Options,
+    options: ServiceOptions,
     ports: Sequence[Port],
     inherited: Sequence[int],
     trace_path: str | None,

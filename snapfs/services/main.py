@@ -20,8 +20,8 @@ from snapfs.restore import registry
 from snapfs.restore.linux import syscalls
 from snapfs.restore.log import Log
 from snapfs.restore.registry import RegistryEntry
-from snapfs.services.options import Options, Port
-from snapfs.services.pool import Pool
+from snapfs.services.options import Port, ServiceOptions
+from snapfs.services.pool import ReplicaPool
 from snapfs.services.proxy import Proxy
 from snapfs.services.service import Service
 from snapfs.services.starter import Start
@@ -40,7 +40,7 @@ PRELOADED = (
 
 class ServiceLaunch(Launch, kw_only=True):
     recipe: Recipe
-    options: Options
+    options: ServiceOptions
     ports: list[Port]
 
 
@@ -105,7 +105,7 @@ async def _run(
         known=None,
         file_limits=file_limits,
     )
-    pool = Pool(request.options, start, entry, streams)
+    pool = ReplicaPool(request.options, start, entry, streams)
     capacity = (most - SPARE_FILES - FILES_PER_REPLICA * request.options.replicas) // 2
     proxy = Proxy(pool, sockets[: len(ports)], ports, max(capacity, 1))
     service = Service(request.settings, entry, caller, pool, proxy)

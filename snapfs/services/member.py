@@ -24,7 +24,7 @@ _MAX_EVENT = 1 << 24  # An error can quote the workload's output and CRIU's log.
 _FLAGS, _PENDING, _DYING = 6, 28, 0x4 | 0x400
 
 
-class Member:
+class PoolMember:
     network: Network
     announcement: Announcement
 

@@ -34,14 +34,16 @@ class Port(NamedTuple):
         return f"{self.address}->{self.inner}" if self.inner else self.address
 
 
-class Options(Struct, frozen=True, kw_only=True):
+class ServiceOptions(Struct, frozen=True, kw_only=True):
     name: str | None = None
     idle: float | None = None  # Seconds without a request after which the replicas end.
     replicas: int = 1
     restarts: bool = False  # Whether a replica that fails is started again.
 
 
-def check(name: str | None, idle: float | None, replicas: int, restart: str | None) -> Options:
+def check(
+    name: str | None, idle: float | None, replicas: int, restart: str | None
+) -> ServiceOptions:
     if name is not None and not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise UsageError(
             f"{name!r:.100} can't be a name. Use up to 63 letters, digits, '_', '.' and '-', "
@@ -53,7 +55,7 @@ def check(name: str | None, idle: float | None, replicas: int, restart: str | No
         raise UsageError(f"--replicas is a whole number from 1 to {MAX_REPLICAS}.")
     if restart not in (None, *RESTART_POLICIES):
         raise UsageError(f"there is no restart policy {restart!r:.100}. Choose on-failure or no.")
-    return Options(name=name, idle=idle, replicas=replicas, restarts=restart == "on-failure")
+    return ServiceOptions(name=name, idle=idle, replicas=replicas, restarts=restart == "on-failure")
 
 
 def parse_publish(text: str) -> Port:

@@ -19,8 +19,8 @@ from snapfs.replicas.messages import Announcement
 from snapfs.restore import registry
 from snapfs.restore.defaults import STOP_GRACE
 from snapfs.restore.registry import RegistryEntry, State
-from snapfs.services.member import Member
-from snapfs.services.options import Options
+from snapfs.services.member import PoolMember
+from snapfs.services.options import ServiceOptions
 from snapfs.services.starter import Start
 from snapfs.warm.start import Known
 
@@ -42,12 +42,12 @@ class NoReplicaError(Exception):
         self.retry_after = max(math.ceil(retry_after), 1)
 
 
-class Pool:
+class ReplicaPool:
     def __init__(
-        self, options: Options, request: Start, entry: RegistryEntry, streams: Sequence[int]
+        self, options: ServiceOptions, request: Start, entry: RegistryEntry, streams: Sequence[int]
     ) -> None:
         self._options, self._request, self._entry, self._streams = options, request, entry, streams
-        self.members: list[Member] = []  # The one that was chosen last comes last.
+        self.members: list[PoolMember] = []  # The one that was chosen last comes last.
         self.busy = 0  # How many connections and commands keep the service awake.
         self._last_busy = time.monotonic()
         self._slots: list[asyncio.Task[None]] = []
@@ -120,7 +120,9 @@ class Pool:
         if self._is_retired and not self.busy:
             self._notify()
 
-    def choose(self, keep: Member | None = None, avoid: Member | None = None) -> Member | None:
+    def choose(
+        self, keep: PoolMember | None = None, avoid: PoolMember | None = None
+    ) -> PoolMember | None:
         """Return the replica with the least load. Among equals that is `keep`, or each in turn."""
         ranked = sorted(self.members, key=lambda one: (one is avoid, one.load, one is not keep))
         chosen = next((member for member in ranked if member.takes_requests()), None)
@@ -129,7 +131,7 @@ class Pool:
             self.members.append(chosen)
         return chosen
 
-    async def acquire(self, avoid: Member | None = None) -> Member:
+    async def acquire(self, avoid: PoolMember | None = None) -> PoolMember:
         """Return a replica, and wake the service for it if need be. The caller must be busy."""
         failed_before = self._failed_starts
         while not (member := self.choose(avoid=avoid)):
@@ -181,7 +183,7 @@ class Pool:
     async def _keep(self, first: "asyncio.Future[Announcement] | None" = None) -> None:
         pause = 0.0
         while self._is_awake and not self._is_closed:
-            self.members.append(member := Member())
+            self.members.append(member := PoolMember())
             self._note()
             ran_since = math.inf
             try:
@@ -213,7 +215,7 @@ class Pool:
             first.set_exception(StoppedError("the service was stopped while it was starting."))
         self._note()
 
-    async def _start(self, member: Member) -> None:
+    async def _start(self, member: PoolMember) -> None:
         await member.start(self._request, bool(self._entry.ports), self._streams)
         started, entry = member.announcement.started, self._entry
         if its := registry.by_id(self._request.settings.state, started["replica"]):

@@ -21,7 +21,7 @@ from snapfs.replicas.messages import DETACH, Announcement, ControlRequest
 from snapfs.restore.defaults import STOP_GRACE
 from snapfs.restore.registry import RegistryEntry
 from snapfs.services import handover, pinning
-from snapfs.services.pool import NoReplicaError, Pool
+from snapfs.services.pool import NoReplicaError, ReplicaPool
 from snapfs.services.proxy import Proxy
 from snapfs.settings import Settings
 
@@ -40,7 +40,12 @@ _BLOCK = 1 << 16
 
 class Service:
     def __init__(
-        self, settings: Settings, entry: RegistryEntry, caller: Caller, pool: Pool, proxy: Proxy
+        self,
+        settings: Settings,
+        entry: RegistryEntry,
+        caller: Caller,
+        pool: ReplicaPool,
+        proxy: Proxy,
     ) -> None:
         self._settings, self._entry, self._caller = settings, entry, caller
         self._pool, self._proxy = pool, proxy

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from typing import Protocol, cast
 
-from snapfs.services.member import Member
+from snapfs.services.member import PoolMember
 
 
 class Downstream(Protocol):
@@ -18,12 +18,12 @@ class Downstream(Protocol):
 class Upstream(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, member: Member, sock: socket.socket) -> None:
+    def __init__(self, member: PoolMember, sock: socket.socket) -> None:
         self.member, self._socket = member, sock
         self._connection: Downstream | None = None
 
     @classmethod
-    async def connect(cls, member: Member, port: int, is_remote: bool) -> "Upstream":
+    async def connect(cls, member: PoolMember, port: int, is_remote: bool) -> "Upstream":
         upstream = cls(member, sock := await member.network.connect(port, is_remote))
         await asyncio.get_running_loop().create_connection(lambda: upstream, sock=sock)
         return upstream

@@ -94,7 +94,7 @@ class RefRootfs:
         assert self._source
         if self._source.remote:  # Its origin may be unknown so far, or only the one from last time.
             self._origin = self._source.origin()
-        with Writer(settings) as writer:
+        with Writer(settings, automatic=True) as writer:
             files, image = self._source.load(writer)
             name = self._ref._replace(id=None)
             whole = tree.merge({b"rootfs": files})

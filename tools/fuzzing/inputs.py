@@ -10,6 +10,8 @@ from snapfs.restore.errors import RestoreError
 from snapfs.restore.linux import syscalls
 from snapfs.restore.runtimes.container import spec, volumes
 from snapfs.restore.steps.hooks import workload
+from snapfs.services import options
+from snapfs.services.exchanges import Exchanges
 from snapfs.store import open_store
 from tools.fuzzing import Target
 from tools.fuzzing.stored import CUT
@@ -34,6 +36,15 @@ def store_url(text):
 def accounts(data):
     user, _, table = data.partition(CUT)
     spec._user(user.decode(errors="replace"), lambda path: table)
+
+
+def conversation(data):
+    """The parts are sent by a service's client and by its replica in turn."""
+    exchanges = Exchanges()
+    for index, part in enumerate(data.split(CUT)):
+        if part:
+            (exchanges.from_server if index % 2 else exchanges.from_client)(part)
+        assert not (exchanges.is_at_rest and exchanges.awaits_response)
 
 
 def argument(parse, refusal, *seeds):
@@ -63,6 +74,17 @@ TARGETS = {
     ),
     "ready": argument(ready.parse, RestoreError, "http://localhost:1/a?b", "tcp:80", "exec:true"),
     "volume": argument(volumes.parse, ValueError, "/tmp:/data:ro"),
+    "publish": argument(options.parse_publish, UsageError, "8080:80", "[::1]:1:2/tcp"),
+    "conversation": Target(
+        conversation,
+        (),
+        [
+            b"HEAD / HTTP/1.1\r\n\r\n" + CUT + b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n",
+            b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\n"
+            + CUT
+            + b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 204 No Content\r\n\r\n",
+        ],
+    ),
     "accounts": Target(accounts, (RestoreError,), [b"a" + CUT + b"a:x:1:2:c:/home:/bin/sh\n"]),
     "hook-message": Target(workload._parse, (), [b'{"event": "a", "error": null}']),
 }
