@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
 
-from snapfs.errors import CorruptError, FilteredExitError, SnapfsError, StoppedError
+from snapfs.errors import CorruptError, FilteredExitError, SnapfsError, StoppedError, UsageError
 from snapfs.format.ref import Ref
 from snapfs.reader import Snapshot
 from snapfs.replicas import control, readiness, stages
@@ -363,6 +363,8 @@ class Supervisor:
             kind = SnapfsError
         if kind is SnapfsError and self._snapshot and self._snapshot.is_damaged:
             kind = CorruptError
+        if self._plan.is_restore and self._replica.oom.has_hit_limit():
+            kind = UsageError  # A cold start would meet the same limit.
         text = f"the replica was ended: {oom.with_way_out(reason)}" if reason else str(error)
         if self._plan.detach and self._last_output:  # In the foreground, the caller has seen it.
             text += f"\nIts last output:\n{self._last_output}"

@@ -36,13 +36,13 @@ _ADVICE = "Check that the last port in --publish is the one on which the workloa
 class ConnectionOwner(Protocol):
     pool: ReplicaPool
 
-    def rested(self, connection: "ClientConnection") -> None:
+    def rested(self, connection: "ProxiedConnection") -> None:
         """The connection has nothing under way, so it may be given away or closed."""
 
-    def forget(self, connection: "ClientConnection") -> None: ...
+    def forget(self, connection: "ProxiedConnection") -> None: ...
 
 
-class ClientConnection(asyncio.Protocol):
+class ProxiedConnection(asyncio.Protocol):
     def __init__(self, owner: ConnectionOwner, port: int, is_remote: bool) -> None:
         self._owner, self._pool, self._port, self._is_remote = owner, owner.pool, port, is_remote
         self._exchanges = Exchanges()

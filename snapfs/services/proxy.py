@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from snapfs.services import listeners
-from snapfs.services.connection import ClientConnection
+from snapfs.services.connection import ProxiedConnection
 from snapfs.services.options import Port
 from snapfs.services.pool import ReplicaPool
 from snapfs.store.loopback import is_loopback
@@ -31,7 +31,7 @@ class Proxy:
     ) -> None:
         """`capacity` is the number of connections for which there are descriptors."""
         self.pool, self.listeners, self._ports, self._capacity = pool, sockets, ports, capacity
-        self._connections: dict[ClientConnection, asyncio.Task[object]] = {}
+        self._connections: dict[ProxiedConnection, asyncio.Task[object]] = {}
         self._successor: Callable[[socket.socket], None] | None = None
         self._is_accepting = False
         self._loop = asyncio.get_running_loop()
@@ -73,11 +73,11 @@ class Proxy:
         while self.pool.busy and self._loop.time() < deadline:
             await asyncio.sleep(0.01)
 
-    def rested(self, connection: ClientConnection) -> None:
+    def rested(self, connection: ProxiedConnection) -> None:
         if self._successor and connection.is_free:
             self._successor(connection.give_away())
 
-    def forget(self, connection: ClientConnection) -> None:
+    def forget(self, connection: ProxiedConnection) -> None:
         del self._connections[connection]
 
     def _listen(self, listener: socket.socket, port: Port) -> None:
@@ -112,6 +112,6 @@ class Proxy:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_AFTER)
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEPALIVE_INTERVAL)
-        connection = ClientConnection(self, port.inner, is_remote)
+        connection = ProxiedConnection(self, port.inner, is_remote)
         opening = self._loop.connect_accepted_socket(lambda: connection, sock)
         self._connections[connection] = asyncio.create_task(opening)

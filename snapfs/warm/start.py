@@ -247,8 +247,8 @@ def _texts(recipe: Recipe, found: Found) -> Iterator[bytes]:
     """Yield each word of the command, or the text of the script on the host that it names."""
     for word in recipe.command:
         text = word.encode(errors="surrogateescape")
-        if not found.rootfs and os.path.isfile(word):
-            with suppress(OSError), open(word, "rb") as script:
+        if not found.rootfs and os.path.isfile(path := os.path.join(recipe.workdir or "", word)):
+            with suppress(OSError), open(path, "rb") as script:
                 if (start := script.read(2)) == b"#!" or word.endswith(".py"):
                     text = start + script.read(MAX_SCRIPT_SIZE)
         yield text
