@@ -10,9 +10,20 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 HEALTH = "/healthz"
-# Common names of an app's own routes for health probes and metrics. They don't count as real
-# requests, since they show nothing of the memory that a real request touches.
-PROBES = {"health", "healthz", "healthcheck", "live", "livez", "ready", "readyz", "ping", "metrics"}
+# Common names of an app's own routes for health probes, metrics and its description. They don't
+# count as real requests, since they show nothing of the memory that a real request touches.
+PROBES = {
+    "health",
+    "healthz",
+    "healthcheck",
+    "live",
+    "livez",
+    "ready",
+    "readyz",
+    "ping",
+    "metrics",
+    "openapi.json",
+}
 
 
 class Front:
@@ -61,8 +72,19 @@ class Front:
         await fail(send, 413, message)
 
 
-async def respond(send: Send, status: int, body: bytes, *headers: tuple[bytes, bytes]) -> None:
-    usual = (b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))
+def header(scope: Message, name: bytes) -> bytes:
+    """Return a request's header, with its lines joined if it has several."""
+    return b",".join([value for key, value in scope["headers"] if key == name])
+
+
+async def respond(
+    send: Send,
+    status: int,
+    body: bytes,
+    *headers: tuple[bytes, bytes],
+    media_type: str = "application/json",
+) -> None:
+    usual = (b"content-type", media_type.encode()), (b"content-length", b"%d" % len(body))
     await send({"type": "http.response.start", "status": status, "headers": [*usual, *headers]})
     await send({"type": "http.response.body", "body": body})
 

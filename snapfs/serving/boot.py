@@ -12,7 +12,7 @@ import sys
 OLDEST_PYTHON = (3, 10)
 OLDEST_UVICORN = (0, 30)
 SERVER = "server"  # The folder with the worker's uvicorn.
-FALLBACK = "fallback"  # The folder with the packages that uvicorn imports.
+FALLBACK = "fallback"  # The folder with the other packages that the server imports.
 
 
 def main():  # type: () -> None

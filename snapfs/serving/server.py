@@ -19,11 +19,14 @@ import uvicorn
 from snapfs.app import _hooks, _listener
 from snapfs.serving import target
 from snapfs.serving.asgi import App, Front
+from snapfs.serving.connection import ConnectionProtocol
 from snapfs.serving.methods import Methods
 
 # How long requests in flight may take to finish at a stop or a checkpoint. It is less than the ten
 # seconds after which `snapfs stop` kills the process.
 DRAIN_SECONDS = 8
+# How long the generators that are then cut short may take for their `finally` blocks.
+CLEAN_UP_SECONDS = 1
 
 
 class Server(uvicorn.Server):
@@ -34,6 +37,7 @@ class Server(uvicorn.Server):
         self._has_served = False
         config = uvicorn.Config(
             self._front,
+            http=ConnectionProtocol if isinstance(app, Methods) else "auto",
             interface="asgi3",
             lifespan="off" if thread else "auto",
             log_config=None,
@@ -62,6 +66,11 @@ class Server(uvicorn.Server):
             _hooks.Hook("after_restore", self._bind),
         ]
         listener.announce_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        if cancelled := self.server_state.tasks:
+            await asyncio.wait(cancelled, timeout=CLEAN_UP_SECONDS)
 
     async def _bind(self) -> None:
         if self.servers or "SNAPFS_PORT" not in os.environ:
@@ -119,7 +128,7 @@ def serve(path: str, name: str) -> None:
     logging.getLogger("uvicorn.error").disabled = False
     methods = target.methods(served)
     jobs = _hooks.Jobs()
-    server = Server(Methods(methods, jobs), jobs) if methods else Server(served, None)
+    server = Server(Methods(type(served), methods, jobs), jobs) if methods else Server(served, None)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     if methods:

@@ -1,5 +1,6 @@
 """Converts JSON to a method's arguments, following their annotations, and its result to JSON."""
 
+import base64
 import dataclasses
 import datetime
 import enum
@@ -7,9 +8,9 @@ import inspect
 import json
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from types import NoneType, SimpleNamespace, UnionType
+from types import GenericAlias, NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 # The annotations that are checked. Each has its name in messages, and the types that it accepts.
@@ -22,6 +23,9 @@ KINDS: dict[object, tuple[str, tuple[type, ...]]] = {
     dict: ("an object", (dict,)),
     NoneType: ("null", (NoneType,)),
 }
+BYTES = bytes, bytearray
+# This turns the URL-safe alphabet into the standard one, and drops the `base64` command's newlines.
+BASE64_VARIANTS = str.maketrans("-_", "+/", "\r\n")
 
 
 class WrongCallError(Exception):
@@ -36,13 +40,19 @@ def signature(method: Callable[..., Any]) -> inspect.Signature:
     found = inspect.signature(method)
     scope = getattr(inspect.unwrap(method), "__globals__", {})
 
-    def evaluated(parameter: inspect.Parameter) -> inspect.Parameter:
+    def evaluated(annotation: object) -> object:
         with suppress(Exception):
-            alone = SimpleNamespace(__annotations__={"it": parameter.annotation})
-            return parameter.replace(annotation=get_type_hints(alone, scope)["it"])
-        return parameter
+            return get_type_hints(SimpleNamespace(__annotations__={"it": annotation}), scope)["it"]
+        return annotation
 
-    return found.replace(parameters=list(map(evaluated, found.parameters.values())))
+    parameters = [p.replace(annotation=evaluated(p.annotation)) for p in found.parameters.values()]
+    result = evaluated(found.return_annotation)
+    return found.replace(parameters=parameters, return_annotation=result)
+
+
+def members(annotation: Any) -> tuple[Any, ...]:
+    """Return the members of a union, or else the annotation alone."""
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
 def fitted(name: str, value: Any, annotation: Any) -> object:
@@ -51,17 +61,22 @@ def fitted(name: str, value: Any, annotation: Any) -> object:
     if kind is Literal and not any(value == getattr(part, "value", part) for part in parts):
         raise WrongCallError(f"{name} must be one of {', '.join(map(repr, parts))}.")
     if kind in (Union, UnionType):
-        errors = []
-        for part in parts:
+        errors = {}
+        # Bytes come last, so that text that happens to be valid base64 stays text if it may.
+        for at, part in sorted(enumerate(parts), key=lambda pair: pair[1] in BYTES):
             try:
                 return fitted(name, value, part)
             except WrongCallError as error:
-                errors.append(error)
+                errors[at] = error
         raise errors[0]
     if not isinstance(kind, type):
         return value
     if hasattr(kind, "model_validate") or dataclasses.is_dataclass(kind):
         return _built(name, value, kind)
+    if kind in BYTES:
+        return kind(_decoded(name, value))
+    if kind not in KINDS and _holds_bytes(annotation):
+        return _other_container(name, value, kind, parts)
     words, kinds = KINDS.get(kind, ("", (type(value),)))
     if type(value) not in kinds:
         raise WrongCallError(f"{name} must be {words}, not {json.dumps(value)[:40]}.")
@@ -72,8 +87,14 @@ def fitted(name: str, value: Any, annotation: Any) -> object:
     return value
 
 
+def to_json(value: object) -> bytes:
+    return _ENCODER.encode(value).encode()
+
+
 def plain(value: Any) -> object:
     """Turn what models usually return into JSON: arrays, tensors, dataclasses, pydantic models."""
+    if isinstance(value, BYTES):
+        return base64.b64encode(value).decode()
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "model_dump"):
@@ -87,6 +108,38 @@ def plain(value: Any) -> object:
     if isinstance(value, enum.Enum):
         return value.value
     raise TypeError(f"the result holds a {type(value).__name__}, which JSON can't carry")
+
+
+_ENCODER = json.JSONEncoder(allow_nan=False, default=plain)
+
+
+def _decoded(name: str, value: object) -> bytes:
+    if isinstance(value, str):
+        text = value.translate(BASE64_VARIANTS).rstrip("=")
+        with suppress(ValueError):
+            return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    if isinstance(value, list):
+        with suppress(TypeError, ValueError):
+            return bytes(value)
+    raise WrongCallError(f"{name} must be a base64 string, not {json.dumps(value)[:40]}.")
+
+
+def _holds_bytes(annotation: Any) -> bool:
+    return annotation in BYTES or any(map(_holds_bytes, get_args(annotation)))
+
+
+def _other_container(name: str, value: Any, kind: type, parts: tuple[Any, ...]) -> object:
+    """Decode the bytes in a Mapping, a Sequence or a tuple, which arrive as a dict or a list."""
+    if issubclass(kind, Mapping):
+        return fitted(name, value, GenericAlias(dict, parts))
+    if not issubclass(kind, Iterable):
+        return value
+    fitted(name, value, list)
+    if kind is not tuple or ... in parts:
+        return _items(name, value, parts[0])
+    if len(value) != len(parts):
+        raise WrongCallError(f"{name} must have {len(parts)} items, not {len(value)}.")
+    return [fitted(f"{name}[{at}]", value[at], part) for at, part in enumerate(parts)]
 
 
 def _items(name: str, items: list[Any], annotation: object) -> list[Any]:

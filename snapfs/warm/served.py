@@ -66,17 +66,19 @@ def server_files() -> dict[str, str]:
     package = os.path.dirname(os.path.dirname(boot.__file__))
     files = {f"snapfs/{name}": f"{package}/{name}" for name in ("__init__.py", "app", "serving")}
     files["__main__.py"] = boot.__file__
-    for folder, name in (boot.SERVER, "uvicorn"), (boot.FALLBACK, "click"), (boot.FALLBACK, "h11"):
-        files[f"{folder}/{name}"] = _installed(name)
+    files[f"{boot.SERVER}/uvicorn"] = _installed("uvicorn")
+    for source in map(_installed, ("click", "h11", "mimeparse", "docstring_parser")):
+        files[f"{boot.FALLBACK}/{os.path.basename(source)}"] = source
     return {f"{SERVER}/{inside}": source for inside, source in files.items()}
 
 
 def _installed(package: str) -> str:
+    """Return the folder of a package, or the file of a single module."""
     from importlib.util import find_spec
 
     if not ((found := find_spec(package)) and found.origin):
         raise SnapfsError(f"`serve` needs {package}. Install snapfs with its dependencies.")
-    return os.path.dirname(found.origin)
+    return os.path.dirname(found.origin) if found.submodule_search_locations else found.origin
 
 
 def _project(path: str) -> str:
