@@ -1,6 +1,7 @@
 """The one class of the public API."""
 
 from snapfs.api.base import Verbs
+from snapfs.api.execute import ExecuteVerbs
 from snapfs.api.inspection import InspectionVerbs
 from snapfs.api.keys import KeyVerbs
 from snapfs.api.maintenance import MaintenanceVerbs
@@ -19,6 +20,7 @@ class Client(
     NodeVerbs,
     ReplicaVerbs,
     WarmVerbs,
+    ExecuteVerbs,
     InspectionVerbs,
     Verbs,
 ):

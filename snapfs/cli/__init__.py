@@ -12,6 +12,7 @@ import snapfs
 from snapfs import settings, tuning
 from snapfs.cli import (
     completion,
+    execute,
     inspection,
     keys,
     maintenance,
@@ -33,6 +34,7 @@ GROUPS = [
     mounts,
     replicas,
     warm,
+    execute,
     node,
     inspection,
     maintenance,

@@ -20,7 +20,17 @@ def by_check(findings):
 
 def test_this_worker_is_fit_and_nothing_is_left(cli, home):
     found = by_check(cli.json("doctor", "--cache-size=1M"))
-    for check in ("fuse", "root", "userfaultfd", "criu", "runc", "runsc", "cache", "store"):
+    for check in (
+        "fuse",
+        "root",
+        "userfaultfd",
+        "criu",
+        "runc",
+        "runsc",
+        "uplink",
+        "cache",
+        "store",
+    ):
         assert found[check]["status"] == "ok", found[check]
     assert found["mount"]["status"] == found["replica"]["status"] == "ok", found
     assert not os.listdir(home)

@@ -86,7 +86,12 @@ def output_of(inside: Namespaces, command: Sequence[str]) -> str:
 
 
 def last_error(log: str) -> str:
-    message = "it ended without a message"
+    return logged_error(log) or "it ended without a message"
+
+
+def logged_error(log: str) -> str:
+    """Return the last error in a runtime's JSON log, or an empty string."""
+    message = ""
     with suppress(OSError), open(log, "rb") as file:
         for line in file:
             with suppress(ValueError, LookupError, TypeError):
