@@ -129,7 +129,7 @@ def list_item(annotation: Any) -> Any:
 def _from_text(text: str, annotation: Any) -> object:
     """Read a query's value as JSON, unless its annotation takes the text as it is."""
     for member in values.members(annotation):
-        if member in (str, *values.BYTES):
+        if member is str:
             return text
         if get_origin(member) is Literal and text in get_args(member):
             return text

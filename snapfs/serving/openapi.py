@@ -52,9 +52,11 @@ def _operation(name: str, method: Callable[..., Any], schemas: Schemas) -> Schem
     arguments = _arguments(parameters, notes, schemas)
     content: Schema = {media.JSON: {"schema": arguments}}
     if parameters.raw:
-        content[media.RAW] = BINARY
+        # JSON can't carry the bytes, so it is offered only if they may be left out.
+        required = arguments["required"] if parameters.raw in arguments["required"] else []
+        content = {media.RAW: BINARY} | ({} if required else content)
         operation["parameters"] = [
-            _query_parameter(parameter, notes.get(key, {}), schemas)
+            _query_parameter(parameter, notes.get(key, {}), schemas) | {"required": key in required}
             for key, parameter in parameters.named.items()
             if key != parameters.raw
         ]
@@ -80,7 +82,7 @@ def _arguments(parameters: Parameters, notes: dict[str, Schema], schemas: Schema
 
 
 def _query_parameter(parameter: inspect.Parameter, note: Schema, schemas: Schemas) -> Schema:
-    """Describe a parameter for a call with a raw body. It is optional, as JSON may carry it."""
+    """Describe a parameter for a call with a raw body."""
     annotation = query_annotation(parameter)
     schema = schemas.field(annotation, parameter.default, "validation")
     text = f"{note.get('description', '')} The query is read only with a raw body.".strip()

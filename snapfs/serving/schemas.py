@@ -29,7 +29,6 @@ SIMPLE: list[tuple[Any, Schema]] = [
     (float, {"type": "number"}),
     (str, {"type": "string"}),
     (os.PathLike, {"type": "string"}),
-    (values.BYTES, {"type": "string", "contentEncoding": "base64"}),
     (datetime.datetime, {"type": "string", "format": "date-time"}),
     (datetime.date, {"type": "string", "format": "date"}),
     (datetime.time, {"type": "string", "format": "time"}),
@@ -75,6 +74,8 @@ class Schemas:
             return self._model(kind, mode)
         if dataclasses.is_dataclass(kind) or is_typeddict(kind):
             return self._record(kind, mode)
+        if issubclass(kind, values.BYTES):  # An argument in JSON is passed on as it is.
+            return {"type": "string", "contentEncoding": "base64"} if mode != "validation" else {}
         for base, schema in SIMPLE:
             if issubclass(kind, base):
                 return dict(schema)

@@ -8,9 +8,9 @@ import inspect
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from types import GenericAlias, NoneType, SimpleNamespace, UnionType
+from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 # The annotations that are checked. Each has its name in messages, and the types that it accepts.
@@ -24,8 +24,6 @@ KINDS: dict[object, tuple[str, tuple[type, ...]]] = {
     NoneType: ("null", (NoneType,)),
 }
 BYTES = bytes, bytearray
-# This turns the URL-safe alphabet into the standard one, and drops the `base64` command's newlines.
-BASE64_VARIANTS = str.maketrans("-_", "+/", "\r\n")
 
 
 class WrongCallError(Exception):
@@ -61,22 +59,17 @@ def fitted(name: str, value: Any, annotation: Any) -> object:
     if kind is Literal and not any(value == getattr(part, "value", part) for part in parts):
         raise WrongCallError(f"{name} must be one of {', '.join(map(repr, parts))}.")
     if kind in (Union, UnionType):
-        errors = {}
-        # Bytes come last, so that text that happens to be valid base64 stays text if it may.
-        for at, part in sorted(enumerate(parts), key=lambda pair: pair[1] in BYTES):
+        errors = []
+        for part in parts:
             try:
                 return fitted(name, value, part)
             except WrongCallError as error:
-                errors[at] = error
+                errors.append(error)
         raise errors[0]
     if not isinstance(kind, type):
         return value
     if hasattr(kind, "model_validate") or dataclasses.is_dataclass(kind):
         return _built(name, value, kind)
-    if kind in BYTES:
-        return kind(_decoded(name, value))
-    if kind not in KINDS and _holds_bytes(annotation):
-        return _other_container(name, value, kind, parts)
     words, kinds = KINDS.get(kind, ("", (type(value),)))
     if type(value) not in kinds:
         raise WrongCallError(f"{name} must be {words}, not {json.dumps(value)[:40]}.")
@@ -111,35 +104,6 @@ def plain(value: Any) -> object:
 
 
 _ENCODER = json.JSONEncoder(allow_nan=False, default=plain)
-
-
-def _decoded(name: str, value: object) -> bytes:
-    if isinstance(value, str):
-        text = value.translate(BASE64_VARIANTS).rstrip("=")
-        with suppress(ValueError):
-            return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
-    if isinstance(value, list):
-        with suppress(TypeError, ValueError):
-            return bytes(value)
-    raise WrongCallError(f"{name} must be a base64 string, not {json.dumps(value)[:40]}.")
-
-
-def _holds_bytes(annotation: Any) -> bool:
-    return annotation in BYTES or any(map(_holds_bytes, get_args(annotation)))
-
-
-def _other_container(name: str, value: Any, kind: type, parts: tuple[Any, ...]) -> object:
-    """Decode the bytes in a Mapping, a Sequence or a tuple, which arrive as a dict or a list."""
-    if issubclass(kind, Mapping):
-        return fitted(name, value, GenericAlias(dict, parts))
-    if not issubclass(kind, Iterable):
-        return value
-    fitted(name, value, list)
-    if kind is not tuple or ... in parts:
-        return _items(name, value, parts[0])
-    if len(value) != len(parts):
-        raise WrongCallError(f"{name} must have {len(parts)} items, not {len(value)}.")
-    return [fitted(f"{name}[{at}]", value[at], part) for at, part in enumerate(parts)]
 
 
 def _items(name: str, items: list[Any], annotation: object) -> list[Any]:

@@ -1,6 +1,5 @@
-"""Bytes go in and out: as a raw body, and as base64 inside JSON."""
+"""Bytes go in and out: as a raw body, and out as base64 inside JSON."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +13,7 @@ FORM, RAW = "application/x-www-form-urlencoded", "application/octet-stream"
 
 @dataclass
 class Clip:
-    data: bytes
+    data: str
 
 
 class Upload(pydantic.BaseModel, val_json_bytes="base64", ser_json_bytes="base64"):
@@ -35,20 +34,9 @@ class Model:
         flip: bool = False,
         sizes: list[float] | None = None,
         mode: Literal["1", 2] = 2,
-        mask: bytes = b"",
         clip: Clip | None = None,
     ):
-        return [image, name, top, flip, sizes, mode, mask, clip]
-
-    @app.method
-    def nested(
-        self,
-        clips: list[Clip] = (),
-        pairs: Mapping[str, tuple[int, bytes]] | None = None,
-        frames: Sequence[bytes] = (),
-        either: list[bytes | str] = (),
-    ):
-        return repr([clips, pairs, frames, either])
+        return [image, name, top, flip, sizes, mode, clip]
 
     @app.method
     def upload(self, upload: Upload):
@@ -69,11 +57,6 @@ class Model:
         (FORM, b"a=b", b"a=b"),
         (FORM, b"{\xff", b"{\xff"),
         (None, b"\xff", b"\xff"),
-        (FORM, b' {"data": "aGk="}', b"hi"),
-        (None, b'{"data": "aGk"}', b"hi"),
-        (None, b'{"data": [104, 105]}', b"hi"),
-        ("text/plain;charset=UTF-8", b'{"data": "aG\\nk=\\n"}', b"hi"),
-        ("Application/JSON; charset=utf-8", b'{"data": "-_8="}', b"\xfb\xff"),
     ],
 )
 def test_a_body_is_raw_unless_it_is_json(shared, content_type, body, data):
@@ -83,16 +66,18 @@ def test_a_body_is_raw_unless_it_is_json(shared, content_type, body, data):
 
 
 def test_the_query_has_the_other_arguments_of_a_raw_body(shared):
-    query = 'name=12+%C3%A9&top=3&flip=True&sizes=1&sizes=5e0&mode=1&mask=_w&clip={"data":"AA"}'
-    expected = ["/w==", "12 é", 3, True, [1, 5], "1", "/w==", {"data": "AA=="}]
+    query = 'name=12+%C3%A9&top=3&flip=True&sizes=1&sizes=5e0&mode=1&clip={"data":"AA"}'
+    expected = ["/w==", "12 é", 3, True, [1, 5], "1", {"data": "AA"}]
     assert shared.json(f"options?{query}", b"\xff") == (200, expected)
     assert shared.json("options?top=3")[1][:3] == [None, "", 5]
 
 
-def test_bytes_are_decoded_inside_other_arguments(shared):
-    body = {"clips": [{"data": "/w=="}], "pairs": {"a": [1, "AA=="]}, "frames": ["aGk="]}
-    expected = [[Clip(b"\xff")], {"a": [1, b"\0"]}, [b"hi"], ["aGk="]]
-    assert shared.json("nested", body | {"either": ["aGk="]}) == (200, repr(expected))
+@pytest.mark.parametrize("content_type", [FORM, "text/plain;charset=UTF-8", "Application/JSON"])
+def test_a_string_in_json_stays_a_string_for_methods_that_decode_it(shared, content_type):
+    assert shared.json("echo", b' {"data": "aGk="}', content_type=content_type) == (200, "aGk=")
+
+
+def test_a_pydantic_model_decodes_its_own_bytes(shared):
     upload = {"data": "AAE="}
     assert shared.json("upload", {"upload": upload}) == (200, [[0, 1], upload])
 
@@ -105,10 +90,6 @@ def test_a_method_without_bytes_reads_json_whatever_the_type_and_query(shared, c
 @pytest.mark.parametrize(
     ("path", "content_type", "body", "cause"),
     [
-        ("echo", FORM, b'{"data": "a b!"}', "data must be a base64 string"),
-        ("echo", FORM, b'{"data": "\xc3\xa9"}', "data must be a base64 string"),
-        ("options", FORM, b'{"image": [256]}', "image must be a base64 string"),
-        ("echo", FORM, b'{"data": 1}', "data must be a base64 string"),
         ("echo", FORM, b'{"data": ', f"give Content-Type: {RAW}"),
         ("echo", FORM, b"", "missing a required argument: 'data'"),
         ("echo", "multipart/form-data; boundary=a", b"--a", "multipart form"),
@@ -117,8 +98,6 @@ def test_a_method_without_bytes_reads_json_whatever_the_type_and_query(shared, c
         ("options?flip=yes", RAW, b"a", 'flip must be true or false, not "yes"'),
         ("options?name=a&name=b", RAW, b"a", "only once"),
         ("options?name=%ff", RAW, b"a", "UTF-8"),
-        ("nested", FORM, b'{"pairs": {"a": [1]}}', "pairs.a must have 2 items"),
-        ("nested", FORM, b'{"frames": "aGk="}', "frames must be an array"),
     ],
 )
 def test_a_wrong_call_names_its_cause(shared, path, content_type, body, cause):

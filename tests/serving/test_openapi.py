@@ -148,7 +148,6 @@ TREE = {"style": {"temperature": 2}, "children": [{"style": {"color": "red"}}]}
         ("ask", {}, 400),
         ("score", {"other": {"number": 1}, "more": 1, "extra": 2}, 200),
         ("score", {"other": {"text": ""}}, 400),
-        ("resize", {"image": "AA==", "width": 1}, 200),
         ("words", {}, 200),
         ("speak", {}, 200),
         ("bare", {"anything": [{}]}, 200),
@@ -177,7 +176,8 @@ def test_bytes_and_streams_have_their_media_types(document):
     assert results("words")["text/event-stream"]["schema"] == {"type": "string"}
     assert results("speak").keys() == {*streams, RAW}
     resize = document["paths"]["/resize"]["post"]
-    assert results("resize").keys() == resize["requestBody"]["content"].keys() == {JSON, RAW}
+    assert results("resize").keys() == {JSON, RAW}
+    assert resize["requestBody"]["content"].keys() == {RAW}
     width, style = resize["parameters"]
     assert width["description"].startswith("In pixels.") and width["schema"] == {"type": "integer"}
     assert JSON in style["content"]

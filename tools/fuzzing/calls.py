@@ -36,7 +36,8 @@ TEXT, IMAGE = Parameters("text", _text), Parameters("image", _image)
 
 def body_with_bytes(data):
     content_type, _, body = data.partition(CUT)
-    assert type(IMAGE.parse(body, content_type, b"")["image"]) is bytes
+    image = IMAGE.parse(body, content_type, b"")["image"]
+    assert image == body or not isinstance(image, bytes)
 
 
 def query(data):

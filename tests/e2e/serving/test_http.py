@@ -1,6 +1,5 @@
 """Streams, bytes and the OpenAPI document work in a restored replica, with no further import."""
 
-import json
 import urllib.request
 
 MODEL = """
@@ -40,6 +39,6 @@ def test_a_restored_replica_streams_and_describes_itself(serve, write):
         post("split?size=2", b"\xff\0\1", "text/event-stream")
         == b'data: "/wA="\n\ndata: "AQ=="\n\n'
     )
-    assert post("reverse", json.dumps({"data": "/wA="}).encode(), "*/*") == b"\0\xff"
+    assert post("reverse", b"\xff\0", "*/*") == b"\0\xff"
     assert "/split" in served.request("openapi.json")[1]["paths"]
     assert served.call("imported") == before
