@@ -6,7 +6,6 @@ dump of its files, since version 2 doesn't report them while it runs.
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from snapfs.node import containerd
 from snapfs.node.install import daemon, handler, records
 from snapfs.node.install.daemon import RunningContainerd
 from snapfs.node.install.handler import ANNOTATIONS, NAME, Table
-from snapfs.restore.linux import processes
 
 # Before this version, a handler can't have a snapshotter of its own.
 OLDEST = (1, 7)
@@ -49,7 +47,7 @@ def check(address: str, *, is_required: bool) -> Iterator[Finding]:
         yield finding("containerd", "problem" if is_used else "warning", str(error), fix)
         return
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    yield _version(running, version, release, is_used)
+    yield _version(running, version, release, is_used, running.changed_file(address, dump))
     yield _handler(running, loaded, dump)
     if is_used:
         yield _annotations(loaded[NAME])
@@ -59,22 +57,19 @@ def check(address: str, *, is_required: bool) -> Iterator[Finding]:
 
 
 def _version(
-    running: RunningContainerd, version: str, release: tuple[int, ...], is_used: bool
+    running: RunningContainerd,
+    version: str,
+    release: tuple[int, ...],
+    is_used: bool,
+    changed: str | None,
 ) -> Finding:
     if release < OLDEST:
         detail, fix = f"{version} is too old for snapfs's pods", "Use containerd 1.7 or newer."
         return finding("containerd", "problem" if is_used else "absent", detail, fix)
-    if _has_changed(running):
-        detail = f"{version} was started before the last change to {running.config}"
+    if changed:
+        detail = f"{version} was started before the last change to {changed}"
         return finding("containerd", "warning", detail, "Restart containerd. Pods keep running.")
     return finding("containerd", "ok", f"{version} with {running.config}")
-
-
-def _has_changed(running: RunningContainerd) -> bool:
-    with suppress(OSError):  # containerd runs without a file too.
-        if (ticks := processes.started(running.pid)) is not None:
-            return running.config.stat().st_mtime_ns > processes.wall_time_ns(ticks) + 10**9
-    return False
 
 
 def _handler(running: RunningContainerd, loaded: Table, dump: Table) -> Finding:

@@ -1,6 +1,5 @@
 """Changing containerd's configuration: edit, let containerd check it, restart, or else undo it."""
 
-import glob
 import logging
 import os
 import shlex
@@ -74,16 +73,11 @@ class Configuration:
 
     def _require_loaded(self, dump: Table) -> None:
         """A restart can be undone only by going back to files that containerd has started with."""
-        config = self._running.config
-        started = os.stat(self._values.socket).st_mtime_ns  # Each start makes a new socket.
-        patterns = [str(config.parent / pattern) for pattern in dump.get("imports", [])]
-        patterns.append(glob.escape(str(config)))
-        for name in (name for pattern in patterns for name in glob.glob(pattern)):
-            if os.stat(name).st_mtime_ns > started:
-                raise SnapfsError(
-                    f"{name} has changed since containerd started, so a restart might leave "
-                    "containerd down. Check that file, and restart containerd yourself once."
-                )
+        if name := self._running.changed_file(self._values.socket, dump):
+            raise SnapfsError(
+                f"{name} has changed since containerd started, so a restart might leave "
+                "containerd down. Check that file, and restart containerd yourself once."
+            )
 
     def _check(self, before: Table, after: Table) -> None:
         switches = handler.lookup(after, handler.images_key(after["version"]))

@@ -1,5 +1,6 @@
 """The containerd that runs on this node: its process, and the configuration that it would load."""
 
+import glob
 import os
 import socket
 import struct
@@ -42,6 +43,14 @@ class RunningContainerd(NamedTuple):
             cause = done.stderr.strip().rpartition("\n")[2]
             raise SnapfsError(f"containerd can't load {self.config}: {cause}.")
         return handler.parse(done.stdout)
+
+    def changed_file(self, address: str, dump: handler.Table) -> str | None:
+        """Return its file, or one that it imports, if that has changed since it started."""
+        started = os.stat(address).st_mtime_ns  # Each start makes a new socket.
+        patterns = [str(self.config.parent / pattern) for pattern in dump.get("imports", [])]
+        patterns.append(glob.escape(str(self.config)))
+        names = (name for pattern in patterns for name in glob.glob(pattern))
+        return next((name for name in names if os.stat(name).st_mtime_ns > started), None)
 
     @property
     def path(self) -> str:
