@@ -26,8 +26,9 @@ from snapfs.node.snapshotter.layers import (
 from snapfs.node.snapshotter.lookups import Lookups
 from snapfs.node.snapshotter.metrics import Metrics
 from snapfs.node.snapshotter.mount import Mount
-from snapfs.node.snapshotter.publishing import Publishing, boot_id
+from snapfs.node.snapshotter.publishing import Publishing
 from snapfs.node.snapshotter.repulls import Repulls
+from snapfs.restore.linux.processes import boot_id
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from functools import cache
 
 import msgspec
 
@@ -20,6 +19,7 @@ from snapfs import protocol, text
 from snapfs.errors import NotFoundError, ReadOnlyError, SnapfsError
 from snapfs.node.snapshotter.layers import Layers, NodeLayer
 from snapfs.node.snapshotter.metrics import Metrics
+from snapfs.restore.linux.processes import boot_id
 from snapfs.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -42,12 +42,6 @@ class LayerJob(msgspec.Struct, kw_only=True):
 
 class Done(protocol.Outcome, kw_only=True):
     uploaded_bytes: int | None = None  # None if the store had the layer already.
-
-
-@cache
-def boot_id() -> str:
-    with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
-        return file.read().strip()
 
 
 class Publishing:
