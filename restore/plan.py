@@ -44,6 +44,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     # When the snapshot's working set is recorded. "by default" is like "if missing", except that
     # the start doesn't wait for it to be stored.
     recording: Literal["off", "on", "if missing", "by default"] = "off"
+    # Whether the cache's copies of the snapshot's head and working set will do, if it has both.
+    prefers_cache: bool = False
     first_snapshot: FirstSnapshot | None = None
     is_filtered: bool = False  # Whether a cold start is refused what CRIU can't dump.
     seccomp: Json | None = None  # The profile of a container's cold start, in OCI's format.

@@ -128,6 +128,14 @@ class BaseReader:
             log.info("starting without the working set: %s", error)
             return None
 
+    def cached_records(self, id: str) -> tuple[Head, WorkingSet] | None:
+        """Return a snapshot's head and working set without a request, if the cache has both."""
+        head, workset = self._cached(keys.SNAPSHOTS + id), self._cached(key := keys.WORKSETS + id)
+        with suppress(SnapfsError):
+            if head and workset:
+                return Head(head, id), WorkingSet.parse(workset, key)
+        return None
+
     def _cached(self, key: str) -> bytes | None:
         return self.disk.read(object_key(key), limits.RECORD)
 

@@ -48,6 +48,7 @@ class Opening:
                 snapshot = self._reader.open(
                     self._ref,
                     recording=self._plan.recording == "on",
+                    prefers_cache=self._plan.prefers_cache,
                     # Nothing is downloaded for a GPU before the worker's own have been checked.
                     at_once=lambda head: not self._restores_gpu(head),
                 )

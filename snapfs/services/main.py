@@ -35,6 +35,12 @@ PRELOADED = (
     "snapfs.replicas.supervisor",
     "snapfs.restore.ready",
     "snapfs.restore.runtimes.process",
+    "snapfs.restore.steps.files.edits",
+    "snapfs.restore.steps.files.folders",
+    "snapfs.restore.steps.files.own",
+    "snapfs.restore.steps.reseed.source",
+    "snapfs.store.directory",
+    "snapfs.store.s3",
 )
 
 

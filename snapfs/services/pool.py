@@ -69,7 +69,7 @@ class ReplicaPool:
     async def start(self) -> Announcement:
         """Start all replicas. The first goes alone, so that the others can restore its snapshot."""
         first = await self._start_slot()
-        self._request = replace(self._request, plan=replace(self._request.plan, trace=None))
+        self._change_plan(trace=None)
         others = (self._start_slot() for _ in range(self._options.replicas - 1))
         await asyncio.gather(*others)
         self._last_busy = time.monotonic()
@@ -222,12 +222,15 @@ class ReplicaPool:
             entry.runtime = its.runtime
             known = Known(started["id"], its.runtime != "criu") if started["id"] else None
             self._request = replace(self._request, known=known)
+        self._change_plan(prefers_cache=started["restored"])
         entry.snapshot, entry.restored = started["id"], started["restored"]
         entry.status = entry.reason = None
-        log.info("replica %s is ready after %.2f s", member.id, started["seconds"])
+        phases = ", ".join(f"{name} {took:.2f}" for name, took in started["phases"].items())
+        log.info("replica %s is ready after %.2f s: %s", member.id, started["seconds"], phases)
         self._note()
 
     async def _pause(self, seconds: float, has_run: bool, cause: SnapfsError | str) -> None:
+        self._change_plan(prefers_cache=False)  # The store may know of a repair, or of a removal.
         if has_run:
             self._entry.restarts += 1
             self._trouble = "the service keeps crashing"
@@ -242,6 +245,9 @@ class ReplicaPool:
         self._note()
         await self.until(lambda: self._is_closed or not self._is_awake, seconds)
         self._restart_at.remove(end)
+
+    def _change_plan(self, **changes: object) -> None:
+        self._request = replace(self._request, plan=replace(self._request.plan, **changes))
 
     def _note(self) -> None:
         """Tell the waiting tasks and `ps` of a change."""
