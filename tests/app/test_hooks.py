@@ -7,13 +7,13 @@ import socket
 import subprocess
 import sys
 import textwrap
-import time
 
 import pytest
 
 from snapfs.restore.linux import processes
 from snapfs.restore.steps.hooks import HookError, unreachable
 from snapfs.restore.steps.hooks.workload import Hooks, find
+from tests.waiting import until
 
 PRELUDE = "import asyncio, os, random, sys, threading, time\nfrom snapfs import app\nevents = []\n"
 ANSWER = "\nimport json\nfor line in sys.stdin: print(json.dumps(eval(line)), flush=True)\n"
@@ -49,13 +49,6 @@ def start():
     for program in programs:
         with program:
             program.kill()
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 PAIR = """

@@ -13,8 +13,8 @@ from snapfs.chunker.ids import chunk_id
 from snapfs.format.ref import Ref
 from tests import snapshots
 from tests.disks import small_disk
-from tests.mount.waiting import until
 from tests.snapshots import MIB, noise
+from tests.waiting import until
 
 WRITER = """
 import os, sys

@@ -25,7 +25,7 @@ from snapfs.publish.writer import Writer
 from snapfs.repository import Repository
 from snapfs.repository.refs import Refs
 from tests.keyed import new_key, new_signing_key, protect, signer_line
-from tests.mount.waiting import until
+from tests.waiting import until
 
 
 @pytest.fixture

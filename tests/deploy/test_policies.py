@@ -19,7 +19,7 @@ from snapfs.repository import Repository
 from snapfs.store import open_writable
 from tests.maintenance import served
 from tests.maintenance.schedule import Inline
-from tests.mount.waiting import until
+from tests.waiting import until
 
 POLICIES = Path(__file__).parents[2] / "tools" / "deploy" / "policies"
 

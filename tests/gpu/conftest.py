@@ -7,27 +7,19 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from snapfs.restore.linux import processes
+from tests.waiting import until
 
 HERE = Path(__file__).parent
 
 
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
-    return value
-
-
 class Worker:
-    wait_for = staticmethod(wait_for)
+    wait_for = staticmethod(until)
 
     def __init__(self, folder):
         self.folder = folder
@@ -74,14 +66,14 @@ class Worker:
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
         self.started.append(child)
-        wait_for(lambda: sum(self._answer(p).exists() for p in self.tree(child.pid)) == count)
+        until(lambda: sum(self._answer(p).exists() for p in self.tree(child.pid)) == count)
         return child.pid
 
     def tree(self, pid):
         return [process.host for process in processes.tree(pid)]
 
     def ended(self, *pids):
-        return wait_for(lambda: not any(processes.started(pid) for pid in pids))
+        return until(lambda: not any(processes.started(pid) for pid in pids))
 
     def ask(self, pid):
         """Make each CUDA process of a workload compute an answer. A locked process gives none."""
@@ -91,7 +83,7 @@ class Worker:
                 path = self._answer(process)
                 path.unlink(missing_ok=True)
                 os.kill(process, signal.SIGUSR1)
-                wait_for(path.exists)
+                until(path.exists)
                 answers.append(path.read_text())
         return answers
 

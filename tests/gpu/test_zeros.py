@@ -13,8 +13,8 @@ import pytest
 
 from snapfs.restore.linux import processes, ptrace
 from snapfs.restore.steps.cuda import zeros
-from tests.gpu.conftest import wait_for
 from tests.gpu.scenario import stop_replicas  # noqa: F401
+from tests.waiting import until
 
 pytestmark = pytest.mark.skipif(not ptrace.CAN_BORROW, reason="zeros are kept on this architecture")
 
@@ -70,7 +70,7 @@ class Holder:
         self.child, self.pid = child, child.pid
         self.start, self.end = map(int, child.stdout.readline().split())
         # Only a thread that is in a system call can be borrowed.
-        wait_for(lambda: ptrace.state(self.pid, self.pid) == b"S")
+        until(lambda: ptrace.state(self.pid, self.pid) == b"S")
 
     def drop(self):
         """Return whether most of its memory was freed."""

@@ -6,8 +6,8 @@ import urllib.request
 import pytest
 
 from tests.maintenance.served import refs
-from tests.mount.waiting import until
 from tests.ports import free_port
+from tests.waiting import until
 
 MODEL = """
 from snapfs import app

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.mount.waiting import until
+from tests.waiting import until
 
 CHANCE = random.Random(1)
 BIG = CHANCE.randbytes(24 << 20)

@@ -17,7 +17,7 @@ import pytest
 import snapfs
 from snapfs.mount import mountinfo
 from snapfs.mount.status import SERVER, Status, location
-from tests.mount.waiting import until
+from tests.waiting import until
 
 BIG = random.Random(1).randbytes(6 << 20)
 

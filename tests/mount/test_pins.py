@@ -9,7 +9,7 @@ import pytest
 import snapfs
 from snapfs import settings
 from snapfs.repository import Repository
-from tests.mount.waiting import until
+from tests.waiting import until
 
 # This script mounts as `snapfs mount` does, but serves in its own process, where it has shortened
 # the interval at which pins are renewed.

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 
-from tests.mount.waiting import until
+from tests.waiting import until
 
 
 def test_names_and_tags_come_and_go(cli, publish, mountpoint, home):

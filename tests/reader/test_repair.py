@@ -12,9 +12,9 @@ from snapfs.format.ref import Ref
 from snapfs.reader import NotReady
 from snapfs.reader.whole import read_all
 from snapfs.repository import pins
-from tests.mount.waiting import until
 from tests.snapshots import MIB, noise, reader, write
 from tests.stores.kinds import on_both_kinds
+from tests.waiting import until
 
 encrypted = on_both_kinds()
 

@@ -19,8 +19,8 @@ from snapfs.restore.steps.cuda.streaming import _in_ring
 from snapfs.telemetry import trace
 from tests import snapshots
 from tests.disks import small_disk
-from tests.mount.waiting import until
 from tests.snapshots import MIB, noise
+from tests.waiting import until
 from tests.workers.counts import worker_jobs
 
 DATA = noise(12 * MIB) + bytes(MIB) + noise(11 * MIB, 1)

@@ -8,8 +8,8 @@ import pytest
 from snapfs import StoreError, settings
 from snapfs.errors import ReadOnlyError
 from snapfs.repository import Repository, pins, starts
-from tests.mount.waiting import until
 from tests.stores.kinds import on_both_kinds, plain_only
+from tests.waiting import until
 
 encrypted = on_both_kinds()
 

@@ -6,8 +6,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import snapfs
 from snapfs import settings
 from snapfs.telemetry import metrics, trace
-from tests.mount.waiting import until
 from tests.ports import free_port
+from tests.waiting import until
 
 
 def samples(text):

@@ -15,7 +15,7 @@ from snapfs.workers.arena import UNIT, Arena
 from snapfs.workers.job import Context, NoWorker
 from snapfs.workers.pool import Workers
 from tests.e2e.process.workloads import gone
-from tests.mount.waiting import until
+from tests.waiting import until
 from tests.workers import jobs
 
 ORPHANING = """

@@ -2,13 +2,14 @@ import json
 import os
 import subprocess
 import textwrap
-import time
 import urllib.error
 import urllib.request
+from functools import partial
 
 import pytest
 
 import snapfs
+from tests import waiting
 from tests.ports import free_port
 
 
@@ -72,14 +73,7 @@ def serve(command):
 
 @pytest.fixture
 def until():
-    def until(condition):
-        deadline = time.monotonic() + 120
-        while not (value := condition()):
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
-        return value
-
-    return until
+    return partial(waiting.until, seconds=120)
 
 
 @pytest.fixture

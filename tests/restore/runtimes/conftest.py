@@ -3,21 +3,13 @@
 import glob
 import os
 import subprocess
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.restore.runtimes.rootfs import make_rootfs
-
-
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-    return value
+from tests.waiting import until
 
 
 def redis(port, *words, netns=None):
@@ -57,11 +49,11 @@ def nothing_left(cli, home, monkeypatch):
     yield
     for folder in glob.glob(f"{state}/replicas/*"):
         cli("stop", os.path.basename(folder), "--grace=0")
-    wait_for(lambda: not _processes(state))
+    until(lambda: not _processes(state))
     assert state not in Path("/proc/self/mountinfo").read_text()
     assert not glob.glob(f"{state}/replicas/*") + glob.glob(f"{state}/checkpoints/*")
     # Other replicas on the host may have made cgroups meanwhile, but those still have processes.
-    wait_for(lambda: all(map(_in_use, set(_cgroups()) - before)))
+    until(lambda: all(map(_in_use, set(_cgroups()) - before)))
 
 
 def _cgroups():

@@ -18,7 +18,7 @@ import pytest
 from snapfs.restore.criu import images
 from snapfs.restore.linux import cgroups
 from snapfs.restore.runtimes.container import cgroupview, runccriu
-from tests.restore.runtimes.conftest import wait_for
+from tests.waiting import until
 
 ROOT = cgroups.ROOT
 IS_UNIFIED = cgroups.is_unified(cgroups.hierarchies())
@@ -132,7 +132,7 @@ def test_replicas_are_below_the_caller_and_see_their_cgroups(cli, rootfs, versio
             assert not (caller / "cgroup.subtree_control").read_text().strip()
         for replica in (first, second, third):
             snapfs("stop", replica["replica"], "--grace=0")
-        wait_for(lambda: not here.children())
+        until(lambda: not here.children())
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -261,7 +261,7 @@ def _cold_and_restored(engine, here, rootfs, bundle, has_namespace):
 
     try:
         _, environment = start("first", "run")
-        wait_for((bundle / "rootfs/tmp/up").exists)
+        until((bundle / "rootfs/tmp/up").exists)
         cold, folder = view("first"), str(bundle / "images")
         subprocess.run(
             [*runc, "checkpoint", "--image-path", folder, "first"], env=environment, check=True

@@ -11,7 +11,8 @@ from snapfs.format.ref import Ref
 from snapfs.reader import Reader
 from tests.cgroups import limited
 from tests.ports import free_port
-from tests.restore.runtimes.conftest import redis, wait_for
+from tests.restore.runtimes.conftest import redis
+from tests.waiting import until
 
 RUNTIMES = pytest.mark.parametrize("runtime", ["runc", "runsc"])
 CHANGES = """
@@ -28,7 +29,7 @@ def start(cli, rootfs):
         started = cli.json(
             "run", "db", "--rootfs", root, "--detach", *flags, "--", *command, env=env
         )
-        wait_for(lambda: redis(port, "set", "key", "kept") == "OK")
+        until(lambda: redis(port, "set", "key", "kept") == "OK")
         return started, port
 
     return start
@@ -136,7 +137,7 @@ def test_a_sandbox_serves_on_after_a_checkpoint_that_gvisor_refuses(cli, start):
 def test_a_container_ends_with_its_supervisor(cli, start, runtime):
     started, port = start("--runtime", runtime)
     os.kill(started["supervisor_pid"], signal.SIGKILL)
-    wait_for(lambda: not os.path.exists(f"/proc/{started['pid']}"))
+    until(lambda: not os.path.exists(f"/proc/{started['pid']}"))
     assert redis(port, "ping") == ""
     assert [replica["state"] for replica in cli.json("ps")] == ["failed"]
 
@@ -146,7 +147,7 @@ def test_no_client_gets_in_until_post_restore_has_passed(cli, start, tmp_path, r
     if runtime == "criu":
         server = "redis-server", "--dir", tmp_path, "--port", (port := free_port())
         started = cli.json("run", "db", "--detach", "--", *server)
-        wait_for(lambda: redis(port, "set", "key", "kept") == "OK")
+        until(lambda: redis(port, "set", "key", "kept") == "OK")
     else:
         started, port = start("--runtime", runtime)
     cli("checkpoint", "warm", "--container", started["replica"])
@@ -161,7 +162,7 @@ def test_no_client_gets_in_until_post_restore_has_passed(cli, start, tmp_path, r
 def test_a_containers_daemon_comes_back(cli, start, runtime):
     helper = free_port()
     started, _ = start("--runtime", runtime, before=f"redis-server --daemonize yes --port {helper}")
-    wait_for(lambda: redis(helper, "set", "key", "helped") == "OK")
+    until(lambda: redis(helper, "set", "key", "helped") == "OK")
     cli("checkpoint", "warm", "--container", started["replica"])
     cli("restore", "warm", "--detach")
     assert redis(helper, "get", "key") == "helped"

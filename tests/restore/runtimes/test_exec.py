@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import snapfs
-from tests.restore.runtimes.conftest import wait_for
 from tests.restore.runtimes.rootfs import make_rootfs
+from tests.waiting import until
 
 RUNTIMES = ["criu", "runc", "runsc"]
 SHELL = "env", "PS1=ready> ", "bash", "--norc"
@@ -145,7 +145,7 @@ def test_signals_reach_it_and_it_ends_with_the_replica(cli, start, runtime):
 def test_it_is_where_and_who_the_process_is(cli, start, capfd):
     drop = "setpriv", "--reuid=1234", "--regid=56", "--groups=7,8", "--no-new-privs"
     pid = start("criu", *drop, "env", "LD_PRELOAD=/absent.so", "sleep", "600")
-    wait_for(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
+    until(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
     script = (
         "cd /proc/{}; readlink ns/pid ns/mnt ns/net ns/ipc; cat cgroup; "
         "grep -E '^(Uid|Gid|Groups|CapEff|NoNewPrivs)' status"
@@ -171,7 +171,7 @@ def test_a_stopped_command_does_not_hold_up_the_replicas_end(cli, start):
     with in_terminal(cli, "app", "sh", "-c", "echo here; kill -STOP $$") as (screen, process):
         screen.expect("here")
         (nsenter,) = psutil.Process(process.pid).children()
-        wait_for(lambda: nsenter.status() == psutil.STATUS_STOPPED)
+        until(lambda: nsenter.status() == psutil.STATUS_STOPPED)
         cli("stop", "app", "--grace=0")
         assert process.wait(20) == 137
 

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from snapfs.restore.linux import processes
-from tests.restore.runtimes.conftest import redis, wait_for
+from tests.restore.runtimes.conftest import redis
+from tests.waiting import until
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def container(rootfs, tmp_path):
 
 def test_it_is_restored_in_any_network_and_can_be_checkpointed_again(cli, container, network):
     own = f"/proc/{container['pid']}/ns/net"
-    wait_for(lambda: redis(6379, "set", "key", "kept", netns=own) == "OK")
+    until(lambda: redis(6379, "set", "key", "kept", netns=own) == "OK")
     cli("checkpoint", "early", "--container", container["id"], "--leave-running")
     assert redis(6379, "save", netns=own) == "OK"
     cli("checkpoint", "warm", "--container", container["id"])
@@ -42,35 +43,35 @@ def test_it_is_restored_in_any_network_and_can_be_checkpointed_again(cli, contai
     replica = cli.json("restore", "warm", "--detach", "--netns", first)["replica"]
     assert redis(6379, "append", "key", "!", netns=first) == "5"
     assert redis(6379, "save", netns=first) == "OK"
-    wait_for(lambda: "DB saved" in cli("logs", replica).stdout)
+    until(lambda: "DB saved" in cli("logs", replica).stdout)
     cli("checkpoint", "again", "--container", replica)
     cli("restore", "again", "--detach", "--netns", second)
     assert redis(6379, "get", "key", netns=second) == "kept!"
 
 
 def test_once_stored_it_is_ended_even_if_criu_is_killed(cli, container, link):
-    wait_for(lambda: redis(6379, "ping", netns=f"/proc/{container['pid']}/ns/net"))
+    until(lambda: redis(6379, "ping", netns=f"/proc/{container['pid']}/ns/net"))
     link.shape(total_rate=100_000)
     command = [*cli.command, "checkpoint", "warm", "--container", container["id"]]
     with subprocess.Popen(command) as checkpoint:
-        wait_for(lambda: link.counters().uploaded_bytes > 50_000)
+        until(lambda: link.counters().uploaded_bytes > 50_000)
         status = Path(f"/proc/{container['pid']}/status").read_text()
         tracer = psutil.Process(int(status.split("TracerPid:")[1].split()[0]))
         assert checkpoint.pid in [parent.pid for parent in tracer.parents()]
         tracer.kill()
         link.shape()
     assert checkpoint.returncode == 0
-    wait_for(lambda: not processes.started(container["pid"]), seconds=15)
+    until(lambda: not processes.started(container["pid"]), seconds=15)
 
 
 def test_left_running_it_serves_and_writes_during_the_upload(cli, container, link, tmp_path):
     own, note = f"/proc/{container['pid']}/ns/net", tmp_path / "rootfs/note"
-    wait_for(lambda: redis(6379, "ping", netns=own))
+    until(lambda: redis(6379, "ping", netns=own))
     note.write_text("before")
     link.shape(total_rate=100_000)
     command = [*cli.command, "checkpoint", "warm", "--container", container["id"]]
     with subprocess.Popen([*command, "--leave-running"]) as checkpoint:
-        wait_for(lambda: link.counters().uploaded_bytes > 50_000)
+        until(lambda: link.counters().uploaded_bytes > 50_000)
         answer = redis(6379, "save", netns=own)
         note.write_text("after")
         was_uploading = checkpoint.poll() is None
@@ -100,7 +101,7 @@ def test_an_unknown_container_is_named(cli):
 
 
 def test_it_is_restored_without_the_labels_that_this_worker_lacks(cli, container, network):
-    wait_for(lambda: redis(6379, "ping", netns=f"/proc/{container['pid']}/ns/net"))
+    until(lambda: redis(6379, "ping", netns=f"/proc/{container['pid']}/ns/net"))
     path = Path(container["bundle"], "config.json")
     config = json.loads(path.read_text())
     config["process"] |= {"apparmorProfile": "elsewhere", "selinuxLabel": "u:r:elsewhere_t:s0"}

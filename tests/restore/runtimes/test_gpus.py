@@ -15,7 +15,8 @@ from snapfs.restore import gpuchoice
 from snapfs.restore.errors import RestoreError
 from snapfs.restore.runtimes.container import gpus
 from tests.ports import free_port
-from tests.restore.runtimes.conftest import redis, wait_for
+from tests.restore.runtimes.conftest import redis
+from tests.waiting import until
 
 CDI = """\ufeffkind: nvidia.com/gpu
 devices:
@@ -168,7 +169,7 @@ def test_a_cuda_server_is_restored_under_runc(cli, home, tmp_path):
     command = sys.executable, "/server.py", port, "cuda"
     cold = start("run", "model", *flags, "--", *command)["replica"]
     try:
-        wait_for(listens, 90)
+        until(listens, 90)
     finally:
         print(cli("logs", cold).stdout)
     print(first := answer())

@@ -9,7 +9,8 @@ import pytest
 
 from tests.oci.archives import Layout, file, tar
 from tests.ports import free_port
-from tests.restore.runtimes.conftest import redis, wait_for
+from tests.restore.runtimes.conftest import redis
+from tests.waiting import until
 from tools.nodes import images
 
 RUNTIMES = pytest.mark.parametrize("runtime", ["runc", "runsc"])
@@ -46,7 +47,7 @@ def test_signals_pass_through(cli, rootfs, runtime):
     with subprocess.Popen(command, text=True, **pipes) as caller:
         assert caller.stdout.readline() == "up\n"
         assert any("as replica" in line for line in caller.stderr)
-        wait_for(lambda: catches(caller.pid, signal.SIGUSR1))
+        until(lambda: catches(caller.pid, signal.SIGUSR1))
         caller.send_signal(signal.SIGUSR1)
         assert caller.stdout.read() == "got it\n"
     assert caller.returncode == 3
@@ -88,10 +89,10 @@ def test_a_sandbox_is_reached_while_it_adds_and_drops_addresses_on_one_port(cli,
     for bind in ("127.0.0.1 ::", "::", "0.0.0.0 ::"):
         assert redis(6379, "-h", "::1", "config", "set", "bind", bind, netns=netns) == "OK"
         # Only a listener on all IPv4 addresses answers at the second one.
-        wait_for(lambda bind=bind: answers("127.0.0.2") == ("127.0.0.1" not in bind))
-        wait_for(lambda: answers("::1"))
+        until(lambda bind=bind: answers("127.0.0.2") == ("127.0.0.1" not in bind))
+        until(lambda: answers("::1"))
         local = "laddr=[::1]:" if bind == "::" else "laddr=127.0.0.1:"
-        wait_for(lambda local=local: local in redis(6379, "client", "info", netns=netns))
+        until(lambda local=local: local in redis(6379, "client", "info", netns=netns))
 
 
 def test_a_sandbox_is_reached_at_an_ipv4_address_in_ipv6_form(cli, network, tmp_path):

@@ -1,3 +1,5 @@
+"""Polling for a condition that another thread or process brings about."""
+
 import time
 
 
