@@ -5,7 +5,7 @@ CRIU sends the pager one userfaultfd for each process. A fault then passes throu
 1. `_serve` polls all the userfaultfds on one thread.
 2. `_read_faults` reads the addresses that have faulted.
 3. `_dispatch` maps zeros at once if the snapshot has no data for an address. It passes any other
-   fault to a worker thread.
+   fault to a thread of a pool.
 4. `_answer` looks up the address's offset in the pages file, and calls `PagesFile.answer`.
 
 A system call that changes a process's mappings goes to `_run_round`, on another thread. Meanwhile
@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 # `span(category, name, **details)` returns a context manager that times its block.
 SpanTimer = Callable[..., AbstractContextManager[None]]
 
-# Each faulting thread of the workload needs a worker, which mostly waits for the store.
+# Each faulting thread of the workload needs one of these threads, which mostly wait for the store.
 FAULT_THREADS = 32
 # These threads place predicted pages. They have their own pool, so that no fault queues behind one.
 READ_AHEAD_THREADS = 2

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 _DATA_FILE = re.compile(r"([0-9a-f]{16})\.data")
-# No opening waits for a named pipe that has taken a file's place, or follows a link.
+# With these flags, `open` follows no link, and doesn't block on a named pipe in a file's place.
 _FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK
 
 

@@ -40,11 +40,11 @@ def output(command: str, retry_deadline: float | None) -> str:
         raise LockedError(f"can't run key_command: {error.strerror}. {_TRY}") from None
     if status := process.returncode:
         ended = f"failed with status {status}" if status > 0 else f"was killed by signal {-status}"
-        raise LockedError(f"key_command {ended}{_said(errors)}. {_TRY}")
+        raise LockedError(f"key_command {ended}{_stderr_tail(errors)}. {_TRY}")
     return out.decode(errors="replace")
 
 
-def _said(errors: bytes) -> str:
+def _stderr_tail(errors: bytes) -> str:
     text = " ".join(redact(errors.decode(errors="replace")).split())
     return f" ({printable(text[-SHOWN:])})" if text else ""
 
@@ -71,6 +71,6 @@ def _read(process: subprocess.Popen[bytes], seconds: float) -> list[bytes]:
                 raise LockedError("key_command printed over 64 KiB. It must print only the key.")
     _, errors = texts.values()
     raise LockedError(
-        f"key_command didn't finish in {seconds:g} s{_said(errors)}. Run it by hand to see why, "
-        "or wait longer with SNAPFS_RETRY_DEADLINE."
+        f"key_command didn't finish in {seconds:g} s{_stderr_tail(errors)}. Run it by hand to see "
+        "why, or wait longer with SNAPFS_RETRY_DEADLINE."
     )

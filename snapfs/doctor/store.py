@@ -40,7 +40,7 @@ def check(settings: Settings, ref: Ref | None) -> Iterator[Finding]:
             # A pin of the wrong kind must not be written, and no head can be read.
             if encryption["status"] != "problem":
                 yield _access(repository)
-                yield _judged(latency)
+                yield _latency_finding(latency)
                 yield _throughput(repository, ref)
             yield encryption
             yield from key_checks.signatures(repository, ref)
@@ -48,7 +48,7 @@ def check(settings: Settings, ref: Ref | None) -> Iterator[Finding]:
         yield failure("store", error)
 
 
-def _judged(latency: float) -> Finding:
+def _latency_finding(latency: float) -> Finding:
     detail = f"{latency * 1000:.1f} ms to the first byte"
     if latency > SLOW_SECONDS:
         return finding("latency", "warning", detail, "Use a store in this worker's region.")

@@ -73,7 +73,7 @@ class Connection:
         self._mounted = mountinfo.at(path)
         try:
             self.can_resend = (fd is not None and fd == running) or bool(
-                self._greet() & _HAS_RESEND
+                self._answer_init() & _HAS_RESEND
             )
         except BaseException:
             self.close()
@@ -110,7 +110,7 @@ class Connection:
         finally:
             os.close(self.fd)
 
-    def _greet(self) -> int:
+    def _answer_init(self) -> int:
         """Answer the kernel's first request, and return the features that it offers."""
         request = os.read(self.fd, 1 << 16).ljust(_IN_HEADER.size + _INIT_IN.size, b"\0")
         _, _, number = _IN_HEADER.unpack_from(request)
@@ -133,7 +133,7 @@ class Connection:
         return int(flags | more << 32)
 
 
-def greeting() -> int:
+def queued_init() -> int:
     """Return a descriptor with a first request queued on it, for libfuse to start from."""
     body = _INIT_IN.pack(*_VERSION, READ_AHEAD, _WANTED, 0)
     # libfuse's reply goes to the real connection. The kernel drops it, since it never sent a
@@ -203,7 +203,7 @@ def _mount_directly(fd: int, path: str, source: str, options: str) -> int | None
 
 
 def _mount_by_helper(path: str, source: str, options: str) -> int:
-    os.close(open_device())  # For a better message than the helper's.
+    os.close(open_device())  # If this fails, its message is clearer than the helper's.
     name = source.replace("\\", "\\\\").replace(",", "\\,")
     options = f"ro,nosuid,nodev,subtype=snapfs,fsname={name},{options}"
     ours, theirs = socket.socketpair()

@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 # The cgroup namespace comes first, because a process can't move to a cgroup outside its own.
 NAMESPACES = ("cgroup", "net", "ipc", "uts")
-# As for the container runtime. Every pod waits while the server is gone, and fails with the keeper.
+# The container runtime has the same score. Every pod waits while the server is gone, and gets
+# errors if the keeper is killed.
 OOM_SCORE = "-999"
 # systemd answers first, and moves the process a moment later.
 SCOPE_SECONDS = 5.0

@@ -93,7 +93,7 @@ class ImagesFilesystem(ManyTrees):
             raise FUSEError(errno.ENODATA)
         verb, _, ref = os.fsdecode(name.removeprefix(orders.PREFIX)).partition(".")
         try:
-            return protocol.encode(orders.Answer(id=await self._obey(verb, Ref.parse(ref))))
+            return protocol.encode(orders.Answer(id=await self._carry_out(verb, Ref.parse(ref))))
         except SnapfsError as error:
             return protocol.encode(orders.Answer.of(error))
         except trio.TooSlowError:
@@ -104,7 +104,7 @@ class ImagesFilesystem(ManyTrees):
         except Exception as error:
             raise failure(f"can't {verb} {ref!r}", error) from None
 
-    async def _obey(self, verb: str, ref: Ref) -> str:
+    async def _carry_out(self, verb: str, ref: Ref) -> str:
         marks = self._damaged_packs()
         if verb == "find":
             return await self._in_thread(partial(self._find, ref, marks), ORDER_TIMEOUT)

@@ -9,7 +9,7 @@ import pyfuse3
 import trio
 
 from snapfs.errors import SnapfsError
-from snapfs.mount.connection import MAX_BACKGROUND, greeting
+from snapfs.mount.connection import MAX_BACKGROUND, queued_init
 from snapfs.mount.filesystem import Filesystem
 from snapfs.mount.shortcut import trio_for_pyfuse3
 
@@ -62,7 +62,7 @@ class RequestLoop:
         # pyfuse3 only logs replies that came after their request was withdrawn, which are harmless.
         logging.getLogger("pyfuse3").setLevel(logging.CRITICAL)
         try:
-            stand_in = greeting()
+            stand_in = queued_init()
 
             def connect() -> None:
                 os.dup2(fd, stand_in, inheritable=False)

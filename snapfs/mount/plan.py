@@ -1,4 +1,4 @@
-"""What a mount is asked to be, as it is passed to the keeper and its servers."""
+"""The options of a mount, as they are passed to the keeper and its servers."""
 
 from msgspec import Struct
 

@@ -30,7 +30,7 @@ class Facts(Outcome, kw_only=True):
     recording: bool = False
     ended: bool = False  # Whether the filesystem has been unmounted.
     recorded: bool = False  # Whether a working set has been stored.
-    node: str = ""  # As in the plan.
+    node: str = ""  # The value of `MountPlan.node`.
 
 
 def location(state: str, mountpoint: str) -> str:

@@ -15,7 +15,8 @@ from snapfs.errors import SnapfsError
 from snapfs.format.entry import Entry
 from snapfs.text import printable
 
-# The largest public images have a few hundred thousand. This many take about 2 GB to flatten.
+# The largest public images have a few hundred thousand entries. Flattening this many takes about
+# 2 GB of memory.
 MAX_ENTRIES = 4_000_000
 # Linux's own limits: past them a name could be stored, but never opened.
 MAX_NAME_BYTES = 255

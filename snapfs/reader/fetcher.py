@@ -37,22 +37,23 @@ DEMAND_CONNECTIONS = 16
 MEMORY_BYTES = min(max(24 * CORES, 96), 384) << 20
 # The arena has room for that, and for what the bulk connections and their readers are holding.
 ARENA_BYTES = MEMORY_BYTES + BULK_CONNECTIONS * (12 << 20)
-# Workers start once this many bytes have been asked for in bulk. Less is done before they are up.
+# Workers start once this many bytes have been asked for in bulk. Threads read a smaller amount in
+# less time than workers take to start.
 WORKERS_FROM = 64 << 20
 _JOB_MODULES = ("snapfs.reader.handover", "snapfs.chunker.floats")
 
 # The fill leaves room on the link for this many seconds after a demand read. That is longer than
 # the gaps between faults while a workload serves a request.
-DEMAND_MEMORY = 0.2
+DEMAND_SECONDS = 0.2
 
 # If this many requests are still writing to the cache, the disk is stuck, and no more of them try.
 MAX_WRITING = 64
-# A long list of chunks is taken to be missing from the cache if none of every so many is there.
+# One chunk in this many of a long list is looked up. If none is cached, all count as missing.
 PROBE_STEP = 16
 
 # For this many seconds, `peek` repeats a chunk's failure instead of asking the store again. That
 # covers the kernel's own retries of a failed read.
-FAILURE_MEMORY = 1.0
+FAILURE_SECONDS = 1.0
 
 
 class NotReady(Exception):
@@ -114,7 +115,8 @@ class Fetcher:
             # that fetch failed. Now fetch them from their own packs.
             found.update(zip((chunk.id for chunk in left), self.get(left, rank), strict=True))
         if wants and rank != DEMAND and not self._disk.is_keeping:
-            # The reads before and after this one share these two. A view would pin its lease.
+            # Neighbouring reads need the first and the last chunk too. The memory cache gets
+            # copies, since a view would keep its whole lease of the arena in use.
             for chunk in (chunks[0], chunks[-1]):
                 if chunk.id not in self.memory:
                     self.memory.put(chunk.id, bytes(found[chunk.id]), chunk.size)
@@ -205,7 +207,7 @@ class Fetcher:
         if size < MIN_JOB:
             for chunk, data in self._disk.chunks(unwanted) if unwanted else ():
                 found[chunk.id] = data
-                if rank < HOT:  # Bulk reads would only push others out.
+                if rank < HOT:  # Bulk reads would only evict other chunks.
                     self.memory.put(chunk.id, data, chunk.size)
         elif self._may_be_cached(unwanted):
             found.update(self._read_cached(unwanted, rank))
@@ -265,7 +267,7 @@ class Fetcher:
 
     def _dispatch(self) -> None:
         """Hand out every request that may start. Called with the lock held."""
-        is_demanded = time.monotonic() < self._demanded_at + DEMAND_MEMORY
+        is_demanded = time.monotonic() < self._demanded_at + DEMAND_SECONDS
         bulk = BULK_CONNECTIONS if self.workers.is_ready else THREAD_CONNECTIONS
         self._queue.bulk_connections = bulk
         self._queue.request_bytes = JOB_BYTES if self.workers.is_ready else REQUEST_BYTES
@@ -341,7 +343,7 @@ class Fetcher:
             self._failures = {c: f for c, f in self._failures.items() if now < f[0]}
             for want in failed:
                 want.error = error
-                self._failures[want.chunk] = now + FAILURE_MEMORY, error
+                self._failures[want.chunk] = now + FAILURE_SECONDS, error
             self._forget(failed)
         if failed and not self._closed:
             log.debug("%d chunks could not be fetched: %s", len(failed), error)

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from snapfs.errors import CorruptError, UnavailableError
 from snapfs.format.pack import Chunk
-from snapfs.reader.runner import BULK_PATIENCE
+from snapfs.reader.runner import BULK_CLAIM_TIMEOUT
 from snapfs.reader.transfer import Task, Transfer, disk_cache
 from snapfs.restore.source import Sink
 from snapfs.workers.job import Context, NoWorker
@@ -61,7 +61,9 @@ def job(
         for at, start, end in places.pop(None, ()):
             buffer[at : at + end - start] = bytes(end - start)
         chunks = list(filter(None, places))
-        task = Task(chunks, keeps=keeps, patience=BULK_PATIENCE, retries=False, deadline=SILENCE)
+        task = Task(
+            chunks, keeps=keeps, claim_timeout=BULK_CLAIM_TIMEOUT, retries=False, deadline=SILENCE
+        )
         for chunk, data in Transfer(context.repository, disk_cache(context), task).run(None):
             if isinstance(data, CorruptError):
                 raise data

@@ -24,7 +24,7 @@ from snapfs.workers.pool import CORES, Workers
 MIN_JOB = 768 << 10
 # How long a request waits for chunks that another process has claimed, in seconds. That process may
 # be stopped, or its request may be stuck.
-DEMAND_PATIENCE, BULK_PATIENCE = 3.0, 5.0
+DEMAND_CLAIM_TIMEOUT, BULK_CLAIM_TIMEOUT = 3.0, 5.0
 
 
 class Runner:
@@ -60,11 +60,11 @@ class Runner:
             request.progress_at = None
 
     def _task(self, request: Request) -> Task:
-        patience = DEMAND_PATIENCE if request.rank == DEMAND else BULK_PATIENCE
+        claim_timeout = DEMAND_CLAIM_TIMEOUT if request.rank == DEMAND else BULK_CLAIM_TIMEOUT
         return Task(
             [want.chunk for want in request.wants if not want.done],
             may_fetch=not request.is_cached,
-            patience=0 if request.is_hedge else patience,
+            claim_timeout=0 if request.is_hedge else claim_timeout,
             retries=not request.is_hedge,
         )
 

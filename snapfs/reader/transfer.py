@@ -34,7 +34,7 @@ class Task(NamedTuple):
     chunks: Sequence[Chunk]
     may_fetch: bool = True  # If not, chunks that aren't in the cache are left out.
     keeps: bool = True  # Whether fetched chunks go to the cache.
-    patience: float = 0  # Seconds to wait for the claims of others. With 0, claims are ignored.
+    claim_timeout: float = 0  # Seconds to wait for others' claims. With 0, they are ignored.
     retries: bool = True  # Whether a chunk that fails its check is fetched again.
     deadline: float | None = None  # Replaces the retry deadline, if it is shorter.
 
@@ -57,7 +57,7 @@ class Transfer:
         began = time.monotonic()
         yield from self._cached(list(self._left), into)
         while self._left and self._task.may_fetch:
-            may_wait = self._task.keeps and time.monotonic() < began + self._task.patience
+            may_wait = self._task.keeps and time.monotonic() < began + self._task.claim_timeout
             claims = self._disk.claims() if may_wait else None
             with claims or nullcontext():
                 mine = list(self._left)
@@ -71,7 +71,7 @@ class Transfer:
                     claims.release()
                     self.before_pause()
                     while claims.is_taken(next(iter(self._left))):
-                        if (waited := time.monotonic() - began) > self._task.patience:
+                        if (waited := time.monotonic() - began) > self._task.claim_timeout:
                             self._disk.note_stuck_claim()
                             break
                         time.sleep(min(max(waited / 4, SHORTEST_PAUSE), LONGEST_PAUSE))

@@ -85,7 +85,7 @@ class RemoteStore(ReadableStore):
 
     def adopt(self, grant: object) -> None:
         answered, self._pool.trust.lent = cast("tuple[bool, frozenset[str]]", grant)
-        # A store that has answered the lender is no typo, so its outages get the full deadline.
+        # The store has answered the lender, so its URL is right and outages get the full deadline.
         if answered:
             self._policy.answered = True
 

@@ -1,4 +1,4 @@
-"""What the deciding process holds of the fork server, and of each worker."""
+"""The deciding process's handles to the fork server and to each worker process."""
 
 import os
 import pickle
@@ -67,7 +67,7 @@ class Worker:
         self._killing = threading.Lock()
         self._watchdog: deadlines.Watchdog | None = None
 
-    def greet(self, timeout: float) -> bool:
+    def await_greeting(self, timeout: float) -> bool:
         """Say whether it has started within that time. Raise if it never will."""
         if not syscalls.readable([self.idle[0].socket.fileno()], timeout):
             return False
@@ -133,7 +133,7 @@ class ForkServer:
                     _send(self._control, b"%d" % worker.number, fds)
             watchdog = deadlines.Watchdog("the fork server", deadlines.trees(self._process.pid))
             for worker in workers:
-                while not worker.greet(deadlines.INTERVAL / 20):
+                while not worker.await_greeting(deadlines.INTERVAL / 20):
                     if cancelled.is_set():
                         return []
                     watchdog.check()

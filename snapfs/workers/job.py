@@ -17,7 +17,7 @@ LINES = 8
 
 
 class NoWorker(Exception):
-    """No worker has done the job, though one may have done a part of it. None is still at it."""
+    """No worker has finished the job, and none still runs it. One may have done a part of it."""
 
 
 class Context(NamedTuple):

@@ -161,7 +161,7 @@ def test_chunks_that_wait_for_the_cache_hold_up_no_mount_and_no_other_process(ho
     data = noise(4 * MIB)
     snapshots.write("tree", {"file": data})
     monkeypatch.setattr("snapfs.cache.ledger.LOCK_WAIT", 3600)
-    monkeypatch.setattr("snapfs.reader.runner.DEMAND_PATIENCE", 3600)
+    monkeypatch.setattr("snapfs.reader.runner.DEMAND_CLAIM_TIMEOUT", 3600)
     keep(DiskCache(str(home / "cache"), MIB), b"before")
     with (
         snapshots.reader() as reader,
