@@ -75,17 +75,26 @@ class UnusedRefs:
         for pinned in self._pool.map(self._read_pin, unread - self._read_pins):
             self._pinned |= names_below(keys.SNAPSHOTS, pinned)
         self._read_pins |= unread
+
+        def is_used(id: str) -> bool:
+            return repository.pins.use_key(id) in young or id in self._pinned
+
         present = {ref for ref in self._named if ref.key in written}
         idle = {
             ref
             for ref in present
-            if (target := self._named[ref].target).automatic
+            if self._named[ref].target.automatic
             and written[ref.key] <= self._cutoff
             and repository.pins.prefix(ref, keys.PINS) not in moved
-            and repository.pins.use_key(target.id) not in young
-            and target.id not in self._pinned
+            and not any(map(is_used, self._started_through(ref)))
         }
         return present - self._with_needs(present - idle)
+
+    def _started_through(self, ref: Ref) -> list[str]:
+        """Return the id of a ref's snapshot, and that of the image that its cold starts run in."""
+        target, key, rootfs = self._named[ref]
+        is_companion = key and stem_of_companion(ref, key)
+        return [target.id, rootfs] if rootfs and not is_companion else [target.id]
 
     def _read_pin(self, key: str) -> list[str]:
         with suppress(NotFoundError, CorruptError):  # The marking stops for a damaged pin.

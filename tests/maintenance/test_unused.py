@@ -112,6 +112,14 @@ def test_the_refs_that_lead_to_a_used_snapshot_stay(client, objects, repository)
     assert refs(client) == []
 
 
+def test_a_ref_stays_while_cold_starts_find_their_image_through_it(client, objects, repository):
+    rootfs = store("web", b"image", IMAGE)
+    container("web", b"1", rootfs)
+    objects.age(31)
+    repository.pins.note_use(rootfs)  # So does `snapfs run web -- COMMAND`, which stores nothing.
+    assert removed(client) == [f"web:latest-{KEY[:12]}"]
+
+
 def test_damage_stops_it_before_it_removes_a_ref(client, objects):
     process("model", b"1")
     write("other", {"f": b"2"})
