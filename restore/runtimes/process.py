@@ -106,12 +106,14 @@ class ProcessRuntime(Runtime):
         if not self._own_variables:
             return command
         options = ["-C", plan.workdir] if plan.workdir else []
-        if self._account:
-            # That user can read the check's variables, so it gets none that the workload lacks.
-            withheld = (k for k, v in os.environ.items() if plan.inherited_env.get(k) != v)
-            options += [f"--unset={name}" for name in withheld]
-            command = [*self._account.launcher(), *command]
-        return ["env", *options, *map("=".join, self._own_variables.items()), *command]
+        command = ["env", *options, *map("=".join, self._own_variables.items()), *command]
+        if not self._account:
+            return command
+        # That user can read the check's variables, so it gets none that the workload lacks.
+        withheld = [f"--unset={k}" for k, v in os.environ.items() if plan.inherited_env.get(k) != v]
+        # The user may own the directory, where an empty entry of PATH or LD_LIBRARY_PATH finds
+        # code. So the check gives up root before it goes there.
+        return ["env", *withheld, *self._account.launcher(), *command]
 
     @contextmanager
     def preparing_restore(self, replica: Replica) -> Iterator[None]:

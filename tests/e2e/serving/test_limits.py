@@ -228,6 +228,15 @@ def test_a_process_runs_as_its_user_in_its_directory(cli, client, public):
     assert not run()
 
 
+def test_a_check_runs_nothing_from_the_users_directory_as_root(cli, public):
+    (planted := public / "setpriv").write_text("#!/bin/sh\n: > ran\n")
+    planted.chmod(0o755)
+    flags = "--user=nobody", "--workdir", public, "--detach", "--ready=exec:: > checked"
+    cli("run", "job", *flags, "--", "sleep", "999", env={"PATH": f".:{os.environ['PATH']}"})
+    assert not (public / "ran").exists()
+    assert (public / "checked").stat().st_uid == NOBODY.pw_uid
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
