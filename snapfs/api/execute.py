@@ -36,20 +36,19 @@ class ExecuteVerbs(Verbs):
         from snapfs.replicas.execute import execute
         from snapfs.replicas.failures import explained, require_root
         from snapfs.replicas.terminal import is_in_foreground
+        from snapfs.warm.confinement import checked_user
 
         if not command or isinstance(command, str):
             raise UsageError("give the command as a list of words, as in `exec REPLICA -- ls -l`.")
         words, folder = list(map(os.fsdecode, command)), optional_path(workdir)
+        user = None if user is None else checked_user(user)
         has_terminal = is_in_foreground() if terminal is None else bool(terminal)
         variables = {"TERM": os.environ.get("TERM", "xterm")} if has_terminal else {}
         variables |= env or {}
         if any(not name or "=" in name for name in variables):
             raise UsageError("a variable needs a name without '='.")
-        if "\0" in "".join([*words, *variables, *variables.values(), user or "", folder or ""]):
+        if "\0" in "".join([*words, *variables, *variables.values(), folder or ""]):
             raise UsageError("no argument or variable can hold a NUL character. Leave it out.")
-        # The kernel takes the id 2^32 - 1 for "unchanged", which would leave the command root.
-        if any(part.isdecimal() and float(part) >= 1 << 31 for part in (user or "").split(":")):
-            raise UsageError("--user has too large an id. Give one below 2147483648.")
         require_root("entering a replica")
         wanted = Execution(words, variables, user, folder, has_terminal)
         with explained(), lookup.running(self._settings, replica) as entry:

@@ -56,15 +56,11 @@ class Entrance(NamedTuple):
 
 def to_process(entry: RegistryEntry, wanted: Execution) -> Entrance:
     pid = entry.pid
-    with open(f"/proc/{pid}/status", errors="replace") as file:
-        status = {name: rest.split() for name, _, rest in (line.partition(":") for line in file)}
-    variables = {"PATH": spec.DEFAULT_PATH} | _environment(pid)
+    status = _status(pid)
+    account = users.on_worker(wanted.user) if wanted.user else _account(status)
+    variables = {"PATH": spec.DEFAULT_PATH} | _environment(pid, account.uid)
     if wanted.user:
-        account = users.on_worker(wanted.user)
         variables |= account.variables()
-    else:
-        uid, gid = (int(status[name][1]) for name in ("Uid", "Gid"))
-        account = users.Account(uid, gid, list(map(int, status["Groups"])), "", "")
     setpriv, *identity = account.launcher()
     # The programs that still run as root must not see the workload's LD_PRELOAD, and `ps` must not
     # show its secrets. So each variable travels as the value of another, which `env` unpacks.
@@ -113,22 +109,23 @@ def _oci_process(entry: RegistryEntry, wanted: Execution) -> Json:
     bundle, inside = Bundle(entry.folder), f"/proc/{entry.guard[0]}/root"
     with open(f"{inside}{bundle.path}/config.json", "rb") as file:
         process: Json = json.load(file)["process"]
-    variables = spec.variables(process["env"])
-    if entry.runtime == "runc":  # Only its memory has what a snapshot's cold start was given.
-        variables |= _environment(entry.pid)
+    given = wanted.env
     if wanted.user:
         try:
             account = users.in_image(wanted.user, partial(_read, inside + bundle.root))
         except users.UnknownNameError as error:
             raise error.of_option("the container") from None
-        variables |= account.variables()
+        given = account.variables() | given
         process["user"] = {"uid": account.uid, "gid": account.gid, "additionalGids": account.groups}
         bounding = process.get("capabilities", {}).get("bounding", [])
         granted = [] if account.uid else bounding
         process["capabilities"] = {"bounding": bounding, "effective": granted, "permitted": granted}
+    variables = spec.variables(process["env"])
+    if entry.runtime == "runc":  # Only its memory has what a snapshot's cold start was given.
+        variables |= _environment(entry.pid, process.get("user", {}).get("uid", 0))
     return process | {
         "args": wanted.command,
-        "env": spec.with_variables([], variables | wanted.env),
+        "env": spec.with_variables([], variables | given),
         "cwd": os.path.join(process["cwd"], wanted.workdir or ""),
         "terminal": wanted.has_terminal,
     }
@@ -152,12 +149,28 @@ def _program(name: str) -> str:
     raise SnapfsError(f"`exec` needs the program {name}. Install util-linux and coreutils.")
 
 
-def _environment(pid: int) -> dict[str, str]:
-    """Return the variables with which a process started, unless it has overwritten them.
+def _status(pid: int) -> dict[str, list[str]]:
+    with open(f"/proc/{pid}/status", errors="replace") as file:
+        return {name: rest.split() for name, _, rest in (line.partition(":") for line in file)}
+
+
+def _account(status: dict[str, list[str]]) -> users.Account:
+    """Return a process's effective ids, or its real ones where a setuid program gives it root's."""
+    uid, gid = (int(status[name][1]) or int(status[name][0]) for name in ("Uid", "Gid"))
+    return users.Account(uid, gid, list(map(int, status["Groups"])), "", "")
+
+
+def _environment(pid: int, uid: int) -> dict[str, str]:
+    """Return the variables with which a process started, for a command that runs as `uid`.
+
+    The process can overwrite them, and PATH or LD_PRELOAD would then run its code as that user. So
+    only root's variables go to another user.
 
     /proc/PID/environ would end at the first page that the pager has not filled yet, while
     `process_vm_readv` waits for that page.
     """
+    if _account(_status(pid)).uid not in (0, uid):
+        return {}
     fields = processes.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     start, end = map(int, fields[_ENV_START : _ENV_START + 2] or (0, 0))
     buffer = ctypes.create_string_buffer(max(end - start, 0))

@@ -6,37 +6,41 @@ container, so the runtime decides that.
 
 import os
 import re
+from typing import TYPE_CHECKING
 
 from snapfs.errors import UsageError
-from snapfs.warm.recipe import Recipe
+
+if TYPE_CHECKING:
+    from snapfs.warm.recipe import Recipe
 
 # runc itself needs a few MiB in the container's cgroup. Docker has the same lower bound.
 LEAST_MEMORY, MOST_MEMORY = 6 << 20, 1 << 50
 # The kernel's shortest quota is a hundredth of its period, and it supports no more cores than this.
 LEAST_CPUS, MOST_CPUS = 0.01, 8192
-HIGHEST_ID = (1 << 31) - 1  # runc refuses a higher one.
+# runc refuses a higher id. The kernel takes 2^32 - 1 for "unchanged", which would mean root.
+HIGHEST_ID = (1 << 31) - 1
 MAX_PATH = 4095
 
 _NAME = r"[^\s:\0/-][^\s:\0/]{0,255}"
 
 
 def confined(
-    recipe: Recipe,
+    recipe: "Recipe",
     *,
     user: str | None,
     workdir: str | os.PathLike[str] | None,
     memory: int | None,
     cpus: float | None,
-) -> Recipe:
+) -> "Recipe":
     return recipe._replace(
-        user=None if user is None else _user(user),
+        user=None if user is None else checked_user(user),
         workdir=None if workdir is None else _workdir(workdir),
         memory=None if memory is None else _memory(memory),
         cpus=None if cpus is None else _cpus(cpus),
     )
 
 
-def _user(value: object) -> str:
+def checked_user(value: object) -> str:
     if not (
         isinstance(value, str)
         and value.isprintable()

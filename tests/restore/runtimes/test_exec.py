@@ -30,10 +30,10 @@ def rootfs(tmp_path_factory):
 def start(rootfs):
     """Return a function that starts a replica of the ref "app" in /tmp, and returns its pid."""
 
-    def start(runtime, *command):
+    def start(runtime, *command, **more):
         image = {} if runtime == "criu" else {"rootfs": rootfs, "runtime": runtime}
         options = {"setup_env": {"GREETING": "good day"}, "workdir": "/tmp", "detach": True} | image
-        return snapfs.Client().run("app", command or ["sleep", "600"], **options)["pid"]
+        return snapfs.Client().run("app", command or ["sleep", "600"], **options, **more)["pid"]
 
     return start
 
@@ -158,6 +158,21 @@ def test_it_is_where_and_who_the_process_is(cli, start, capfd):
     assert cli("exec", "app", "true").stderr.count("/absent.so") == 2
 
 
+@pytest.mark.parametrize("runtime", ["criu", "runc"])
+def test_another_user_gets_no_variable_that_the_workload_chose(cli, start, runtime):
+    pid = start(runtime, "env", "CHOSEN=yes", "sleep", "600", user="1000")
+    until(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
+    for flags, expected in (((), "yes"), (("-u", "1000:50"), "yes"), (("-u", "0"), "no")):
+        said = cli("exec", *flags, "app", "sh", "-c", "echo ${CHOSEN-no}")
+        assert said.stdout == f"{expected}\n"
+
+
+def test_a_workload_in_a_setuid_program_does_not_make_the_command_root(cli, start):
+    pid = start("criu", "setpriv", "--ruid=1234", "--rgid=56", "--clear-groups", "sleep", "600")
+    until(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
+    assert cli("exec", "app", "sh", "-c", "echo $(id -u) $(id -G)").stdout == "1234 56\n"
+
+
 def test_the_environment_is_read_from_memory_that_has_not_arrived(cli, start, monkeypatch):
     monkeypatch.setenv("LONG", "x" * 100_000)
     cli("checkpoint", "warm", "--pid", start("criu"))
@@ -179,6 +194,10 @@ def test_a_stopped_command_does_not_hold_up_the_replicas_end(cli, start):
 def test_bad_calls_are_explained(cli):
     assert "there is no replica app" in cli.fails("exec", "app", "--", "ls", status=125)
     assert "give the command" in cli.fails("exec", "app", status=125)
-    assert "too large" in cli.fails("exec", "-u", 2**32 - 1, "app", "id", status=125)
+    # The kernel takes this id for "unchanged", which would leave the command root.
+    assert "--user can't be" in cli.fails("exec", "-u", 2**32 - 1, "app", "id", status=125)
+    for user in (0, ""):
+        with pytest.raises(snapfs.UsageError, match="--user can't be"):
+            snapfs.Client().exec("app", ["id"], user=user)
     with pytest.raises(snapfs.UsageError, match="NUL"):
         snapfs.Client().exec("app", ["a\0b"])
