@@ -16,6 +16,7 @@ from snapfs.node import containerd
 from snapfs.node.install import daemon, handler, records
 from snapfs.node.install.daemon import RunningContainerd
 from snapfs.node.install.handler import ANNOTATIONS, NAME, Table
+from snapfs.restore.linux import ptrace
 
 # Before this version, a handler can't have a snapshotter of its own.
 OLDEST = (1, 7)
@@ -118,6 +119,8 @@ def _capabilities(pid: int) -> Finding:
             detail = f"containerd lacks {name}, so every pod starts cold"
             return finding("capabilities", "problem", detail, fix)
     if not bounding >> _SYS_RESOURCE & 1:
-        detail = "containerd lacks CAP_SYS_RESOURCE, so a pod that isn't root gets no snapshot"
+        # Where ptrace can give CRIU a container's real ids, one user needs no capability.
+        which = "with several users" if ptrace.CAN_BORROW else "that isn't root"
+        detail = f"containerd lacks CAP_SYS_RESOURCE, so a container {which} gets no snapshot"
         return finding("capabilities", "warning", detail, fix)
     return finding("capabilities", "ok", "containerd has all that CRIU needs")
