@@ -67,7 +67,7 @@ class Refs:
         return target
 
     def read(self, ref: Ref) -> Target:
-        """Return what a ref points at, whoever signed it. That is for upkeep, and never for use."""
+        """Return what a ref points at, whoever signed it. That is only for maintenance."""
         if ref.id:
             return Target(bytes.fromhex(ref.id))
         self._refuse_marker(ref)
