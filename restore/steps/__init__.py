@@ -1,1 +1,1 @@
-"""The implementations of `Step`: host checks, reseeding, hooks and the GPU."""
+"""The implementations of `Step`: host checks, reseeding, hooks, files, the GPU, limits, uplink."""

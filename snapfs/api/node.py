@@ -1,4 +1,4 @@
-"""The service of a Kubernetes node."""
+"""The operations of `snapfs node`, on a Kubernetes node."""
 
 import os
 from collections.abc import Callable

@@ -215,10 +215,10 @@ class WarmVerbs(Verbs):
 
 
 def _service_options(
-    has_front: bool, name: str | None, idle: float | None, replicas: int, restart: str | None
+    has_ports: bool, name: str | None, idle: float | None, replicas: int, restart: str | None
 ) -> "ServiceOptions | None":
     """Return None for a lone replica, which needs no service."""
-    if not has_front and (name, idle, replicas) == (None, None, 1) and restart in (None, "no"):
+    if not has_ports and (name, idle, replicas) == (None, None, 1) and restart in (None, "no"):
         return None
     from snapfs.services import options
 

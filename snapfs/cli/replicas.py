@@ -223,7 +223,7 @@ def _fill(row: ReplicaStatus) -> str:
 
 
 def _state(row: ReplicaStatus) -> str:
-    has_status = row["status"] is not None and row["state"] != "failed"
+    has_status = row["status"] is not None and row["state"] == "exited"
     state = f"{row['state']} with {row['status']}" if has_status else row["state"]
     if row["restarts"]:
         state += f" after {row['restarts']} restart{'s' * (row['restarts'] > 1)}"

@@ -48,6 +48,10 @@ class Recorder:
         self._is_automatic = replica.plan.recording != "on"
         # A server that has answered nothing has touched none of what a request needs.
         self._is_worth_storing = not replica.plan.is_served
+        # A `tcp:` check touches nothing, whereas a service was probably woken by a real request.
+        plan = replica.plan
+        is_bare = plan.service and (plan.ready or "").strip().lower().startswith("tcp:")
+        self._ends_with_check = bool(plan.ready and not is_bare)
 
     @property
     def is_recording(self) -> bool:
@@ -67,6 +71,8 @@ class Recorder:
             threading.Thread(target=self._prefetch, args=[self._snapshot], daemon=True).start()
 
     def store_after_check(self) -> None:
+        if not self._ends_with_check:
+            return
         if self._replica.plan.recording == "by default":
             threading.Thread(target=self.store_or_warn, daemon=True).start()
         elif self._is_automatic:
@@ -76,7 +82,7 @@ class Recorder:
 
     def store_after_first_work(self, exits_within: Callable[[float], bool]) -> None:
         """Wait for the first work of a replica that has no check, and then store on a thread."""
-        if not (self._snapshot and self._is_automatic) or self._replica.plan.ready:
+        if not (self._snapshot and self._is_automatic) or self._ends_with_check:
             return
         if self._replica.plan.is_served:
             while not self._has_answered():

@@ -206,8 +206,7 @@ class Supervisor:
     def _finish_start(self) -> None:
         """Tell the caller of a start that takes no first snapshot."""
         summary = self._summary()
-        if self._plan.ready:
-            self._recorder.store_after_check()
+        self._recorder.store_after_check()
         if self._plan.detach and self._plan.ready:
             self._timeline.close()
         elif self._plan.detach:  # The first answer's faults are yet to come.

@@ -26,6 +26,8 @@ MAX_REST = 1.0
 # How long a running replica may refuse connections, and the pause between tries. One that says it
 # is ready with `app.ready()` may bind its port only afterwards.
 LISTEN_TIMEOUT, LISTEN_INTERVAL = 10.0, 0.01
+# How long a replica's queue of connections may stay full, which is about when the kernel gives up.
+QUEUE_TIMEOUT = 120.0
 # After the replica's end of the stream, a client may be silent for this long before it is closed.
 # Closing at once, with its bytes unread, would reset the connection and destroy the response.
 LINGER = 5.0
@@ -64,7 +66,8 @@ class ProxiedConnection(asyncio.Protocol):
         client = self._client
         if not client or client.is_closing() or self._linger or self._client_is_done:
             return False
-        return self._exchanges.is_at_rest and not client.get_write_buffer_size()
+        is_uploading = self._upstream and self._upstream.transport.get_write_buffer_size()
+        return self._exchanges.is_at_rest and not (is_uploading or client.get_write_buffer_size())
 
     @property
     def is_resting(self) -> bool:
@@ -92,12 +95,12 @@ class ProxiedConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         assert self._client
-        was_at_rest = self._exchanges.is_at_rest
+        was_at_rest, is_first = self._exchanges.is_at_rest, self._exchanges.is_silent
         self._exchanges.from_client(data)
         if self._linger:
             self._finish()
         elif was_at_rest:
-            self._begin_request()
+            self._begin_request(is_first)
         if self._upstream:
             self._upstream.write(data)
             self._settle()
@@ -123,7 +126,8 @@ class ProxiedConnection(asyncio.Protocol):
     def resume_writing(self) -> None:
         if self._upstream:
             self._upstream.transport.resume_reading()
-        self._settle()
+        # The transport must not be closed from inside this callback.
+        asyncio.get_running_loop().call_soon(self._settle)
 
     def connection_lost(self, _: Exception | None) -> None:
         self._detach()
@@ -138,7 +142,8 @@ class ProxiedConnection(asyncio.Protocol):
         assert self._client and self._upstream
         if self._exchanges.is_at_rest:
             if not self._exchanges.is_silent:  # Such as a 408, before it closes a resting one.
-                return self._detach()
+                self._detach()
+                return self._settle()
             self._set_busy(True, self._upstream.member)
         self._exchanges.from_server(data)
         self._client.write(data)
@@ -147,6 +152,8 @@ class ProxiedConnection(asyncio.Protocol):
     def replica_is_full(self, is_full: bool) -> None:
         assert self._client
         (self._client.pause_reading if is_full else self._client.resume_reading)()
+        if not is_full:
+            asyncio.get_running_loop().call_soon(self._settle)
 
     def replica_ended(self, upstream: Upstream, was_reset: bool) -> None:
         """Act on the end of the replica's stream. After a reset, it takes no more bytes either."""
@@ -154,11 +161,15 @@ class ProxiedConnection(asyncio.Protocol):
         exchanges = self._exchanges
         if exchanges.is_at_rest and not self._client_is_done:
             # A server that closes before any byte is turning the client away, unless it is ending.
-            is_turned_away = exchanges.is_silent and upstream.member.takes_requests()
-            return self.close() if is_turned_away else self._detach()
-        if was_reset or not exchanges.is_opaque:
+            if exchanges.is_silent and upstream.member.takes_requests():
+                return self.close()
             self._detach()
-        if exchanges.awaits_response:
+            return self._settle()
+        if was_reset or exchanges.awaits_response or not exchanges.is_opaque:
+            self._detach()
+        # Clients know to repeat a request if a server closes a kept connection as that arrives.
+        is_plain_close = upstream.is_reused and upstream.member.takes_requests()
+        if exchanges.awaits_response and not is_plain_close:
             self._error = _response("502 Bad Gateway", "the replica ended before it answered", 1)
         elif was_reset and not exchanges.is_answered:  # A clean end could pass for a whole answer.
             no_linger = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
@@ -168,13 +179,15 @@ class ProxiedConnection(asyncio.Protocol):
 
     # The connection to a replica.
 
-    def _begin_request(self) -> None:
+    def _begin_request(self, is_first: bool) -> None:
         """Keep the connection to a replica only if that is still the best place for a request."""
         member = self._upstream and self._upstream.member
         is_fresh = time.monotonic() - self.rested_at < MAX_REST
         if member and not (is_fresh and self._pool.choose(keep=member) is member):
             self._detach()
             member = None
+        if self._upstream:
+            self._upstream.is_reused = not is_first
         self._set_busy(True, member or self._loaded)
 
     async def _attach(self) -> None:
@@ -209,7 +222,8 @@ class ProxiedConnection(asyncio.Protocol):
                 upstream = await Upstream.connect(member, self._port, self._is_remote)
             except OSError as error:
                 since = refused_since.setdefault(refuser := member, time.monotonic())
-                if time.monotonic() - since > LISTEN_TIMEOUT and member.takes_requests():
+                limit = QUEUE_TIMEOUT if isinstance(error, TimeoutError) else LISTEN_TIMEOUT
+                if time.monotonic() - since > limit and member.takes_requests():
                     log.warning("can't connect to replica %s: %s. %s", member.id, error, _ADVICE)
                     raise NoReplicaError("the service's replica takes no connections") from None
                 await asyncio.sleep(LISTEN_INTERVAL)
@@ -225,6 +239,8 @@ class ProxiedConnection(asyncio.Protocol):
         if self._upstream:
             self._upstream.drop()
             self._upstream = None
+            assert self._client
+            self._client.resume_reading()  # It was paused if the replica had not taken everything.
 
     def _settle(self) -> None:
         """Let the service sleep, or give the connection away, if nothing is under way."""
@@ -240,9 +256,8 @@ class ProxiedConnection(asyncio.Protocol):
         assert self._client
         if self._linger:
             self._linger.cancel()
-        self._linger = asyncio.get_running_loop().call_later(LINGER, self.close)
-        if not (self._upstream or self._client.get_write_buffer_size()):
-            self._set_busy(False)
+        self._linger = asyncio.get_running_loop().call_later(LINGER, self._lingered)
+        self._set_busy(bool(self._upstream or self._client.get_write_buffer_size()), self._loaded)
         exchanges = self._exchanges
         if self._error and exchanges.awaits_response:
             self._client.write(self._error)
@@ -259,15 +274,25 @@ class ProxiedConnection(asyncio.Protocol):
                 self._client.abort()
         return None
 
+    def _lingered(self) -> None:
+        """A server that has only ended its own stream may still be sent more, so it stays."""
+        assert self._client
+        if not self._upstream:
+            self.close()
+        elif self._client.get_write_buffer_size():
+            self._finish()
+        else:
+            self._set_busy(False)
+
     def _set_busy(self, is_busy: bool, member: PoolMember | None = None) -> None:
         if is_busy != self._is_busy:
             self._is_busy = is_busy
             self._pool.add_busy(1 if is_busy else -1)
         if self._loaded:
             self._loaded.load -= 1
-        self._loaded = member
-        if member:
-            member.load += 1
+        self._loaded = member if is_busy else None
+        if self._loaded:
+            self._loaded.load += 1
 
 
 def _response(status: str, cause: str, retry_after: int) -> bytes:

@@ -42,7 +42,7 @@ class Exchanges:
     @property
     def awaits_response(self) -> bool:
         """Tell whether an HTTP client is waiting for a response of which it has no byte yet."""
-        return bool(self._requests.unanswered) and not (self.is_opaque or self._responses.is_open)
+        return bool(self._requests.unanswered) and not self._responses.is_open
 
     def from_client(self, data: bytes) -> None:
         # The parser skips empty lines, which may as well be the start of another protocol.
@@ -51,6 +51,7 @@ class Exchanges:
 
     def from_server(self, data: bytes) -> None:
         self._feed(self._responses, data)
+        self._responses.is_open |= self.is_opaque
 
     def _feed(self, side: "_Requests | _Responses", data: bytes) -> None:
         self.is_silent = False

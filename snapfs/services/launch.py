@@ -53,7 +53,7 @@ def start(
         running = Running(**launched.started, reason=launched.reason)
         if on_ready:
             on_ready(running)
-        for ended in (entry for entry in named if entry.state in ("exited", "failed")):
+        for ended in (entry for entry in named if entry.has_ended):
             stop(settings, ended, 0)
         if not recipe.detach:
             running["status"] = launched.wait()
@@ -76,7 +76,7 @@ def _claim(settings: Settings, name: str, stack: ExitStack) -> list[RegistryEntr
 
 
 def _is_serving(entry: RegistryEntry) -> bool:
-    return entry.state not in ("draining", "exited", "failed")
+    return not (entry.has_ended or entry.state == "draining")
 
 
 def _ask_to_replace(old: RegistryEntry) -> socket.socket:

@@ -27,6 +27,7 @@ def listen(port: Port, netns: str | None, lent: Sequence[socket.socket] = ()) ->
         for other in lent:
             if (held := port_of(other)).port == port.port and other.family == family:
                 if held.host == socket.getaddrinfo(port.host, None, family)[0][4][0]:
+                    other.setblocking(False)  # `dup` sets this for the running version too.
                     return other.dup()
                 way_out = f"The running version has {held.address}. Keep that, or stop it first."
     cause = str(getattr(failure, "strerror", failure)).partition(" (")[0]

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import socket
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
@@ -18,6 +20,9 @@ from snapfs.replicas.messages import Announcement, Ended
 from snapfs.services import starter
 from snapfs.services.network import Network
 
+# A workload that seems to be dying for over this many seconds has only ended its main thread.
+DYING_TIMEOUT = 5.0
+
 _NAME = "the replica's starter"
 _MAX_EVENT = 1 << 24  # An error can quote the workload's output and CRIU's log.
 # Indexes into /proc/PID/stat after the name, and the kernel's PF_EXITING and PF_SIGNALED.
@@ -30,8 +35,10 @@ class PoolMember:
 
     def __init__(self) -> None:
         self.load = 0  # How many connections have a request under way on it.
+        self.ready_at = math.inf
         self.is_running = False
         self.is_stopping = False
+        self._dying_since = math.inf
         self._held = ExitStack()
         self._channel: socket.socket | None = None
         self._stat: int | None = None
@@ -44,7 +51,10 @@ class PoolMember:
         """A killed process frees its memory before it closes its sockets, so /proc is asked too."""
         if self.is_stopping or not self.is_running or self._stat is None:
             return False
-        return not _is_dying(self._stat)
+        if not _is_dying(self._stat):
+            return True
+        self._dying_since = min(self._dying_since, now := time.monotonic())
+        return now - self._dying_since >= DYING_TIMEOUT
 
     async def start(
         self, request: starter.Start, is_published: bool, streams: Sequence[int]
@@ -64,7 +74,7 @@ class PoolMember:
             self._held.callback(writer.close)
         event = await self._receive()
         assert isinstance(event, Announcement)
-        self.announcement, self.is_running = event, True
+        self.announcement, self.is_running, self.ready_at = event, True, time.monotonic()
         with suppress(FileNotFoundError, ProcessLookupError):
             self._stat = os.open(
                 "/proc/{0}/task/{0}/stat".format(event.started["pid"]), os.O_RDONLY

@@ -5,6 +5,7 @@ program chooses its own ports, which two replicas can share only in separate nam
 """
 
 import asyncio
+import errno
 import fcntl
 import os
 import socket
@@ -21,6 +22,10 @@ LOOPBACK = "127.0.0.1"
 # without a password. So a client from another machine is given one of these addresses.
 REMOTE_ON_THE_WORKER, REMOTE_IN_A_NAMESPACE = "127.0.0.2", "169.254.77.1"
 
+# A handshake on the loopback ends within the call, unless the listener's queue is full. The kernel
+# would then try again only after seconds, so snapfs gives up after this many and does that itself.
+CONNECT_TIMEOUT = 0.005
+
 _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8916, 0x891C
 _IP_BIND_ADDRESS_NO_PORT = 24
 
@@ -30,6 +35,7 @@ class Network:
         """`self.plan` is `plan` with what puts a replica into this network."""
         self._held = ExitStack()
         self._port = 0
+        self._turn = asyncio.Lock()  # It lets the clients that woke the service in one by one.
         self._remote = REMOTE_ON_THE_WORKER
         self.plan = plan
         if plan.is_served:
@@ -41,7 +47,10 @@ class Network:
         self._held.close()
 
     async def connect(self, port: int, is_remote: bool) -> socket.socket:
-        """Connect to one of the replica's ports. For `serve`, `port` is 0."""
+        """Connect to one of the replica's ports. For `serve`, `port` is 0.
+
+        If the port's queue is full, this raises TimeoutError, and the caller should try again.
+        """
         try:
             return await self._connect(LOOPBACK, port or self._port, is_remote)
         except ConnectionRefusedError:
@@ -59,7 +68,8 @@ class Network:
             if is_remote:
                 sock.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
                 sock.bind((self._remote, 0))
-            await asyncio.get_running_loop().sock_connect(sock, (host, port))
+            async with self._turn:
+                await _connect_or_give_up(sock, (host, port))
             on_failure.pop_all()
         return sock
 
@@ -88,3 +98,14 @@ class Network:
                 alias = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton(value))
                 fcntl.ioctl(any_socket, request, alias)
         self.plan = replace(self.plan, netns=f"/proc/{os.getpid()}/fd/{fd}", needs_uplink=True)
+
+
+async def _connect_or_give_up(sock: socket.socket, address: tuple[str, int]) -> None:
+    if (code := sock.connect_ex(address)) == errno.EINPROGRESS:
+        code = sock.connect_ex(address)  # A later call gives the outcome of the first.
+    if code == errno.EALREADY:
+        await asyncio.sleep(CONNECT_TIMEOUT)
+        code = sock.connect_ex(address)
+    if code not in (0, errno.EISCONN):
+        code = errno.ETIMEDOUT if code == errno.EALREADY else code
+        raise OSError(code, os.strerror(code))

@@ -19,7 +19,7 @@ from snapfs.replicas.messages import Announcement
 from snapfs.restore import registry
 from snapfs.restore.defaults import STOP_GRACE
 from snapfs.restore.registry import RegistryEntry, State
-from snapfs.services.member import PoolMember
+from snapfs.services.member import DYING_TIMEOUT, PoolMember
 from snapfs.services.options import ServiceOptions
 from snapfs.services.starter import Start
 from snapfs.warm.start import Known
@@ -50,7 +50,7 @@ class ReplicaPool:
         self.members: list[PoolMember] = []  # The one that was chosen last comes last.
         self.busy = 0  # How many connections and commands keep the service awake.
         self._last_busy = time.monotonic()
-        self._slots: list[asyncio.Task[None]] = []
+        self._slots: list[asyncio.Task[SnapfsError | None]] = []
         self._restart_at: list[float] = []  # When the pause of each pausing slot ends.
         self._failed_starts = 0
         self._trouble = ""  # What clients are told of the last failure.
@@ -76,22 +76,25 @@ class ReplicaPool:
         return first
 
     async def run(self) -> None:
-        """Return once the pool is closed or all replicas have ended for good, and none is left."""
+        """Return once the pool is closed or all replicas have ended for good. `end` must follow."""
         while await self._until_idle():
             log.info("no request for %g s, so the service goes to sleep", self._options.idle)
             self._is_awake = self._is_wanted = False
-            await self._end_slots(STOP_GRACE)
+            await self._end_slots()
+            if self._is_closed:
+                return
+            self._entry.status = self._entry.reason = None
             self._note()
             await self.until(lambda: self._is_wanted or self._is_closed)
             if self._is_closed:
                 return
             self._is_awake, self._last_busy = True, time.monotonic()
             self._slots = [asyncio.create_task(self._keep()) for _ in range(self._options.replicas)]
-        await self.end()
 
     async def end(self) -> None:
-        self.close(STOP_GRACE)
-        await self._end_slots(STOP_GRACE)
+        """Return once no replica is left. Those that are stopping keep their grace."""
+        self._is_closed = True
+        await self._end_slots()
 
     def close(self, grace: float) -> None:
         """Stop every replica, and start no more."""
@@ -145,7 +148,9 @@ class ReplicaPool:
             if not (self._is_awake or self._is_wanted):
                 self._is_wanted = True
                 self._notify()
-            await self._changed.wait()
+            with suppress(TimeoutError):  # A replica can turn out not to be dying after all.
+                async with asyncio.timeout(DYING_TIMEOUT):
+                    await self._changed.wait()
         return member
 
     # Slots.
@@ -166,54 +171,64 @@ class ReplicaPool:
                 return True
         return False
 
-    async def _end_slots(self, grace: float) -> None:
+    async def _end_slots(self) -> None:
         """A wake-up waits for this too, since the next replicas may need the same video memory."""
         for member in self.members:
             if not member.is_stopping:
-                member.stop(grace)
+                member.stop(STOP_GRACE)
         self._notify()
         await asyncio.gather(*self._slots)
 
     async def _start_slot(self) -> Announcement:
         """Begin a slot whose first start must succeed."""
-        outcome: asyncio.Future[Announcement] = asyncio.get_running_loop().create_future()
-        self._slots.append(asyncio.create_task(self._keep(outcome)))
-        return await outcome
+        first: asyncio.Future[Announcement] = asyncio.get_running_loop().create_future()
+        self._slots.append(slot := asyncio.create_task(self._keep(first)))
+        await asyncio.wait([first, slot], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        if first.done():
+            return first.result()
+        raise slot.result() or StoppedError("the service was stopped while it was starting.")
 
-    async def _keep(self, first: "asyncio.Future[Announcement] | None" = None) -> None:
+    async def _keep(
+        self, first: "asyncio.Future[Announcement] | None" = None
+    ) -> SnapfsError | None:
+        """Run one slot. `first` hears of its first start, and the error of that is returned."""
         pause = 0.0
         while self._is_awake and not self._is_closed:
-            self.members.append(member := PoolMember())
-            self._note()
-            ran_since = math.inf
-            try:
-                await self._start(member)
-                ran_since = time.monotonic()
-                if first and not first.done():
-                    first.set_result(member.announcement)
-                status, error = await member.wait(), None
-            except SnapfsError as caught:
-                status, error = None, caught
-            finally:
-                self.members.remove(member)
-                member.close()
+            member = PoolMember()
+            status, error = await self._run(member, first)
+            has_run = member.ready_at < math.inf
             if first and not first.done():
-                if error and not member.is_stopping:
-                    first.set_exception(error)
-                break
-            has_run = ran_since < math.inf
+                return None if member.is_stopping else error
             if has_run and (self._is_closed or not member.is_stopping):
                 self._entry.status, self._entry.reason = status, str(error) if error else None
-            if member.is_stopping or (has_run and (status == 0 or not self._options.restarts)):
-                if status and not member.is_stopping:
+            if member.is_stopping:
+                break
+            if has_run and (status == 0 or not self._options.restarts):
+                if status:
                     log.warning("replica %s exited with status %s.", member.id, status)
                 break
-            is_stable = time.monotonic() - ran_since > STABLE_AFTER
+            is_stable = time.monotonic() - member.ready_at > STABLE_AFTER
             pause = FIRST_PAUSE if is_stable else min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)
             await self._pause(pause, has_run, error or f"it exited with status {status}.")
-        if first and not first.done():
-            first.set_exception(StoppedError("the service was stopped while it was starting."))
         self._note()
+        return None
+
+    async def _run(
+        self, member: PoolMember, first: "asyncio.Future[Announcement] | None"
+    ) -> tuple[int | None, SnapfsError | None]:
+        """Run one replica, and return its exit status or why it failed."""
+        self.members.append(member)
+        self._note()
+        try:
+            await self._start(member)
+            if first and not first.done():
+                first.set_result(member.announcement)
+            return await member.wait(), None
+        except SnapfsError as error:
+            return None, error
+        finally:
+            self.members.remove(member)
+            member.close()
 
     async def _start(self, member: PoolMember) -> None:
         await member.start(self._request, bool(self._entry.ports), self._streams)

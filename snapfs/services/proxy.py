@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 
 # How long clients stay in the kernel's queue when there is no room for another connection.
 FULL_PAUSE = 0.05
+# A connection that has rested for less time may have a request on its way, so it makes no room.
+MIN_REST = 1.0
 # The kernel probes a connection that has been silent for this many seconds. Otherwise a client that
 # has vanished could keep the service awake for ever.
 KEEPALIVE_AFTER, KEEPALIVE_INTERVAL = 60, 10
@@ -98,7 +101,8 @@ class Proxy:
 
     def _make_room(self) -> bool:
         """Close the connection that has rested longest, and tell whether there was one."""
-        resting = (connection for connection in self._connections if connection.is_resting)
+        before = time.monotonic() - MIN_REST
+        resting = (one for one in self._connections if one.is_resting and one.rested_at < before)
         if oldest := min(resting, key=lambda connection: connection.rested_at, default=None):
             oldest.close()
         return oldest is not None

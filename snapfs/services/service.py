@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -36,6 +36,8 @@ FLUSH_TIMEOUT = 2.0
 HEARTBEAT = 0.25
 _STOP_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
 _BLOCK = 1 << 16
+
+T = TypeVar("T")
 
 
 class Service:
@@ -83,10 +85,7 @@ class Service:
         self._pool.close(grace)
 
     async def _start(self, predecessor: socket.socket | None) -> Announcement:
-        starting = asyncio.create_task(self._pool.start())
-        while not starting.done():
-            await asyncio.wait([starting], timeout=HEARTBEAT)
-        first = starting.result()
+        first = await _with_heartbeat(self._pool.start())
         if self._is_stopping:
             return first
         if predecessor and not self._pool.choose():
@@ -153,10 +152,7 @@ class Service:
         """Reply once a replica runs, and stay awake until the channel closes."""
         self._pool.add_busy(1)
         try:
-            waking = asyncio.create_task(self._pool.acquire())
-            while not waking.done():
-                await asyncio.wait([waking], timeout=HEARTBEAT)
-            waking.result()
+            await _with_heartbeat(self._pool.acquire())
             await self._reply(channel)
             await self._loop.sock_recv(channel, 1)
         except NoReplicaError as error:
@@ -180,7 +176,8 @@ class Service:
         given: asyncio.Queue[socket.socket] = asyncio.Queue()
         self._proxy.hand_over(given.put_nowait)
         self._spawn(self._drain(given))
-        await handover.send(channel, handover.DONE)
+        with suppress(OSError):
+            await handover.send(channel, handover.DONE)
         while True:
             with await given.get() as sock, suppress(OSError):
                 await handover.send(channel, handover.SOCKET, sock)
@@ -196,3 +193,10 @@ class Service:
         except TimeoutError:
             log.warning("after %g s, the last connections are closed.", DRAIN_TIMEOUT)
         self.stop()
+
+
+async def _with_heartbeat(work: Coroutine[Any, Any, T]) -> T:
+    task = asyncio.create_task(work)
+    while not task.done():
+        await asyncio.wait([task], timeout=HEARTBEAT)
+    return task.result()

@@ -47,6 +47,9 @@ def main(request: Start, fds: list[int]) -> None:
     channel, *streams = fds
     for number, fd in enumerate(streams, 1):
         os.dup2(fd, number)
+    # A fork has a placeholder for each of the service's clients, which the limit may not allow.
+    channel = os.dup2(channel, 3, inheritable=False) if channel != 3 else channel
+    os.closerange(channel + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
     resource.setrlimit(resource.RLIMIT_NOFILE, request.file_limits)
     service = Caller(channel)
     logging.basicConfig(handlers=[service], format="%(message)s", force=True)
@@ -67,7 +70,9 @@ def _run(request: Start, service: Caller, channel: int) -> int | None:
         service.send(Announcement(running, launched.first_snapshot, running["reason"]))
         entry = registry.by_id(settings.state, running["replica"])
         if entry:
-            threading.Thread(target=_obey, args=[settings, entry, channel], daemon=True).start()
+            threading.Thread(
+                target=_follow_service, args=[settings, entry, channel], daemon=True
+            ).start()
         try:
             return launched.wait()
         except SnapfsError:
@@ -90,7 +95,7 @@ def _exit_once_readable(channel: int) -> None:
         leave()
 
 
-def _obey(settings: Settings, entry: RegistryEntry, channel: int) -> None:
+def _follow_service(settings: Settings, entry: RegistryEntry, channel: int) -> None:
     def begin_stop(grace: float) -> None:
         """A later order may shorten the grace, so no stop is waited for here."""
         work = [lambda: stop(settings, entry, grace)]

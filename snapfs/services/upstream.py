@@ -20,6 +20,7 @@ class Upstream(asyncio.Protocol):
 
     def __init__(self, member: PoolMember, sock: socket.socket) -> None:
         self.member, self._socket = member, sock
+        self.is_reused = False  # Whether it has carried a request before the present one.
         self._connection: Downstream | None = None
 
     @classmethod

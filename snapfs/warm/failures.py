@@ -15,7 +15,7 @@ from snapfs.settings import Settings
 from snapfs.warm.fingerprint.code import identify
 
 # A cause is forgotten after this many seconds, so that a fleet recovers by itself once it is gone.
-MEMORY = 86_400
+REMEMBERED_SECONDS = 86_400
 
 UNSTORABLE = (
     "the snapshot before this one failed to restore in the same way. Remove the cause, or "
@@ -29,7 +29,7 @@ def cause_of(reason: str) -> str:
 
 
 def recent(causes: Mapping[str, int]) -> dict[str, int]:
-    return {cause: at for cause, at in causes.items() if abs(time.time() - at) < MEMORY}
+    return {cause: at for cause, at in causes.items() if abs(time.time() - at) < REMEMBERED_SECONDS}
 
 
 def note_passed_over(settings: Settings, key: str, ids: Sequence[str]) -> None:

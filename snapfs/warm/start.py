@@ -118,6 +118,7 @@ def _restore_known(settings: Settings, plan: Plan, recipe: Recipe, known: Known)
     form = recipe.contained if known.is_container and recipe.contained else recipe
     source = f"{recipe.ref.name}@{known.id}"
     plan = replace(plan, source=source, volumes=list(form.volumes), recording="if missing")
+    plan = replace(plan, cwd=os.curdir)  # The folder of the first start may be gone by now.
     try:
         return launch(settings, plan)
     except (UsageError, StoppedError, StoreError):

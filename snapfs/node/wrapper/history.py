@@ -69,7 +69,10 @@ def edited(path: str) -> Iterator[History]:
 def forget_old(settings: Settings) -> None:
     for name in processes.listing(folder := _folder(settings)):
         with suppress(OSError):
-            if time.time() - os.stat(path := os.path.join(folder, name)).st_mtime > failures.MEMORY:
+            if (
+                time.time() - os.stat(path := os.path.join(folder, name)).st_mtime
+                > failures.REMEMBERED_SECONDS
+            ):
                 os.unlink(path)
 
 

@@ -146,3 +146,10 @@ def test_a_start_can_be_ended_and_keeps_its_name_until_then(cli, client, until, 
             starting.send_signal(signal.SIGINT)
     assert starting.returncode
     assert os.listdir(home / "state" / "replicas") == []
+
+
+def test_a_stop_gives_the_whole_grace_that_was_asked_for(cli, client, until):
+    script = "trap 'sleep 11; exit 5' TERM; touch trapped; while sleep 0.05; do :; done"
+    cli("run", "job", "-d", "--name=job", "--", "sh", "-c", script)
+    until(Path("trapped").exists)
+    assert client.stop("job", grace=60)["status"] == 5

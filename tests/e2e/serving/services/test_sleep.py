@@ -7,8 +7,9 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
@@ -125,3 +126,30 @@ def test_a_socket_from_systemd_is_served(make_web, cli, kind):
             process.terminate()
     assert process.returncode == 0
     assert cli.json("ps") == []
+
+
+def test_clients_beyond_the_workloads_limit_of_files_do_not_prevent_a_wake_up(served, cli):
+    limited = "prlimit", "--nofile=128:", *cli.command
+    subprocess.run([*limited, *map(str, served.words("-d", "--idle=0.3"))], check=True)
+    with ExitStack() as stack:
+        for _ in range(150):
+            stack.enter_context(socket.create_connection(("127.0.0.1", served.port)))
+        served.reaches("sleeping")
+        assert served.who()["calls"] == 1
+        assert psutil.Process(served.row()["pid"]).rlimit(psutil.RLIMIT_NOFILE)[0] == 128
+
+
+def test_a_crowd_that_wakes_a_server_with_a_short_queue_is_answered(published, cli, tmp_path):
+    def get(_):
+        url = f"http://127.0.0.1:{published.port}/echo.py"
+        with urllib.request.urlopen(url, timeout=30) as response:
+            return response.read()
+
+    (release := tmp_path / "release").mkdir()
+    flags = "-d", "-p", f"{published.port}:8000", "--idle=0.2", "--workdir", tmp_path
+    cli("run", "files", *flags, "--", sys.executable, "-m", "http.server", cwd=release)
+    release.rmdir()  # A wake-up needs nothing of the folder in which the command was run.
+    published.reaches("sleeping")
+    with ThreadPoolExecutor(150) as pool:
+        assert set(pool.map(get, range(150))) == {Path("echo.py").read_bytes()}
+    assert "no longer restores" not in published.log()
