@@ -76,10 +76,10 @@ class RegistryEntry(msgspec.Struct, kw_only=True):
     description: Description = msgspec.field(default_factory=Description)
     notes: Notes = msgspec.field(default_factory=Notes)
     service: str | None = None  # The id of the service that this replica is part of.
+    ports: list[str] = []  # Where a service or the server of `serve` listens.
     # The rest is for a service, whose own process stands in `supervisor`.
     replicas: int = 0  # How many it runs while it is awake.
     name: str | None = None
-    ports: list[str] = []
     restarts: int = 0
 
     @property

@@ -33,3 +33,4 @@ class Running(Started):
     """From `run` and `serve`. After a cold start, `id` is of the snapshot it stored, if any."""
 
     reason: str | None  # Why the start was cold.
+    replaced: str | None  # The id of the service with the same name that this one has replaced.

@@ -299,7 +299,6 @@ class IpcEntry:
 
 
 class IpcDescEntry:
-    KEY = 1
     ID = 7
 
 

@@ -67,7 +67,8 @@ class ProcessRuntime(Runtime):
         except OSError as error:
             message = f"can't run {command[0]}: {error.strerror}."
             if plan.user and isinstance(error, PermissionError):
-                message += f" The user {plan.user} needs access to it and to every folder above it."
+                real = os.path.realpath(command[0]) if "/" in command[0] else "it"
+                message += f" The user {plan.user} needs access to {real}, and every folder above."
             raise RestoreError(message) from error
         return replica.child.pid
 

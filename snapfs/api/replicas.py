@@ -39,7 +39,7 @@ class ReplicaStatus(TypedDict):
     lazy_bytes: int  # The size of the memory that is restored lazily, after the start.
     filled_bytes: int  # The part of `lazy_bytes` that has arrived.
     name: str | None
-    ports: list[str]  # A service's, such as "0.0.0.0:8080->80".
+    ports: list[str]  # Those of `serve` and `--publish`, such as "0.0.0.0:8080->80".
     replicas: list[MemberStatus]  # A service's replicas. It has none while it sleeps.
     restarts: int  # How many of a service's replicas were started again after a failure.
 
@@ -234,7 +234,7 @@ def _status(entry: "RegistryEntry", members: "Sequence[RegistryEntry]" = ()) -> 
         lazy_bytes=sum(one.lazy_bytes for one in both),
         filled_bytes=sum(one.filled_bytes for one in both),
         name=entry.name,
-        ports=entry.ports,
+        ports=[] if entry.has_ended else entry.ports,
         replicas=[
             MemberStatus(replica=one.replica, pid=pid_of(one), state=one.state) for one in members
         ],

@@ -304,5 +304,6 @@ def _check_port(host: str, port: int) -> None:
     except (OSError, TypeError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise SnapfsError(
-            f"can't listen on {host}:{port}: {cause}. Choose another --port or --host."
+            f"can't listen on {host}:{port}: {cause}. Choose another --port or --host. "
+            "`snapfs ps` shows the ports that snapfs holds."
         ) from None

@@ -67,7 +67,8 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("--gpus", metavar="WHICH", help="the GPUs that a container gets")
 
-    commands.add("ps", _ps, "list this worker's replicas and services", "snapfs ps --json")
+    parser = commands.add("ps", _ps, "list this worker's replicas and services", "snapfs ps --json")
+    parser.add_argument("-a", "--all", action="store_true", help="no effect: ended ones are listed")
 
     parser = commands.add("logs", _logs, "print a replica's output", "snapfs logs 3f2a --follow")
     parser.add_argument("replica", metavar="REPLICA", help=_REPLICA)
@@ -131,6 +132,8 @@ def announce(args: argparse.Namespace, started: Started) -> None:
             f"{started['replica']} (pid {started['pid']}) in {started['seconds']:.2f} s: "
             f"{', '.join(phases)}; {text.size(started['fetched_bytes'])} fetched"
         )
+        if replaced := started.get("replaced"):
+            output.note(f"it replaces {replaced}, which ends after its last request")
     output.result(args, started, *([started["replica"]] if args.detach else []))
     sys.stdout.flush()
     systemd.notify_ready()
@@ -209,7 +212,9 @@ def _ps(args: argparse.Namespace) -> None:
         for row in found
     ]
     header = "REPLICA", "REF", "PID", "CREATED", "FILLED", "STATE", "NAME", "PORTS"
-    output.table(args, found, header, rows)
+    # A state can be long, so it comes last on a terminal. In a pipe, scripts count the fields.
+    order = (0, 6, 1, 7, 2, 3, 4, 5) if sys.stdout.isatty() else range(len(header))
+    output.table(args, found, [header[i] for i in order], [[row[i] for i in order] for row in rows])
 
 
 def _pids(row: ReplicaStatus) -> str:

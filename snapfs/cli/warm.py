@@ -108,7 +108,9 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--gpus", metavar="WHICH", help="the GPUs that a container gets, or all")
     parser.add_argument("-u", "--user", metavar="USER[:GROUP]", help="run as this user, not root")
-    parser.add_argument("--memory", metavar="SIZE", type=_size, help="each replica's memory limit")
+    parser.add_argument(
+        "-m", "--memory", metavar="SIZE", type=_size, help="each replica's memory limit"
+    )
     parser.add_argument("--cpus", metavar="N", type=float, help="each replica's limit, in cores")
     parser.add_argument("--name", help="a name for the service; one that has it is replaced")
     parser.add_argument(

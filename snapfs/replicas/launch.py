@@ -1,6 +1,5 @@
 """The caller's side of a start: launch a supervisor, and follow its events."""
 
-import logging
 import os
 import signal
 import socket
@@ -8,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from snapfs import launcher, protocol
+from snapfs import launcher
 from snapfs.crypto.secrets import obtain_key, refuse_shared
 from snapfs.errors import FilteredExitError, SnapfsError, StoppedError, UsageError
 from snapfs.replicas import main, messages
@@ -160,17 +159,12 @@ class Launched:
     def _receive(self, watchdog: deadlines.Watchdog | None = None) -> Announcement | Ended:
         """Handle events up to the replica's start or end. Raise the error that it ended with."""
         while line := self._read_line(watchdog):
-            match event := protocol.decode(line, messages.Event):
+            match event := messages.receive(line):
                 case messages.Hello():
                     self._supervisor = [event.pid]
                 case messages.Registered():
                     self._folder = event.folder
-                case messages.LogLine():
-                    logging.getLogger(event.logger).log(event.level, "%s", event.text)
-                case Announcement():
-                    return event
-                case Ended():
-                    event.check()
+                case Announcement() | Ended():
                     return event
         reason = registry.why_lost(self._folder) if self._folder else registry.SUPERVISOR_KILLED
         raise SnapfsError(f"the replica was ended: {oom.with_way_out(reason)}")

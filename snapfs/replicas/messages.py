@@ -16,6 +16,7 @@ from typing import Literal, Self
 
 from msgspec import Struct, field
 
+from snapfs import protocol
 from snapfs.errors import SnapfsError
 from snapfs.protocol import Outcome
 from snapfs.restore.plan import Plan
@@ -76,6 +77,17 @@ class Ended(Outcome, tag=True):
 
 
 Event = Hello | Registered | LogLine | Announcement | Ended
+
+
+def receive(line: bytes) -> Event:
+    """Decode an event. A log line is logged here, and the error of an end is raised."""
+    event: Event = protocol.decode(line, Event)
+    if isinstance(event, LogLine):
+        logging.getLogger(event.logger).log(event.level, "%s", event.text)
+    elif isinstance(event, Ended):
+        event.check()
+    return event
+
 
 # "stop" ends the replica, "fill" brings in all of its memory, and "record" ends a recording.
 # A service takes "stop", "replace", and "wake", which keeps it awake until the socket closes.

@@ -143,6 +143,9 @@ class Supervisor:
         if self._opening:
             self._open_snapshot(self._opening)
         entry.runtime = self._runtime.name
+        if plan.is_served and not plan.service:
+            host, port = plan.env["SNAPFS_HOST"], plan.env["SNAPFS_PORT"]
+            entry.ports = [f"[{host}]:{port}" if ":" in host else f"{host}:{port}"]
         replica.save()
 
         with replica.phase("checks"):

@@ -1,6 +1,7 @@
 """The caller's side of a service's start: get its name and its sockets, and launch its process."""
 
 import fcntl
+import logging
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ from snapfs.services.options import Port, ServiceOptions
 from snapfs.settings import Settings
 from snapfs.warm.recipe import Recipe
 from snapfs.warm.start import plan_of
+
+log = logging.getLogger(__name__)
 
 # A detached start waits this many seconds for the version before to end, which is usually enough.
 END_TIMEOUT = 5.0
@@ -45,12 +48,21 @@ def start(
         sockets, ports = _listen(ports, inherited, recipe.netns, lent, stack)
         plan = plan_of(recipe, settings, trace_path)
         request = main.ServiceLaunch(
-            settings=settings, plan=plan, recipe=recipe, options=options, ports=ports
+            settings=settings,
+            plan=plan,
+            recipe=recipe,
+            options=options,
+            ports=ports,
+            earlier_folder=named[-1].folder if named else None,
         )
         fds = [sock.fileno() for sock in (*sockets, *channels)]
         launched = launch_with(main.main, request, more_fds=fds)
     with launched:
-        running = Running(**launched.started, reason=launched.reason)
+        running = Running(
+            **launched.started, reason=launched.reason, replaced=old.replica if old else None
+        )
+        if old:
+            _warn_of_closed(old, ports)
         if on_ready:
             on_ready(running)
         for ended in (entry for entry in named if entry.has_ended):
@@ -73,6 +85,12 @@ def _claim(settings: Settings, name: str, stack: ExitStack) -> list[RegistryEntr
             f"another command is starting {name} right now. Wait for it, or `snapfs stop {name}`."
         ) from None
     return [entry for entry in registry.every(settings.state) if entry.name == name]
+
+
+def _warn_of_closed(old: RegistryEntry, ports: Sequence[Port]) -> None:
+    held = {port.partition("->")[0] for port in old.ports}
+    if closed := sorted(held - {port.address for port in ports}):
+        log.warning("%s no longer listens on %s.", old.name, ", ".join(closed))
 
 
 def _is_serving(entry: RegistryEntry) -> bool:
@@ -99,5 +117,5 @@ def _listen(
     for port in ports:
         if port.port not in replaced:
             sockets.append(stack.enter_context(listeners.listen(port, netns, lent)))
-            held.append(port)
+            held.append(listeners.port_of(sockets[-1])._replace(inner=port.inner))
     return sockets, held

@@ -24,6 +24,7 @@ def listen(port: Port, netns: str | None, lent: Sequence[socket.socket] = ()) ->
         except (OSError, TypeError, ValueError) as error:
             failure = error
     if getattr(failure, "errno", None) == errno.EADDRINUSE:
+        way_out += " If `snapfs ps` shows a service there, replace it by giving its --name."
         for other in lent:
             if (held := port_of(other)).port == port.port and other.family == family:
                 if held.host == socket.getaddrinfo(port.host, None, family)[0][4][0]:

@@ -18,7 +18,7 @@ from snapfs.replicas.failures import explained
 from snapfs.replicas.messages import Ended, Hello, Launch, Registered
 from snapfs.restore import registry
 from snapfs.restore.linux import syscalls
-from snapfs.restore.log import Log
+from snapfs.restore.log import Log, paths
 from snapfs.restore.registry import RegistryEntry
 from snapfs.services.options import Port, ServiceOptions
 from snapfs.services.pool import ReplicaPool
@@ -48,6 +48,7 @@ class ServiceLaunch(Launch, kw_only=True):
     recipe: Recipe
     options: ServiceOptions
     ports: list[Port]
+    earlier_folder: str | None  # That of the last service with this name.
 
 
 def main(request: ServiceLaunch, fds: list[int]) -> None:
@@ -83,6 +84,9 @@ def _register(request: ServiceLaunch) -> RegistryEntry:
 
 
 def _open_log(request: ServiceLaunch, entry: RegistryEntry, caller: Caller) -> None:
+    if request.earlier_folder:  # A rollback must not take away the log of what went wrong.
+        with suppress(OSError):
+            os.link(paths(request.earlier_folder)[1], paths(entry.folder)[0])
     log = Log(entry.folder)
     os.dup2(log.fd, 2)
     sys.stderr = log

@@ -1,7 +1,6 @@
 """One replica as its service sees it: the socket to its starter, its network, and its load."""
 
 import asyncio
-import logging
 import math
 import os
 import signal
@@ -105,14 +104,9 @@ class PoolMember:
     async def _receive(self) -> Announcement | Ended:
         with suppress(OSError, asyncio.IncompleteReadError):
             while True:
-                match event := protocol.decode(await self._events.readuntil(), messages.Event):
-                    case messages.LogLine():
-                        logging.getLogger(event.logger).log(event.level, "%s", event.text)
-                    case Announcement():
-                        return event
-                    case Ended():
-                        event.check()
-                        return event
+                event = messages.receive(await self._events.readuntil())
+                if isinstance(event, Announcement | Ended):
+                    return event
         raise SnapfsError(f"{_NAME} was killed.")
 
 

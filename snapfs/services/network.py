@@ -28,6 +28,7 @@ CONNECT_TIMEOUT = 0.005
 
 _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8916, 0x891C
 _IP_BIND_ADDRESS_NO_PORT = 24
+_FIRST_FREE_PORT = "/proc/sys/net/ipv4/ip_unprivileged_port_start"
 
 
 class Network:
@@ -91,6 +92,9 @@ class Network:
         with entered("net", None), socket.socket(type=socket.SOCK_DGRAM) as any_socket:
             self._held.callback(os.close, fd := os.open("/proc/thread-self/ns/net", os.O_RDONLY))
             raise_loopback()
+            # As in Docker, any user may bind any port here. The setting is this namespace's alone.
+            with suppress(OSError), open(_FIRST_FREE_PORT, "w") as setting:
+                setting.write("0")
             for request, value in (
                 (_SIOCSIFADDR, self._remote),
                 (_SIOCSIFNETMASK, "255.255.255.255"),

@@ -154,7 +154,10 @@ class _Finder:
         if is_new and was_container:
             reason, is_new = f"the container {self._ref} is no longer in the store.", False
         elif is_new and self._is_latest_a_container():
-            reason, is_new = f"there is no ref {self._ref}, so check its tag.", False
+            raise NotFoundError(
+                f"{error} To make it, give --rootfs. {self._ref.name} is a container, so a "
+                "process on the host needs another name."
+            )
         if not (rootfs or is_new):
             reason += self._on_host()
         return self._cold(found, reason, is_new)
@@ -191,7 +194,7 @@ class _Finder:
             )
 
     def _is_latest_a_container(self) -> bool:
-        """Tell whether a tag that is missing may be a slip for an image of the same name."""
+        """Tell whether a tag that is missing may be a slip, after which the host would run it."""
         with suppress(SnapfsError):
             if (latest := Ref(self._ref.name)) != self._ref:
                 return bool(names.rootfs_of(self.open(latest).head))
@@ -244,7 +247,7 @@ class _Finder:
     def _why_none_fits(self, newest: Snapshot, found: Found) -> str:
         """Explain why no snapshot fits. The key is a hash, so the exact difference is unknown."""
         if self._recipe.may_start_cold(found.rootfs):
-            return f"{self._ref} has no snapshot for this command, rootfs and kind of worker."
+            return f"{self._ref} has no snapshot for this command, user, rootfs and kind of worker."
         if found.rootfs != names.rootfs_of(newest.head):
             return f"--rootfs differs from the root filesystem of {self._ref}."
         if newest.head.kind == "image":
@@ -254,8 +257,8 @@ class _Finder:
         on_host = "program, working directory, variable such as PYTHONPATH, --clean-env"
         others = "runtime, volume, GPU" if found.rootfs else on_host
         return (
-            f"{self._ref} was made with another command, {others} or --setup-env, or on another "
-            "kind of worker."
+            f"{self._ref} was made with another command, {others}, --user, --workdir or "
+            "--setup-env, or on another kind of worker."
         )
 
     def _require_pinned_volumes(self, pinned: Snapshot) -> None:

@@ -11,15 +11,24 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from snapfs.crypto.secrets import refuse_shared
-from snapfs.errors import NotFoundError, SnapfsError, StoppedError, StoreError, UsageError
-from snapfs.reader import Reader
+from snapfs.errors import (
+    CorruptError,
+    NotFoundError,
+    SnapfsError,
+    StoppedError,
+    StoreError,
+    UsageError,
+)
+from snapfs.format import description
+from snapfs.format.ref import Ref
+from snapfs.reader import Reader, Snapshot
 from snapfs.replicas.failures import explained, require_root
 from snapfs.replicas.launch import Launched, launch, launch_with, working_directory
 from snapfs.replicas.trust import require_trust
 from snapfs.restore.plan import FirstSnapshot, Plan
 from snapfs.results import Running
 from snapfs.settings import Settings
-from snapfs.warm import failures, names, served, variables
+from snapfs.warm import failures, fit, names, served, variables
 from snapfs.warm.find import Found, find, find_another
 from snapfs.warm.recipe import APP, Recipe
 
@@ -106,7 +115,7 @@ def started(
             launched = launched or _start_cold(settings, plan, recipe, found, stack)
             snapshot, reason = found.snapshot, found.reason
         stack.enter_context(launched)
-        running = Running(**launched.started, reason=reason)
+        running = Running(**launched.started, reason=reason, replaced=None)
         running["id"] = snapshot or launched.first_snapshot
         running["seconds"] = round(time.monotonic() - began, 4)
         running["phases"] = {"find": round(lookup, 4), **running["phases"]}
@@ -114,7 +123,10 @@ def started(
 
 
 def _restore_known(settings: Settings, plan: Plan, recipe: Recipe, known: Known) -> Launched | None:
-    """Return None if the snapshot has stopped working, so that a usual start is worth a try."""
+    """Return None if the snapshot will never restore here again.
+
+    A usual start may run newer code, so it must not follow a passing failure, such as a hook's.
+    """
     form = recipe.contained if known.is_container and recipe.contained else recipe
     source = f"{recipe.ref.name}@{known.id}"
     plan = replace(plan, source=source, volumes=list(form.volumes), recording="if missing")
@@ -124,8 +136,20 @@ def _restore_known(settings: Settings, plan: Plan, recipe: Recipe, known: Known)
     except (UsageError, StoppedError, StoreError):
         raise
     except SnapfsError as error:
+        if not (isinstance(error, CorruptError) or _is_lost(settings, Ref.parse(source))):
+            raise
         log.warning("%s no longer restores, so %s is looked up again: %s", source, plan.ref, error)
         return None
+
+
+def _is_lost(settings: Settings, pinned: Ref) -> bool:
+    """Tell whether a snapshot has left the store, or this worker's system has been upgraded."""
+    with Reader(settings) as reader:
+        try:
+            head = reader.repository.refs.head(reader.repository.refs.read(pinned))
+        except NotFoundError:
+            return True
+        return fit.is_for_others(settings, Snapshot(reader, head), description.of(head))
 
 
 def _find(settings: Settings, recipe: Recipe) -> tuple[Recipe, Found]:
@@ -133,19 +157,24 @@ def _find(settings: Settings, recipe: Recipe) -> tuple[Recipe, Found]:
     served.refuse_own_folders(recipe, settings)
     try:
         found = find(settings, recipe)
-    except NotFoundError:
+    except NotFoundError as error:
         if recipe.host_refusal.error and not recipe.rootfs and not _is_container(settings, recipe):
-            recipe.host_refusal.check()
+            _refuse_host(recipe, str(error))
         raise
-    if not found.rootfs and (refusal := recipe.host_refusal).error:
-        # The ref may be missing only because its tag is misspelt.
-        replace(refusal, error="\n".join(filter(None, (refusal.error, found.reason)))).check()
+    if not found.rootfs:
+        _refuse_host(recipe, found.reason)
     if found.rootfs and recipe.contained:
         recipe = recipe.contained._replace(signing_key=recipe.signing_key)
         served.refuse_own_folders(recipe, settings)
         if recipe.ref.id:  # Only this form has the volumes, which a pinned id is checked against.
             found = find(settings, recipe)
     return recipe, found
+
+
+def _refuse_host(recipe: Recipe, lookup: str | None) -> None:
+    """Raise if the recipe needs a container. What the lookup found may show a misspelt tag."""
+    if (refusal := recipe.host_refusal).error:
+        replace(refusal, error="\n".join(filter(None, (refusal.error, lookup)))).check()
 
 
 def _is_container(settings: Settings, recipe: Recipe) -> bool:

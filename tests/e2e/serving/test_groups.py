@@ -118,7 +118,7 @@ def test_a_lasting_failure_stores_one_snapshot_a_day(client, write, monkeypatch,
     assert all(ids[:2]) and ids[2:] == [None, None]
     assert "failed to restore in the same way" in caplog.text
     assert [row["id"] for row in client.ls()] == [ids[1]]
-    monkeypatch.setattr(failures, "MEMORY", 0)
+    monkeypatch.setattr(failures, "REMEMBERED_SECONDS", 0)
     assert run()
 
 

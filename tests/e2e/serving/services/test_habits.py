@@ -95,8 +95,27 @@ def test_a_tag_that_does_not_exist_is_named(cli, tmp_path):
     cli("publish", "web", "--rootfs", make_rootfs(tmp_path / "root"))
     assert "there is no ref web:v9" in cli.fails("run", "web:v9", "-d")
     assert "there is no ref web:v9" in cli.fails("serve", "web:v9", "/app.py:A", "-p", 1, "-d")
-    warning = cli("run", "web:v9", "--", "true").stderr
-    assert "there is no ref web:v9" in warning and "runs on the host" in warning
+    assert "there is no ref web:v9" in cli.fails("run", "web:v9", "-d", "--", "touch", "ran")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_plain_server_shows_its_port(served):
+    served.start()
+    assert served.row()["ports"] == [f"127.0.0.1:{served.port}"]
+
+
+def test_any_user_may_listen_on_a_low_published_port(cli, published, tmp_path):
+    flags = (
+        "-d",
+        "-p",
+        f"{published.port}:80",
+        "--rootfs",
+        make_rootfs(tmp_path / "root", "redis-server"),
+    )
+    cli("run", "redis", *flags, "-u", "app", "--", "redis-server", "--port", 80, "--save", "")
+    with socket.create_connection(("127.0.0.1", published.port), 60) as sock:
+        sock.sendall(b"PING\r\n")
+        assert sock.recv(100) == b"+PONG\r\n"
 
 
 def test_a_port_that_is_taken_is_refused_before_anything_starts(web, home):

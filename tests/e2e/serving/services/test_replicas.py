@@ -117,11 +117,20 @@ def test_a_new_version_takes_over_while_the_old_one_finishes(web, until, client)
         assert (a.sock, b.sock) == sockets
     until(lambda: [row["replica"] for row in client.ps()] == [starting.result()["replica"]])
     assert not psutil.pid_exists(old["pid"])
+    assert starting.result()["replaced"] == old["replica"]
 
     Path("actions.py").write_text("raise SystemExit('a broken release')")
     assert "a broken release" in web.fails("--name", "web")
     assert web.who()["version"] == "2"
     assert len(client.ps()) == 1
+
+
+def test_a_new_version_keeps_the_log_and_names_a_port_that_closes(served, cli):
+    served.start("--name", "web")
+    old_port, served.port = served.port, free_port()
+    done = cli(*served.words("-d", "--name", "web", "--setup-env", "VERSION=2"))
+    assert f"web no longer listens on 127.0.0.1:{old_port}" in done.stderr
+    assert re.findall("this is version (.)", served.log()) == ["1", "2"]
 
 
 def test_in_the_foreground_a_failed_job_is_run_again_and_its_status_passes(cli, make_web):

@@ -97,6 +97,18 @@ def test_a_store_that_is_down_at_a_wake_up_gives_a_503(served, link, home, monke
     assert until(lambda: served.request()[1].get("born")) == born
 
 
+def test_a_hook_that_fails_at_a_wake_up_does_not_deploy_newer_code(served, until, client):
+    first = served.start("--idle", "0.2")
+    served.reaches("sleeping")
+    Path("actions.py").write_text(Path("actions.py").read_text() + "VERSION = 'unreleased'")
+    Path("database-is-down").touch()
+    assert served.request()[0] == 503
+    assert "the database is down" in served.log()
+    Path("database-is-down").unlink()
+    assert until(lambda: served.request()[1].get("version")) == "1"
+    assert [entry["id"] for entry in client.history("web")] == [first["id"]]
+
+
 def test_a_snapshot_that_is_gone_is_made_again(served, home):
     first = served.start("--idle", "0.2")
     served.reaches("sleeping")
