@@ -87,7 +87,7 @@ class RootOnly(Snapshot):
     def __init__(self, only):
         super().__init__(SimpleNamespace(may_wait=True, head=lambda target: only), only)
 
-    def below(self, block, index, ahead=0):
+    def below(self, block, index, ahead=0, *, is_touch=True):
         block.chunk(index)
         raise CorruptError("there are no more blocks")
 
