@@ -42,7 +42,9 @@ _KUBELET = {
 class ContainerdService(Containerd):
     """containerd as under systemd: it comes back whenever it ends."""
 
-    command = "sh", "-c", f"while :; do containerd & echo $! >{_PID_FILE}; wait; sleep 0.1; done"
+    # The pid file is replaced whole, so that no reader gets parts of two pids.
+    _note = f"echo $! >{_PID_FILE}.new; mv {_PID_FILE}.new {_PID_FILE}"
+    command = "sh", "-c", f"while :; do containerd & {_note}; wait; sleep 0.1; done"
 
     def __enter__(self) -> "ContainerdService":
         self.node.link(_HERE / "systemctl")
