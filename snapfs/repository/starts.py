@@ -54,7 +54,9 @@ def noting(repository: Repository, id: str, is_running: Callable[[], bool]) -> I
         while not (is_running() or ended.wait(DELAY / 4)):
             pass
         ended.wait(DELAY)
-        note = Note(repository.settings, id)
+        # Nobody waits for the writer, so it must not try for longer than its claim lasts.
+        deadline = min(repository.settings.retry_deadline or CLAIM, CLAIM)
+        note = Note(repository.settings._replace(retry_deadline=deadline), id)
         try:
             if not _claim(_stamp(note)):
                 return
