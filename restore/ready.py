@@ -34,6 +34,11 @@ class Check(NamedTuple):
     request: bytes = b""
     command: Sequence[str] = ()
 
+    @property
+    def does_work(self) -> bool:
+        """Tell whether it makes the workload touch what a request needs. `tcp` doesn't."""
+        return bool(self.request or self.command)
+
 
 def parse(text: str) -> Check:
     kind, _, rest = text.strip().partition(":")

@@ -243,12 +243,10 @@ def _status(entry: "RegistryEntry", members: "Sequence[RegistryEntry]" = ()) -> 
 
 
 def _does_work(text: str) -> bool:
-    """Tell whether a ready check makes the workload touch what a request needs. `tcp` doesn't."""
     from snapfs.restore import ready
     from snapfs.restore.errors import RestoreError
 
     try:
-        check = ready.parse(text)
+        return ready.parse(text).does_work
     except RestoreError:
         return False  # `launch` reports it.
-    return bool(check.request or check.command)

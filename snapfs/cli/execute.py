@@ -5,7 +5,7 @@ from functools import partial
 
 from snapfs.cli import output
 from snapfs.cli.command import Commands, client
-from snapfs.cli.replicas import OWN_FAILURE, environment
+from snapfs.cli.replicas import OWN_FAILURE, add_env_flag, environment
 from snapfs.errors import SnapfsError
 
 
@@ -30,14 +30,7 @@ def register(commands: Commands) -> None:
         action=argparse.BooleanOptionalAction,
         help="give it a terminal (default: if stdin, stdout and stderr are one)",
     )
-    parser.add_argument(
-        "-e",
-        "--env",
-        metavar="K=V",
-        action="append",
-        default=[],
-        help="a variable for the command; K alone takes it from the environment",
-    )
+    add_env_flag(parser, "a variable for the command")
     parser.add_argument("-u", "--user", metavar="USER[:GROUP]", help="run it as this user")
     parser.add_argument("-w", "--workdir", metavar="DIR", help="run it in this folder")
 

@@ -92,14 +92,7 @@ def register(commands: Commands) -> None:
 def add_start_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-d", "--detach", action="store_true", help="return once the workload runs")
     parser.add_argument("--netns", metavar="PATH", help="join this network namespace")
-    parser.add_argument(
-        "-e",
-        "--env",
-        metavar="K=V",
-        action="append",
-        default=[],
-        help="a variable for this replica, never stored; K alone takes it from the environment",
-    )
+    add_env_flag(parser, "a variable for this replica, never stored")
     parser.add_argument(
         "--ready-timeout",
         metavar="TIME",
@@ -108,6 +101,18 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
         help="how long to wait until it is ready (default: %(default)gs)",
     )
     parser.add_argument("--trace", metavar="FILE", help="write a timeline that Perfetto opens")
+
+
+def add_env_flag(parser: argparse.ArgumentParser, purpose: str) -> None:
+    """Add the flag whose values `environment` reads."""
+    parser.add_argument(
+        "-e",
+        "--env",
+        metavar="K=V",
+        action="append",
+        default=[],
+        help=f"{purpose}; K alone takes it from the environment",
+    )
 
 
 def environment(pairs: Sequence[str]) -> dict[str, str]:

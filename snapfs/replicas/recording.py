@@ -16,6 +16,7 @@ from snapfs.reader.snapshot import Touch
 from snapfs.replicas.failures import explained
 from snapfs.restore.addresses import blocks
 from snapfs.restore.defaults import STOP_GRACE
+from snapfs.restore.plan import Plan
 from snapfs.restore.replica import Replica
 from snapfs.restore.steps.files import lazy
 from snapfs.restore.steps.hooks import workload
@@ -48,10 +49,7 @@ class Recorder:
         self._is_automatic = replica.plan.recording != "on"
         # A server that has answered nothing has touched none of what a request needs.
         self._is_worth_storing = not replica.plan.is_served
-        # A `tcp:` check touches nothing, whereas a service was probably woken by a real request.
-        plan = replica.plan
-        is_bare = plan.service and (plan.ready or "").strip().lower().startswith("tcp:")
-        self._ends_with_check = bool(plan.ready and not is_bare)
+        self._ends_with_check = _ends_with_check(replica.plan)
 
     @property
     def is_recording(self) -> bool:
@@ -175,6 +173,15 @@ class Recorder:
                                 return
                             file.prefetch(*block, "fill")
                         start = offset + size
+
+
+def _ends_with_check(plan: Plan) -> bool:
+    """A service records past a check that does no work, since a real request probably woke it."""
+    if not (plan.ready and plan.service):
+        return bool(plan.ready)
+    from snapfs.restore import ready  # A restore without a check doesn't load it.
+
+    return ready.parse(plan.ready).does_work
 
 
 def _without_late_mapped(touched: dict[bytes, Touch]) -> dict[bytes, Touch]:

@@ -123,7 +123,7 @@ async def _run(
         await service.run(request.began, next(iter(sockets[len(ports) :]), None))
     finally:
         # A detached service keeps its entry, because `ps` and `logs` alone can report its end.
-        if plan.detach and service.is_announced and not service.is_replaced:
+        if plan.detach and service.is_announced and not pool.is_retired:
             entry.state = "failed" if entry.reason else "exited"
             with suppress(OSError):
                 registry.save(entry)
@@ -131,4 +131,4 @@ async def _run(
             registry.remove(entry)
     if entry.reason:
         raise SnapfsError(entry.reason)
-    return 0 if service.is_replaced else entry.status or 0
+    return 0 if pool.is_retired else entry.status or 0

@@ -56,13 +56,9 @@ class ReplicaPool:
         self._trouble = ""  # What clients are told of the last failure.
         self._is_awake = True
         self._is_wanted = False  # Whether someone waits for it to wake.
-        self._is_closed = False
-        self._is_retired = False
+        self.is_closed = False
+        self.is_retired = False
         self._changed = asyncio.Event()
-
-    @property
-    def known(self) -> Known | None:
-        return self._request.known
 
     # The life of the pool.
 
@@ -81,30 +77,30 @@ class ReplicaPool:
             log.info("no request for %g s, so the service goes to sleep", self._options.idle)
             self._is_awake = self._is_wanted = False
             await self._end_slots()
-            if self._is_closed:
+            if self.is_closed:
                 return
             self._entry.status = self._entry.reason = None
             self._note()
-            await self.until(lambda: self._is_wanted or self._is_closed)
-            if self._is_closed:
+            await self.until(lambda: self._is_wanted or self.is_closed)
+            if self.is_closed:
                 return
             self._is_awake, self._last_busy = True, time.monotonic()
             self._slots = [asyncio.create_task(self._keep()) for _ in range(self._options.replicas)]
 
     async def end(self) -> None:
         """Return once no replica is left. Those that are stopping keep their grace."""
-        self._is_closed = True
+        self.is_closed = True
         await self._end_slots()
 
     def close(self, grace: float) -> None:
         """Stop every replica, and start no more."""
-        self._is_closed = True
+        self.is_closed = True
         for member in self.members:
             member.stop(grace)
         self._notify()
 
     def retire(self) -> None:
-        self._is_retired = True
+        self.is_retired = True
         self._note()
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
@@ -120,7 +116,7 @@ class ReplicaPool:
     def add_busy(self, change: int) -> None:
         self.busy += change
         self._last_busy = time.monotonic()
-        if self._is_retired and not self.busy:
+        if self.is_retired and not self.busy:
             self._notify()
 
     def choose(
@@ -138,7 +134,7 @@ class ReplicaPool:
         """Return a replica, and wake the service for it if need be. The caller must be busy."""
         failed_before = self._failed_starts
         while not (member := self.choose(avoid=avoid)):
-            if self._is_closed:
+            if self.is_closed:
                 raise NoReplicaError("the service is stopping")
             pause = min(self._restart_at, default=0) - time.monotonic()
             if self._failed_starts >= failed_before + self._options.replicas or (
@@ -160,7 +156,7 @@ class ReplicaPool:
         idle, left = self._options.idle, self._options.idle
 
         def is_over() -> bool:
-            return self._is_closed or all(slot.done() for slot in self._slots)
+            return self.is_closed or all(slot.done() for slot in self._slots)
 
         for slot in self._slots:
             slot.add_done_callback(lambda _: self._notify())
@@ -193,13 +189,13 @@ class ReplicaPool:
     ) -> SnapfsError | None:
         """Run one slot. `first` hears of its first start, and the error of that is returned."""
         pause = 0.0
-        while self._is_awake and not self._is_closed:
+        while self._is_awake and not self.is_closed:
             member = PoolMember()
             status, error = await self._run(member, first)
             has_run = member.ready_at < math.inf
             if first and not first.done():
                 return None if member.is_stopping else error
-            if has_run and (self._is_closed or not member.is_stopping):
+            if has_run and (self.is_closed or not member.is_stopping):
                 self._entry.status, self._entry.reason = status, str(error) if error else None
             if member.is_stopping:
                 break
@@ -258,7 +254,7 @@ class ReplicaPool:
         self._entry.status, self._entry.reason = None, str(cause)
         self._restart_at.append(end := time.monotonic() + seconds)
         self._note()
-        await self.until(lambda: self._is_closed or not self._is_awake, seconds)
+        await self.until(lambda: self.is_closed or not self._is_awake, seconds)
         self._restart_at.remove(end)
 
     def _change_plan(self, **changes: object) -> None:
@@ -272,7 +268,7 @@ class ReplicaPool:
             registry.save(self._entry)
 
     def _state(self) -> State:
-        if self._is_retired:
+        if self.is_retired:
             return "draining"
         if any(member.is_running for member in self.members):
             return "running"

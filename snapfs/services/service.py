@@ -54,9 +54,7 @@ class Service:
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._predecessor: asyncio.Task[None] | None = None  # It lasts until that has ended.
-        self._is_stopping = False
         self.is_announced = False
-        self.is_replaced = False
 
     async def run(self, began: float, predecessor: socket.socket | None) -> None:
         """Return once every replica has ended. Raise if the service could not start."""
@@ -74,19 +72,17 @@ class Service:
             self._spawn(pinning.keep_pinned(self._settings, self._entry))
             await self._pool.run()
         finally:
-            self._is_stopping = True
             self._proxy.stop_accepting()
             await self._pool.end()
             await self._proxy.close(FLUSH_TIMEOUT)
 
     def stop(self, grace: float = STOP_GRACE) -> None:
-        self._is_stopping = True
         self._proxy.stop_accepting()
         self._pool.close(grace)
 
     async def _start(self, predecessor: socket.socket | None) -> Announcement:
         first = await _with_heartbeat(self._pool.start())
-        if self._is_stopping:
+        if self._pool.is_closed:
             return first
         if predecessor and not self._pool.choose():
             raise SnapfsError("the new version ended at once, so the running one stays.")
@@ -161,7 +157,7 @@ class Service:
             self._pool.add_busy(-1)
 
     async def _be_replaced(self, channel: socket.socket) -> None:
-        if self._is_stopping or self.is_replaced:
+        if self._pool.is_closed or self._pool.is_retired:
             raise SnapfsError(f"{self._entry.name} is stopping. Run this again once it has ended.")
         await self._reply(channel)
         if await self._loop.sock_recv(channel, 1) != handover.LEND:
@@ -171,7 +167,6 @@ class Service:
         await handover.send(channel, handover.DONE)
         if await self._loop.sock_recv(channel, 1) != handover.RETIRE:
             return
-        self.is_replaced = True
         self._pool.retire()
         given: asyncio.Queue[socket.socket] = asyncio.Queue()
         self._proxy.hand_over(given.put_nowait)

@@ -47,16 +47,21 @@ class Answer(socketserver.BaseRequestHandler):
 
 
 @contextmanager
-def name_server(node, address):
+def serving(node, kind, address, handler, **attributes):
+    """Run a `socketserver` on a node's network, with attributes that its handler can use."""
     with node.network():
-        server = socketserver.UDPServer((address, 53), Answer)
-    server.queries = 0
+        server = kind(address, handler)
+    vars(server).update(attributes)
     with server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield server
         finally:
             server.shutdown()
+
+
+def name_server(node, address):
+    return serving(node, socketserver.UDPServer, (address, 53), Answer, queries=0)
 
 
 @pytest.fixture(scope="module")

@@ -5,13 +5,12 @@ import json
 import socket
 import socketserver
 import sys
-import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 
 from tests.restore.runtimes.rootfs import make_rootfs
-from tests.restore.runtimes.test_names import STUB, name_server
+from tests.restore.runtimes.test_names import STUB, name_server, serving
 from tools.nodes.node import Node, until
 
 OUTSIDE, GATEWAY, OWN_DNS = "203.0.113.1", "198.19.77.2", "198.19.77.3"
@@ -42,17 +41,8 @@ class Listen(socketserver.BaseRequestHandler):
                 self.request.sendall(data.upper())
 
 
-@contextmanager
 def listening(node, kind, address, heard):
-    with node.network():
-        server = kind(address, Listen)
-    server.heard, server.daemon_threads = heard, True
-    with server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield
-        finally:
-            server.shutdown()
+    return serving(node, kind, address, Listen, heard=heard, daemon_threads=True)
 
 
 @pytest.fixture(scope="module")
