@@ -25,8 +25,11 @@ with launch(settings.load(), Plan(**fields | json.loads(sys.argv[1]))) as launch
     print(json.dumps(launched.started))
 """
 # It holds a TCP connection and a connected UDP socket, and uses new and old sockets at its end.
+# The uplink ends with the workload. It passes packets on in order, so once `flush` has connected,
+# the datagram has left.
 WORKLOAD = f"""
-greet() {{ getent hosts db.test >/dev/tcp/{OUTSIDE}/7; echo "$1" >&4; }}
+greet() {{ getent hosts db.test >/dev/tcp/{OUTSIDE}/7; echo "$1" >&4; flush; }}
+flush() {{ true </dev/tcp/{OUTSIDE}/7; }}
 exec 3<>/dev/tcp/{OUTSIDE}/7 4<>/dev/udp/{OUTSIDE}/7
 trap 'greet last; exit' TERM; greet first; sleep 600 & wait
 """
