@@ -26,6 +26,7 @@ PROGRAMS = Path(__file__).resolve().parent.parent / ".tools" / "servers" / "bin"
 KEY, SECRET, REGION = "snapfs-test", "snapfs-test-secret", "us-east-1"
 # SeaweedFS needs about five seconds for its leader election, and many more on a busy machine.
 START_SECONDS = 120
+REMOVAL_TRIES = 50
 
 
 class Server:
@@ -49,12 +50,26 @@ class Server:
         return f"s3://{name}/snapfs"
 
     def remove(self, url: str) -> None:
-        """Delete a bucket that `bucket` made, with all that is in it."""
+        """Delete a bucket that `bucket` made, with all that is in it.
+
+        The process that notes a start can outlive its replica, so an object may arrive after the
+        bucket has been emptied. The bucket is then emptied again.
+        """
         name = url.split("/")[2]
+        for tries_left in reversed(range(REMOVAL_TRIES)):
+            self._empty(name)
+            try:
+                self.client.delete_bucket(Bucket=name)
+                return
+            except ClientError as error:
+                if error.response["Error"]["Code"] != "BucketNotEmpty" or not tries_left:
+                    raise
+            time.sleep(0.1)  # An upload that is under way is not listed yet.
+
+    def _empty(self, name: str) -> None:
         for listing in self.client.get_paginator("list_objects_v2").paginate(Bucket=name):
             if objects := [{"Key": item["Key"]} for item in listing.get("Contents", ())]:
                 self.client.delete_objects(Bucket=name, Delete={"Objects": objects})
-        self.client.delete_bucket(Bucket=name)
 
 
 def environment(endpoint: str) -> dict[str, str]:
