@@ -48,14 +48,17 @@ class Row(msgspec.Struct, array_like=True, gc=False):
     nlink: Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
     link: bytes
     level: _Level
-    items: list[Item]
+    # Python's garbage collector stops visiting a tuple of such items, but visits a list for ever.
+    # Readers cache hundreds of thousands of rows, so this and each row's places are tuples.
+    items: tuple[Item, ...]
 
     @classmethod
     def of(cls, entry: Entry, level: int, items: list[Item]) -> "Row":
         seconds, nanoseconds = divmod(entry.mtime_ns, _BILLION)
         return cls(
             order(entry.path), entry.mode, entry.uid, entry.gid, seconds, nanoseconds,
-            entry.target, entry.device, entry.xattrs, entry.nlink, entry.link, level, items,
+            entry.target, entry.device, entry.xattrs, entry.nlink, entry.link, level,
+            tuple(items),
         )  # fmt: skip
 
 
@@ -72,12 +75,15 @@ class _Place(msgspec.Struct, array_like=True, gc=False):
     block: tuple[record.Digest, ChunkSize] | None  # A lower block's id and size as a chunk.
 
 
+_Places = list[tuple[_Place | None, ...]]
+
+
 class _Stored(msgspec.Struct, array_like=True):
     content: bytes
     packs: list[record.PackId]
-    # Each inner list has a place for each item. A block of rows has one such list for each row,
+    # Each tuple has a place for each item. A block of rows has one such tuple for each row,
     # and a block of items has a single one.
-    places: list[list[_Place | None]]
+    places: _Places
 
 
 class Placed(NamedTuple):
@@ -102,7 +108,7 @@ def encode(items: Placed | None, rows: Sequence[tuple[Row, Placed]] = ()) -> tup
         content, groups = _HashedPart(items.level, items.items, []), [items]
     else:
         content, groups = _HashedPart(0, [], [row for row, _ in rows]), [top for _, top in rows]
-    places = [[place(chunk, group.level) for chunk in group.chunks] for group in groups]
+    places = [tuple([place(chunk, group.level) for chunk in group.chunks]) for group in groups]
     encoded = record.encode(content)
     return chunk_id(encoded), record.encode(_Stored(encoded, list(packs), places))
 
@@ -110,7 +116,7 @@ def encode(items: Placed | None, rows: Sequence[tuple[Row, Placed]] = ()) -> tup
 class MetadataBlock:
     """A decoded block. Entries and chunks are built, and checked, when they are asked for."""
 
-    def __init__(self, content: _HashedPart, packs: list[str], places: list[list[_Place | None]]):
+    def __init__(self, content: _HashedPart, packs: list[str], places: _Places):
         self.level, self.items, self.rows = content.level, content.items, content.rows
         self._packs, self._places = packs, places
         self._checked: set[int] = set()
@@ -193,7 +199,7 @@ class MetadataBlock:
         """Return the top of an entry's table of extents."""
         row = self.rows[index]
         return MetadataBlock(
-            _HashedPart(row.level, row.items, []), self._packs, [self._places[index]]
+            _HashedPart(row.level, list(row.items), []), self._packs, [self._places[index]]
         )
 
 

@@ -1,6 +1,6 @@
 """Packs: many stored chunks in one immutable object, which ends with its own list of contents."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import msgspec
 
@@ -16,8 +16,12 @@ HEADER = record.first_line("pack")
 _FOOTER = 4  # The length of the serialized contents, little-endian.
 
 
-class Chunk(NamedTuple):
-    """A chunk, and one place where it is stored."""
+class Chunk(msgspec.Struct, frozen=True, order=True, gc=False):
+    """A chunk, and one place where it is stored.
+
+    A command may hold millions of these. If they were named tuples, Python's garbage collector
+    would visit every one in each of its full collections.
+    """
 
     id: bytes
     size: int

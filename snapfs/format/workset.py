@@ -27,8 +27,8 @@ class WorkingSet(NamedTuple):
         packs: dict[str, int] = {}
         paths: dict[bytes, int] = {}
         chunks = [
-            (id, size, packs.setdefault(pack, len(packs)), offset, stored)
-            for id, size, pack, offset, stored in self.chunks
+            (c.id, c.size, packs.setdefault(c.pack, len(packs)), c.offset, c.stored)
+            for c in self.chunks
         ]
         ranges = [(paths.setdefault(path, len(paths)), at, size) for path, at, size in self.ranges]
         return record.serialize(

@@ -7,6 +7,8 @@ from contextlib import closing
 from itertools import groupby
 from typing import NamedTuple, cast
 
+from msgspec.structs import astuple
+
 from snapfs.chunker import codec
 from snapfs.chunker.ids import Bytes, chunk_id
 from snapfs.errors import CorruptError
@@ -58,7 +60,7 @@ class Part(NamedTuple):
     source: bytes | OnDisk | InStore  # Bytes are the chunk's encoded form.
 
 
-class _Verbatim(Chunk):
+class _Verbatim(Chunk, frozen=True):
     """Reading such a chunk checks it like any other, but gives its encoded bytes."""
 
     def decode(self, encoded: Bytes) -> Bytes:
@@ -108,7 +110,7 @@ def _fetch(repository: Repository, chunks: list[Chunk]) -> list[bytes]:
     found: dict[bytes, bytes] = {}
 
     def request(group: list[Chunk]) -> None:
-        for chunk, result in repository.packs.read([_Verbatim(*chunk) for chunk in group]):
+        for chunk, result in repository.packs.read([_Verbatim(*astuple(c)) for c in group]):
             if isinstance(result, CorruptError):
                 raise result
             found[chunk.id] = bytes(result)

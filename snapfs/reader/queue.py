@@ -185,7 +185,7 @@ def neighbours(
     group: list[Chunk] = []
     plain = start = end = 0
     for chunk in sorted(chunks, key=attrgetter("pack", "offset")):
-        _, size, pack, offset, stored = chunk
+        size, pack, offset, stored = chunk.size, chunk.pack, chunk.offset, chunk.stored
         if group and not (
             pack == group[-1].pack
             and 0 <= offset - end <= MAX_GAP
