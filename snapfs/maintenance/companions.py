@@ -1,12 +1,15 @@
 """Finding a ref's companion tags in a store, by what their heads say."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from snapfs.errors import CorruptError, NotFoundError, UnsupportedError
 from snapfs.format import companions, description
 from snapfs.format.ref import Ref, Target
 from snapfs.repository import Repository
+from snapfs.repository.records import CONNECTIONS
 
 
 class Named(NamedTuple):
@@ -45,3 +48,22 @@ def find(repository: Repository, ref: Ref) -> list[Ref]:
         if is_left_over or any(each and each.rootfs == image.target.id for each in containers):
             found.insert(0, tag)
     return found
+
+
+def needed_images(repository: Repository, tags: list[Ref], going: set[Ref]) -> dict[Ref, Ref]:
+    """Return each rootfs tag in `tags` that must outlast the refs in `going`, and who needs it.
+
+    A container's snapshot doesn't keep its image, so a copy of its tag relies on this one.
+    """
+    images = {
+        named.target.id: tag for tag in tags if (named := read(repository, tag)) and not named.key
+    }
+    if not images:
+        return {}
+    refs = [ref for ref in repository.refs.names() if ref not in going]
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        found = zip(refs, pool.map(partial(read, repository), refs), strict=True)
+        staying = {ref: named for ref, named in found if named}
+    for named in staying.values():
+        images.pop(named.target.id, None)  # Another ref keeps that image.
+    return {images[each.rootfs]: ref for ref, each in staying.items() if each.rootfs in images}

@@ -75,6 +75,10 @@ def remove(
             repository.refs.remove(each)
         _warn_of_companions(found, [tag for tag in beside if tag not in found])
         return found
+    needed = companions.needed_images(repository, beside, {*beside, *found})
+    for image, container in needed.items():
+        log.warning("%s stays, because the cold starts of %s need that image.", image, container)
+    beside = [tag for tag in beside if tag not in needed]
     removed = []
     # The companions go first, so that the same command finds the rest after an interruption.
     for each in dict.fromkeys([*beside, *found]):
@@ -82,7 +86,7 @@ def remove(
             repository.refs.remove(each)
             removed.append(each)
         except NotFoundError:
-            if not beside:
+            if not (beside or needed):
                 raise
     return sorted(removed)
 

@@ -45,3 +45,20 @@ def test_rm_by_id_takes_each_tag_once(client):
     id = container("web", b"memory", write("web", {"f": b"image"}, IMAGE)["id"])
     made = refs(client)
     assert client.rm(f"web@{id}", companions=True) == {"refs": made}
+
+
+def test_the_last_name_of_an_image_stays_while_another_refs_container_needs_it(client, caplog):
+    image = write("web", {"f": b"image"}, IMAGE)["id"]
+    container("web", b"memory", image)
+    client.tag("web", "prod")
+    assert client.rm("web", companions=True) == {"refs": ["web:latest", f"web:latest-{KEY[:12]}"]}
+    assert "web:latest-rootfs stays, because the cold starts of prod:latest need" in caplog.text
+    assert refs(client) == ["prod:latest", "web:latest-rootfs"]
+
+
+def test_a_needed_image_that_has_another_name_loses_its_companion_tag(client):
+    container("web", b"memory", write("web", {"f": b"image"}, IMAGE)["id"])
+    client.tag("web", "prod")
+    client.tag("web:latest-rootfs", "base")
+    client.rm("web", companions=True)
+    assert refs(client) == ["base:latest", "prod:latest"]
