@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from snapfs.restore import registry
 from snapfs.restore.description import Description
-from snapfs.restore.linux import deadlines, oom, processes
+from snapfs.restore.linux import deadlines, oom, ports, processes
 from snapfs.restore.linux.namespaces import Namespaces
 from snapfs.restore.linux.processes import Process
 from snapfs.restore.pager.pager import Pager, SpanTimer
@@ -94,6 +94,10 @@ class Replica:
         """Return the workload's living processes, parents first, and then its daemons."""
         roots = self.entry.pid, *self.entry.daemons()
         return [process for root in roots for process in processes.tree(root, self.inside.depth)]
+
+    def listening_ports(self) -> set[int]:
+        """Return the workload's TCP ports. Under gVisor there are none to see."""
+        return ports.listening(self.entry.pid, (process.host for process in self.processes()))
 
     def is_running(self) -> bool:
         """Tell whether the workload's first process is still alive."""

@@ -1,5 +1,7 @@
 """Waiting until a workload is ready: after a restore, and before a cold start's first snapshot."""
 
+import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,10 +18,39 @@ from snapfs.restore.steps.hooks import workload
 if TYPE_CHECKING:
     from snapfs.restore.ready import Check
 
+log = logging.getLogger(__name__)
+
 # For a check's try before the workload has started. Whatever holds a local port answers sooner.
 EARLY_PROBE_TIMEOUT = 0.25
 # For its try after the workload has exited. A check that waits for the workload must not hang.
 LAST_PROBE_TIMEOUT = 5.0
+# While a check fails, the workload's ports are compared with it once in this many seconds.
+PORT_HINT_INTERVAL = 5.0
+# From here on, the kernel hands out ports by default. Libraries open them for their own use.
+FIRST_RANDOM_PORT = 32_768
+
+
+class PortHint:
+    """Warns once if a check waits for one port while the workload listens on others."""
+
+    def __init__(self, replica: Replica, check: "Check") -> None:
+        self._replica, self._check = replica, check
+        self._due = time.monotonic() + PORT_HINT_INTERVAL
+
+    def consider(self) -> None:
+        if not self._check.address or time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + PORT_HINT_INTERVAL
+        ports = self._replica.listening_ports()
+        others = sorted(port for port in ports if port < FIRST_RANDOM_PORT)
+        if others and self._check.address[1] not in ports:
+            self._due = math.inf
+            log.warning(
+                "still waiting for %s, but the workload listens on port %s. If the check's port is "
+                "wrong, interrupt this start, and correct it in --ready or --publish.",
+                self._check.text,
+                ", ".join(map(str, others)),
+            )
 
 
 def await_check(replica: Replica, runtime: Runtime, has_exited: Callable[[], bool]) -> None:
@@ -28,13 +59,16 @@ def await_check(replica: Replica, runtime: Runtime, has_exited: Callable[[], boo
         return
     from snapfs.restore import ready
 
-    def require_running() -> None:
+    hint = PortHint(replica, check)
+
+    def watch() -> None:
         if has_exited():
             status = replica.entry.status
             raise SnapfsError(f"the workload exited with status {status} before it was ready.")
+        hint.consider()
 
     with replica.phase("ready"):
-        ready.wait(check, replica.inside, replica.plan.ready_timeout, require_running)
+        ready.wait(check, replica.inside, replica.plan.ready_timeout, watch)
 
 
 def refuse_early_answer(replica: Replica) -> None:
@@ -67,6 +101,8 @@ def await_warm_up(
 
     plan, check, start = replica.plan, check_of(replica, runtime), time.monotonic()
     problem = "it is still loading" if plan.is_served else "it hasn't called app.ready()"
+    # In a pod, the check may be meant for another container.
+    hint = PortHint(replica, check) if check and first.is_required else None
     with replica.phase("ready"):
         while replica.is_running():
             pids = (process.host for process in replica.processes())
@@ -85,6 +121,8 @@ def await_warm_up(
                 if not wrong:
                     return True
                 problem = f"{check.text}: {wrong}"
+            if hint:
+                hint.consider()
             ready.pause(time.monotonic() - start)
     return False
 

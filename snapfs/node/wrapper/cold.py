@@ -28,7 +28,7 @@ from snapfs.restore import ready
 from snapfs.restore.description import Fingerprint
 from snapfs.restore.dump import Dump
 from snapfs.restore.errors import RestoreError
-from snapfs.restore.linux import processes, syscalls
+from snapfs.restore.linux import syscalls
 from snapfs.restore.plan import FirstSnapshot, Plan
 from snapfs.restore.registry import RegistryEntry
 from snapfs.restore.replica import Replica
@@ -42,8 +42,6 @@ from snapfs.warm import failures, names
 from snapfs.warm.fingerprint.code import identify
 
 logger = logging.getLogger(__name__)
-
-_LISTEN = b"0A"  # The state of a listening socket in /proc/PID/net/tcp.
 
 
 class WarmingUp:
@@ -94,7 +92,7 @@ class WarmingUp:
 
         def may_probe() -> bool:
             # A pod's check reaches all of its containers, and is meant for the one that listens.
-            return address is None or _listens(replica, address[1])
+            return address is None or address[1] in replica.listening_ports()
 
         if readiness.await_warm_up(replica, self._runtime, first, may_probe):
             return True
@@ -193,12 +191,3 @@ class _TolerantHookStep(FirstSnapshotHookStep):
             super().on_host(event, state)
         except HookError as error:
             raise RestoreError(str(error)) from error
-
-
-def _listens(replica: Replica, port: int) -> bool:
-    tables = (processes.read(f"/proc/{replica.entry.pid}/net/{name}") for name in ("tcp", "tcp6"))
-    rows = (line.split() for table in tables for line in table.splitlines())
-    ending = b":%04X" % port
-    found = {f"socket:[{int(r[9])}]" for r in rows if r[3] == _LISTEN and r[1].endswith(ending)}
-    held = (processes.descriptors(process.host).values() for process in replica.processes())
-    return bool(found) and any(found.intersection(links) for links in held)

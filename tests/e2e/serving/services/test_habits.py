@@ -3,6 +3,7 @@
 import fcntl
 import socket
 import struct
+import subprocess
 import sys
 
 import pytest
@@ -130,6 +131,20 @@ def test_a_wrong_inner_port_is_named(cli, published):
     flags = "-d", "-p", f"{free_port()}:81", "--ready-timeout=1"
     message = cli.fails("run", "web", *flags, "--", sys.executable, "server.py")
     assert "tcp:81" in message and "refused" in message
+
+
+@pytest.mark.parametrize("has_snapshot", [False, True], ids=["cold", "restored"])
+def test_a_wrong_inner_port_is_named_long_before_the_timeout(cli, published, has_snapshot):
+    if has_snapshot:
+        cli("stop", published.start()["replica"], "--grace=0")
+    words = "run", "web", "-d", "-p", f"127.0.0.1:{free_port()}:81", "--", sys.executable
+    with subprocess.Popen([*cli.command, *words, "server.py"], stderr=subprocess.PIPE) as start:
+        try:
+            line = next(line for line in start.stderr if b"still waiting" in line)
+        finally:
+            start.terminate()
+            start.communicate()
+    assert b"for tcp:81, but the workload listens on port 8000." in line
 
 
 @pytest.mark.parametrize(
