@@ -5,6 +5,7 @@ import pytest
 
 from snapfs import CorruptError, NotFoundError, settings
 from snapfs.format.ref import Ref
+from snapfs.maintenance import packs
 from snapfs.publish import workset
 from snapfs.telemetry import trace
 from tests.snapshots import MIB, flip, noise, read, reader, write
@@ -85,6 +86,15 @@ def test_damaged_metadata(kind, client, objects):
     assert [problem["key"].split("/")[0] for problem in done["problems"]] == [kind]
     write("a", MANY)
     assert client.verify()["ok"]
+
+
+def test_damage_is_found_among_many_tiny_chunks(client, objects):
+    files = {str(number): b"file %05d" % number for number in range(packs.MANY_CHUNKS)}
+    write("a", files)
+    with reader(cache_size=0) as opened:
+        (extent,) = opened.open(Ref("a")).open(b"7").extents(0, len(files["7"]))
+    flip(objects.path / "packs" / extent.chunk.pack, extent.chunk.end - 1)
+    assert harm(client.verify()) == {"a:latest": ["7"]}
 
 
 def test_damage_in_unused_data_is_kept_from_the_next_publish(client, objects):
