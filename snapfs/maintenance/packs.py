@@ -21,7 +21,7 @@ JOB_MODULES = (__name__, "snapfs.chunker.floats")
 # Reading and decoding a chunk both release the GIL. For a tiny chunk, passing the GIL to another
 # thread costs more than that work, so a process checks one request of many such chunks at a time.
 # Such a request takes longer to check than to arrive, so little is lost by fetching only one.
-MANY_CHUNKS, TINY_CHUNK = 8192, 1 << 10
+MANY_CHUNKS, TINY_CHUNK = 8192, 512
 _tiny_chunks_turn = threading.Lock()
 
 MISSING = "it is missing"
