@@ -5,15 +5,26 @@ publisher's or the mount's libraries to load.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from snapfs import settings
+from snapfs.errors import UsageError
 
 StrPath = str | os.PathLike[str]
 
 
 def optional_path(path: StrPath | None) -> str | None:
     return None if path is None else os.fsdecode(path)
+
+
+def checked_variables(values: Mapping[str, str] | None) -> dict[str, str]:
+    for name, value in (values or {}).items():
+        if not (name and isinstance(value, str)) or "=" in name or "\0" in name + value:
+            raise UsageError(
+                f"the variable {name[:100]!r} needs a name without '=' and a string value, "
+                "and neither can hold a NUL character."
+            )
+    return dict(values or {})
 
 
 class Verbs:

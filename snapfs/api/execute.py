@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
-from snapfs.api.base import StrPath, Verbs, optional_path
+from snapfs.api.base import StrPath, Verbs, checked_variables, optional_path
 from snapfs.errors import UsageError
 
 
@@ -44,11 +44,9 @@ class ExecuteVerbs(Verbs):
         user = None if user is None else checked_user(user)
         has_terminal = is_in_foreground() if terminal is None else bool(terminal)
         variables = {"TERM": os.environ.get("TERM", "xterm")} if has_terminal else {}
-        variables |= env or {}
-        if any(not name or "=" in name for name in variables):
-            raise UsageError("a variable needs a name without '='.")
-        if "\0" in "".join([*words, *variables, *variables.values(), folder or ""]):
-            raise UsageError("no argument or variable can hold a NUL character. Leave it out.")
+        variables |= checked_variables(env)
+        if "\0" in "".join([*words, folder or ""]):
+            raise UsageError("no argument can hold a NUL character. Leave it out.")
         require_root("entering a replica")
         wanted = Execution(words, variables, user, folder, has_terminal)
         with explained(), lookup.running(self._settings, replica) as entry:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypedDict
 
-from snapfs.api.base import StrPath, Verbs, optional_path
+from snapfs.api.base import StrPath, Verbs, checked_variables, optional_path
 from snapfs.errors import UsageError
 from snapfs.restore.defaults import READY_TIMEOUT, STOP_GRACE
 from snapfs.results import Progress, Published, Started
@@ -127,7 +127,7 @@ class ReplicaVerbs(Verbs):
             detach=bool(detach),
             eager=bool(eager),
             netns=optional_path(netns),
-            env=dict(env or {}),
+            env=checked_variables(env),
             ready=ready,
             ready_timeout=seconds("ready_timeout", ready_timeout if ready else None, READY_TIMEOUT),
             recording="on" if record else "by default" if is_default else "off",

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from snapfs.api.base import StrPath, Verbs, optional_path
+from snapfs.api.base import StrPath, Verbs, checked_variables, optional_path
 from snapfs.api.replicas import parse_volumes, seconds
 from snapfs.errors import SnapfsError, UsageError
 from snapfs.restore.defaults import READY_TIMEOUT
@@ -100,8 +100,8 @@ class WarmVerbs(Verbs):
             words,
             ready=ready,
             ready_timeout=seconds("ready_timeout", ready_timeout, READY_TIMEOUT),
-            env=_variables(env),
-            setup_env=_variables(setup_env),
+            env=checked_variables(env),
+            setup_env=checked_variables(setup_env),
             rootfs=_rootfs(rootfs, parsed),
             runtime=runtime,
             volumes=parse_volumes(volumes),
@@ -177,8 +177,8 @@ class WarmVerbs(Verbs):
             parsed,
             (),
             ready_timeout=seconds("ready_timeout", ready_timeout, READY_TIMEOUT),
-            env=_variables(env) | address,
-            setup_env=_variables(setup_env),
+            env=checked_variables({**(env or {}), **address}),
+            setup_env=checked_variables(setup_env),
             default_env=address,
             rootfs=_rootfs(rootfs, parsed),
             volumes=parse_volumes(volumes),
@@ -274,13 +274,6 @@ def _with_seccomp(recipe: "Recipe", choice: StrPath | None) -> "Recipe":
         "Give --rootfs, or leave out --seccomp."
     )
     return recipe._replace(profile=resolved, host_refusal=Outcome.of(refusal))
-
-
-def _variables(values: Mapping[str, str] | None) -> dict[str, str]:
-    for name, value in (values or {}).items():
-        if not (name and isinstance(value, str)) or "=" in name or "\0" in name + value:
-            raise UsageError(f"the variable {name[:100]!r} needs a plain name and a string value.")
-    return dict(values or {})
 
 
 def _check_ready(text: str) -> None:

@@ -90,8 +90,6 @@ def working_directory() -> str:
 
 
 def _check(plan: Plan) -> None:
-    if any(not name or "=" in name or "\0" in name + value for name, value in plan.env.items()):
-        raise UsageError("a variable needs a name without '=', and can't hold a NUL character.")
     if plan.ready is not None:
         from snapfs.restore import ready
 
