@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from snapfs import Client, tuning
+from snapfs.repository import starts
 from tools import servers
 from tools.link import Link
 from tools.soaking.bulk import BulkReads
@@ -74,6 +75,9 @@ def restore_repeatedly(rig, total, kills, calling, bulk, seed):
 
 
 def check_leaks(rig, link, footprints):
+    def others():
+        return [process for process in rig.processes() if process.pid != link.pid]
+
     for name, (before, after) in footprints.items():
         for what, slack in SLACK.items():
             with rig.round("leaks"):
@@ -81,7 +85,11 @@ def check_leaks(rig, link, footprints):
     with rig.round("leaks"):
         require(not rig.mounts(), f"mounts are left: {rig.mounts()}")
         require(not Client().ps(), f"replicas are left: {Client().ps()}")
-        left = [process.cmdline() for process in rig.processes() if process.pid != link.pid]
+        # The process that notes a start may outlive its replica, but only by this long.
+        deadline = time.monotonic() + starts.CLAIM + 10
+        while others() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        left = [process.cmdline() for process in others()]
         require(not left, f"processes are left: {left}")
 
 

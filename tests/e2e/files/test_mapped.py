@@ -135,9 +135,8 @@ def test_replicas_share_the_pages_and_outlive_the_one_that_serves(job, link, end
 
     until(lambda: all(row["filled_bytes"] == row["lazy_bytes"] for row in job.client.ps()))
     link.inject("stall", None, method="GET")
-    requests = len(link.requests())
     second.send("weights[-1] + 1 and " + CHECKSUM)
-    until(lambda: len(link.requests()) > requests)  # The first supervisor has taken the read.
+    until(lambda: link.counters().faults)  # The first supervisor has taken the read.
     if end == "stop":
         job.client.stop(first["replica"], grace=0)
     else:
