@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterable
-from contextlib import nullcontext
 from typing import NamedTuple
 
 from snapfs.errors import CorruptError, NotFoundError, PlainObjectError
@@ -18,11 +17,10 @@ REQUEST_BYTES = 128 << 20
 # The module of the job, with the one that the codec imports late.
 JOB_MODULES = (__name__, "snapfs.chunker.floats")
 
-# Reading and decoding a chunk both release the GIL. For a tiny chunk, passing the GIL to another
-# thread costs more than that work, so a process checks one request of many such chunks at a time.
-# Such a request takes longer to check than to arrive, so little is lost by fetching only one.
-MANY_CHUNKS, TINY_CHUNK = 8192, 512
-_tiny_chunks_turn = threading.Lock()
+# Decoding a chunk releases the GIL. If chunks average less than this many bytes, passing the GIL
+# between threads costs more than the decoding, so a process decodes one such request at a time.
+TINY_CHUNK = 512
+_tiny_turn = threading.Lock()
 
 MISSING = "it is missing"
 UNLISTED = "it is cut short, or its list of contents is damaged"
@@ -76,9 +74,10 @@ def unreadable(offload: Offload, chunks: Iterable[Chunk]) -> set[int]:
 
 
 def _find_damaged(context: Context, chunks: list[Chunk]) -> list[Chunk]:
-    are_tiny = len(chunks) >= MANY_CHUNKS and sum(c.size for c in chunks) < len(chunks) * TINY_CHUNK
-    with _tiny_chunks_turn if are_tiny else nullcontext():
-        return [c for c, data in walk.read_uncached(context.repository, chunks) if data is None]
+    size = max(sum(chunk.size for chunk in chunks), chunks[-1].end - chunks[0].offset)
+    if size < len(chunks) * TINY_CHUNK and context.repository.packs.are_whole(chunks, _tiny_turn):
+        return []
+    return [chunk for chunk, data in walk.read_uncached(context.repository, chunks) if data is None]
 
 
 def _has_valid_header(repository: Repository, pack: str) -> bool:

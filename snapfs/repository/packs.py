@@ -1,4 +1,4 @@
-"""Reading and writing packs. Every chunk that snapfs takes from a store passes through `read`."""
+"""Reading and writing packs. Every chunk whose bytes snapfs uses passes through `read`."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -60,6 +60,21 @@ class Packs:
             yield chunk, self._read_again(chunk)
         if failure:
             raise failure
+
+    def are_whole(self, chunks: Sequence[Chunk], turn: AbstractContextManager[object]) -> bool:
+        """Fetch chunks as for `read` but into memory, and only then check them, inside `turn`."""
+        id, start = chunks[0].pack, chunks[0].offset
+        cipher, length = self._encryption.cipher(keys.PACKS + id), chunks[-1].end - start
+        try:
+            with self.open_raw(id, start, length) as stream:
+                data = stream.read(length)
+            with turn:
+                for chunk in chunks:
+                    stored = data[chunk.offset - start : chunk.end - start]
+                    chunk.decode(chunk.decrypt(stored, cipher))
+        except (NotFoundError, CorruptError):
+            return False
+        return True
 
     def builder(self, id: str) -> PackBuilder:
         return PackBuilder(id, self._encryption.cipher(keys.PACKS + id))

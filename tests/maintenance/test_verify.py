@@ -5,7 +5,6 @@ import pytest
 
 from snapfs import CorruptError, NotFoundError, settings
 from snapfs.format.ref import Ref
-from snapfs.maintenance import packs
 from snapfs.publish import workset
 from snapfs.telemetry import trace
 from tests.snapshots import MIB, flip, noise, read, reader, write
@@ -89,8 +88,9 @@ def test_damaged_metadata(kind, client, objects):
 
 
 def test_damage_is_found_among_many_tiny_chunks(client, objects):
-    files = {str(number): b"file %05d" % number for number in range(packs.MANY_CHUNKS)}
+    files = {str(number): b"file %05d" % number for number in range(100)}
     write("a", files)
+    assert client.verify()["ok"]
     with reader(cache_size=0) as opened:
         (extent,) = opened.open(Ref("a")).open(b"7").extents(0, len(files["7"]))
     flip(objects.path / "packs" / extent.chunk.pack, extent.chunk.end - 1)
