@@ -75,9 +75,14 @@ def remove(
             repository.refs.remove(each)
         _warn_of_companions(found, [tag for tag in beside if tag not in found])
         return found
-    needed = companions.needed_images(repository, beside, {*beside, *found})
+    unnamed = [tag for tag in beside if tag not in found]
+    needed = companions.needed_images(repository, unnamed, {*beside, *found})
     for image, container in needed.items():
-        log.warning("%s stays, because the cold starts of %s need that image.", image, container)
+        log.warning(
+            f"{image} stays, because the cold starts of {container} need that image. A new image "
+            f"under the same name would take its tag, so run `snapfs tag {image} NEW` and then "
+            f"`snapfs rm {image}`."
+        )
     beside = [tag for tag in beside if tag not in needed]
     removed = []
     # The companions go first, so that the same command finds the rest after an interruption.

@@ -1,7 +1,7 @@
 import pytest
 
 from snapfs import NotFoundError
-from tests.maintenance.served import IMAGE, KEY, OTHER_KEY, container, process, refs
+from tests.maintenance.served import IMAGE, KEY, OTHER_KEY, container, process, refs, store
 from tests.snapshots import write
 from tests.stores.kinds import on_both_kinds
 
@@ -54,6 +54,18 @@ def test_the_last_name_of_an_image_stays_while_another_refs_container_needs_it(c
     assert client.rm("web", companions=True) == {"refs": ["web:latest", f"web:latest-{KEY[:12]}"]}
     assert "web:latest-rootfs stays, because the cold starts of prod:latest need" in caplog.text
     assert refs(client) == ["prod:latest", "web:latest-rootfs"]
+
+    client.tag("web:latest-rootfs", "prod:latest-rootfs")
+    client.rm("web:latest-rootfs")
+    assert client.rm("prod", companions=True) == {"refs": ["prod:latest", "prod:latest-rootfs"]}
+
+
+def test_an_image_that_is_removed_by_its_id_is_not_said_to_stay(client, caplog):
+    container("web", b"memory", image := store("web", b"image", IMAGE))
+    client.tag("web", "prod")
+    client.tag("web:latest-rootfs", "web")
+    assert "web:latest-rootfs" in client.rm(f"web@{image}", companions=True)["refs"]
+    assert "stays" not in caplog.text
 
 
 def test_a_needed_image_that_has_another_name_loses_its_companion_tag(client):
