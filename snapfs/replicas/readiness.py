@@ -41,7 +41,10 @@ class PortHint:
         if not self._check.address or time.monotonic() < self._due:
             return
         self._due = time.monotonic() + PORT_HINT_INTERVAL
-        ports = self._replica.listening_ports()
+        try:
+            ports = self._replica.listening_ports()
+        except OSError:  # A hint is no reason to end a start.
+            return
         others = sorted(port for port in ports if port < FIRST_RANDOM_PORT)
         if others and self._check.address[1] not in ports:
             self._due = math.inf
