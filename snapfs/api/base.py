@@ -18,13 +18,14 @@ def optional_path(path: StrPath | None) -> str | None:
 
 
 def checked_variables(values: Mapping[str, str] | None) -> dict[str, str]:
-    for name, value in (values or {}).items():
+    variables = dict(values or {})
+    for name, value in variables.items():
         if not (name and isinstance(value, str)) or "=" in name or "\0" in name + value:
             raise UsageError(
                 f"the variable {name[:100]!r} needs a name without '=' and a string value, "
                 "and neither can hold a NUL character."
             )
-    return dict(values or {})
+    return variables
 
 
 class Verbs:
