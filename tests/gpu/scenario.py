@@ -11,6 +11,8 @@ on_both = pytest.mark.parametrize(
 def stop_replicas(cli, home, worker):
     yield
     for replica in cli.json("ps") if (home / "state").exists() else ():
+        if replica["state"] != "running":  # `stop` removes all that says why it has ended.
+            print(replica, cli("logs", replica["replica"], status=None).stdout)
         cli("stop", replica["replica"], "--grace", "0s")
 
 
