@@ -13,6 +13,7 @@ from snapfs.format.ref import Ref
 from snapfs.replicas import components
 from snapfs.replicas.external import checkpoint
 from snapfs.restore import registry
+from snapfs.restore.linux import memory
 from snapfs.restore.step import Step
 from tests.cgroups import limited
 from tests.e2e.process.workloads import until
@@ -122,6 +123,8 @@ def test_the_foreground_is_told_who_ran_out_of_memory(
     assert "restored" in run.stderr.readline()
     until(lambda: client.ps()[0]["filled_bytes"] == client.ps()[0]["lazy_bytes"])
     (entry,) = registry.every(str(home / "state"))
+    # While the dying workload's memory is still charged, the kernel could kill the command too.
+    Path(memory.own_cgroup("/proc").folders[0], "cgroup.procs").write_text(str(run.pid))
     starve(entry.pid, None if victim == "workload" else getattr(entry, victim)[0])
     errors = run.stderr.read()
     assert run.wait() == status
