@@ -115,12 +115,11 @@ class MaintenanceVerbs(Verbs):
         """
         from snapfs.format.ref import Ref
         from snapfs.maintenance import names
-        from snapfs.repository import Repository
 
         name = Ref.parse(ref)
-        with Repository.open(self._settings, writable=True) as repository:
+        with self._repository_and_pool(writable=True) as (repository, pool):
             removed = names.remove(
-                repository, name, every_tag=":" not in ref, with_companions=companions
+                repository, pool, name, every_tag=":" not in ref, with_companions=companions
             )
         return Removed(refs=[str(each) for each in removed])
 

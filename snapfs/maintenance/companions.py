@@ -1,6 +1,6 @@
 """Finding a ref's companion tags in a store, by what their heads say."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +9,6 @@ from snapfs.errors import CorruptError, NotFoundError, UnsupportedError
 from snapfs.format import companions, description
 from snapfs.format.ref import Ref, Target
 from snapfs.repository import Repository
-from snapfs.repository.records import CONNECTIONS
 
 
 class Named(NamedTuple):
@@ -27,6 +26,12 @@ def read(repository: Repository, ref: Ref) -> Named | None:
         made = description.of(repository.refs.head(target)).fingerprint
         return Named(target, made.key if made else None, made.rootfs if made else None)
     return None
+
+
+def read_all(repository: Repository, pool: Executor, refs: list[Ref]) -> dict[Ref, Named]:
+    """Return what each of the refs names, without those that can't be read."""
+    found = zip(refs, pool.map(partial(read, repository), refs), strict=True)
+    return {ref: named for ref, named in found if named}
 
 
 def find(repository: Repository, ref: Ref) -> list[Ref]:
@@ -50,7 +55,9 @@ def find(repository: Repository, ref: Ref) -> list[Ref]:
     return found
 
 
-def needed_images(repository: Repository, tags: list[Ref], going: set[Ref]) -> dict[Ref, Ref]:
+def needed_images(
+    repository: Repository, pool: Executor, tags: list[Ref], going: set[Ref]
+) -> dict[Ref, Ref]:
     """Return each rootfs tag in `tags` that must outlast the refs in `going`, and who needs it.
 
     A container's snapshot doesn't keep its image, so a copy of its tag relies on this one.
@@ -61,9 +68,7 @@ def needed_images(repository: Repository, tags: list[Ref], going: set[Ref]) -> d
     if not images:
         return {}
     refs = [ref for ref in repository.refs.names() if ref not in going]
-    with ThreadPoolExecutor(CONNECTIONS) as pool:
-        found = zip(refs, pool.map(partial(read, repository), refs), strict=True)
-        staying = {ref: named for ref, named in found if named}
+    staying = read_all(repository, pool, refs)
     for named in staying.values():
         images.pop(named.target.id, None)  # Another ref keeps that image.
     return {images[each.rootfs]: ref for ref, each in staying.items() if each.rootfs in images}

@@ -1,6 +1,7 @@
 """Giving a snapshot another name, signing a name, and taking one away."""
 
 import logging
+from concurrent.futures import Executor
 from contextlib import suppress
 
 from snapfs.errors import CorruptError, NotFoundError, SnapfsError
@@ -54,7 +55,7 @@ def sign(repository: Repository, ref: Ref) -> str:
 
 
 def remove(
-    repository: Repository, ref: Ref, *, every_tag: bool, with_companions: bool
+    repository: Repository, pool: Executor, ref: Ref, *, every_tag: bool, with_companions: bool
 ) -> list[Ref]:
     """Remove a tag, and return the refs that were removed.
 
@@ -76,7 +77,7 @@ def remove(
         _warn_of_companions(found, [tag for tag in beside if tag not in found])
         return found
     unnamed = [tag for tag in beside if tag not in found]
-    needed = companions.needed_images(repository, unnamed, {*beside, *found})
+    needed = companions.needed_images(repository, pool, unnamed, {*beside, *found})
     for image, container in needed.items():
         log.warning(
             f"{image} stays, because the cold starts of {container} need that image. A new image "

@@ -34,9 +34,7 @@ class UnusedRefs:
         self._repository, self._pool = repository, pool
         # A worker notes one start an hour, so the last start may be that much later than its note.
         self._cutoff = cutoff - pins.RENEWAL
-        names = repository.refs.names()
-        read = pool.map(lambda ref: companions.read(repository, ref), names)
-        self._named = {ref: named for ref, named in zip(names, read, strict=True) if named}
+        self._named = companions.read_all(repository, pool, repository.refs.names())
         self._read_pins: set[str] = set()
         self._pinned: set[str] = set()  # The ids in those pins.
         self.found = sorted(self._find())
